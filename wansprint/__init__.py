@@ -1,0 +1,1 @@
+"""WanSprint's engine: plain PyTorch, with no import of ComfyUI."""

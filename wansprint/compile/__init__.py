@@ -1,0 +1,1 @@
+"""Weight-free AOTInductor packages: their options, building, cache and calls."""

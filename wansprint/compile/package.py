@@ -1,0 +1,32 @@
+"""A loaded package, called like the eager graph."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from ..errors import WanSprintError
+from ..model.graphs import Weights
+from .job import Job
+from .torch_private import open_package
+
+
+class Package:
+    def __init__(self, job: Job, path: Path) -> None:
+        self.job = job
+        self._run = open_package(path, job.device)
+
+    def __call__(self, weights: Weights, *activations: Tensor) -> Sequence[Tensor]:
+        """The native code trusts its inputs' shapes, dtypes, strides and addresses, so they are checked here."""
+        signature = self.job.signature
+        tensors = [*(weights[wanted.name] for wanted in signature.weights), *activations]
+        signature.check(tensors)
+        return self._run([self._laid_out(tensor) for tensor in tensors])
+
+    def _laid_out(self, tensor: Tensor) -> Tensor:
+        if tensor.device != self.job.device:
+            raise WanSprintError(f"A graph compiled for {self.job.device} got a tensor on {tensor.device}.")
+        if tensor.is_contiguous() and tensor.data_ptr() % 16 == 0:
+            return tensor
+        return tensor.clone(memory_format=torch.contiguous_format)

@@ -1,0 +1,85 @@
+"""Every use of AOTInductor's private parts. Written against torch 2.11."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Runner = Callable[[list[Tensor]], Sequence[Tensor]]
+
+
+def open_package(path: Path, device: torch.device) -> Runner:
+    index = -1 if device.index is None else device.index
+    try:
+        # The public call first probes the CPU's vector instructions, which takes 20 to 40 s and a compiler.
+        return torch._C._aoti.AOTIModelPackageLoader(str(path), "model", False, 1, index).run
+    except (AttributeError, TypeError):
+        from torch._inductor import aoti_load_package
+
+        model = aoti_load_package(str(path), device_index=index)
+        return lambda tensors: model(*tensors)
+
+
+def prepare_inductor(device: torch.device) -> dict[str, object]:
+    """Patches Inductor, so it is for the child process only. Returns the options under the user's own."""
+    from torch._inductor import config
+
+    # Answers the same probe: a GPU graph has no CPU kernel, and a CPU's own flags say what it can run.
+    config.cpp.vec_isa_ok = device.type == "cpu"
+    if device.type == "cpu":
+        _declare_fp8()
+    elif torch.__version__.startswith("2.11."):
+        _tune_row_kernels()
+    defaults = {
+        # Memory traffic is the cost here, so compute an intermediate twice before storing it in fp32.
+        "realize_opcount_threshold": 1000,
+        "realize_reads_threshold": 100,
+        "realize_acc_reads_threshold": 100,
+        # `rows` is made by BlockProgram and is always in range.
+        "assert_indirect_indexing": False,
+        # Each child builds one wrapper, so a precompiled header would be used once.
+        "aot_inductor.precompile_headers": False,
+        # The wrapper only launches kernels.
+        "aot_inductor.compile_wrapper_opt_level": "O0",
+    }
+    known = set(torch._inductor.list_options())
+    return {name: value for name, value in defaults.items() if name in known}
+
+
+def _tune_row_kernels() -> None:
+    """Wan's row kernels are bound by instructions on an H100. This is speed only, so other versions go without."""
+    import triton
+    from torch._inductor.codegen.triton import TritonOverrides
+    from torch._inductor.runtime import triton_heuristics
+
+    def native(name: str) -> object:
+        return staticmethod(lambda a, b: f"tl.{name}({a}, {b}, tl.PropagateNan.ALL)")
+
+    # One instruction, where Inductor's NaN-safe helpers take three.
+    for name in ("maximum", "minimum"):
+        setattr(TritonOverrides, name, native(name))
+
+    inductors_own = triton_heuristics._reduction_configs
+
+    def configs(**kernel: Any) -> list[triton.Config]:
+        # Eight values a thread make 16-byte loads, and 1024 divides the width. The default has four, in 2048.
+        tuned = triton.Config({"XBLOCK": 1, "R0_BLOCK": 1024}, num_warps=4, num_stages=1)
+        return [tuned, *inductors_own(**kernel)] if kernel["inductor_meta"].get("max_autotune") else [tuned]
+
+    triton_heuristics._reduction_configs = configs
+
+
+def _declare_fp8() -> None:
+    """Before torch 2.13 the CPU wrapper names at::Float8_e4m3fn without including it."""
+    from torch._inductor.codegen.cpp_wrapper_cpu import CppWrapperCpu
+
+    write_header = CppWrapperCpu.write_header
+
+    def write_with_fp8(wrapper: Any) -> None:
+        write_header(wrapper)
+        wrapper.header.writeline("#include <c10/util/Float8_e4m3fn.h>")
+        wrapper.header.writeline("namespace at { using c10::Float8_e4m3fn; }")
+
+    CppWrapperCpu.write_header = write_with_fp8  # type: ignore[method-assign]

@@ -1,0 +1,110 @@
+"""The child process: exports one graph, compiles it, and checks the package against the eager graph."""
+
+import os
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import torch
+from torch import Tensor
+
+from ..attention.exact import preferring
+from ..errors import WanSprintError, first_line
+from ..model.signature import Axis, Input, Signature
+from ..numerics import relative_error
+from ..quantize.fp8 import FP8
+from .children import ERROR_FILE, JOB_FILE, PACKAGE_FILE, STAGE_FILE, kill_tree
+from .job import Job
+from .torch_private import open_package, prepare_inductor
+
+# A size of 1 would be baked in, and two equal sizes could be taken for one. Kernels are tuned at these.
+EXPORT_SIZES = {"batch": 2, "frames": 3, "height": 10, "width": 14, "tokens": 8190, "timesteps": 5, "prompt": 512}
+CHECK_SIZES = {"batch": 1, "frames": 2, "height": 6, "width": 4, "tokens": 77, "timesteps": 2, "prompt": 33}
+# FP8 turns last-bit differences into a few percent. A wrong kernel is off by far more.
+TOLERANCE = 0.1
+
+
+class Flat(torch.nn.Module):
+    def __init__(self, signature: Signature) -> None:
+        super().__init__()
+        self.signature = signature
+
+    def forward(self, *tensors: Tensor) -> Sequence[Tensor]:
+        names = [weight.name for weight in self.signature.weights]
+        return self.signature.eager(dict(zip(names, tensors, strict=False)), *tensors[len(names) :])
+
+
+def main(folder: Path, parent: int) -> None:
+    threading.Thread(target=_end_with, args=(psutil.Process(parent),), daemon=True).start()
+    try:
+        build(Job.from_json((folder / JOB_FILE).read_text(encoding="utf-8")), folder)
+    except Exception as error:
+        traceback.print_exc()
+        (folder / ERROR_FILE).write_text(_cause(error), encoding="utf-8")
+    sys.stderr.flush()
+    os._exit(0)  # a normal exit spends seconds on tearing torch down
+
+
+@torch.no_grad()
+def build(job: Job, folder: Path) -> None:
+    if job.device.type == "cuda":
+        torch.cuda.set_device(job.device)
+    options = {**prepare_inductor(job.device), **dict(job.options)}
+    module, package = Flat(job.signature), folder / PACKAGE_FILE
+    with preferring(job.kernels):
+        (folder / STAGE_FILE).write_text("exporting")
+        examples = tuple(_examples(job, EXPORT_SIZES))
+        program = torch.export.export(module, examples, dynamic_shapes=(_dynamic_shapes(job.signature),), strict=False)
+        (folder / STAGE_FILE).write_text("compiling")
+        torch._inductor.aoti_compile_and_package(program, package_path=str(package), inductor_configs=options)
+        (folder / STAGE_FILE).write_text("checking")
+        inputs = _examples(job, CHECK_SIZES)
+        for expected, actual in zip(module(*inputs), open_package(package, job.device)(inputs), strict=True):
+            if actual.shape != expected.shape or not relative_error(actual, expected) < TOLERANCE:
+                raise WanSprintError("the compiled code gives other numbers than the eager code")
+    (folder / STAGE_FILE).write_text("done")
+
+
+def _dynamic_shapes(signature: Signature) -> tuple[dict[int, object], ...]:
+    axes = {axis for wanted in signature.inputs for axis in wanted.shape if isinstance(axis, Axis)}
+    dims = {axis: torch.export.Dim(axis.name, min=1, max=axis.most // axis.step) for axis in axes}
+    dims = {axis: dim if axis.step == 1 else axis.step * dim for axis, dim in dims.items()}
+    return tuple(
+        {i: dims[axis] for i, axis in enumerate(wanted.shape) if isinstance(axis, Axis)} for wanted in signature.inputs
+    )
+
+
+def _examples(job: Job, sizes: dict[str, int]) -> list[Tensor]:
+    torch.manual_seed(0)
+    return [_example(wanted, sizes, job.device) for wanted in job.signature.inputs]
+
+
+def _example(wanted: Input, sizes: dict[str, int], device: torch.device) -> Tensor:
+    """Random values that keep every activation near 1."""
+    shape = [sizes[axis.name] if isinstance(axis, Axis) else axis for axis in wanted.shape]
+    if not wanted.dtype.is_floating_point:
+        return torch.randint(sizes["timesteps"], shape, dtype=wanted.dtype, device=device)
+    values = torch.randn(shape, device=device)
+    if wanted.name.endswith(".scale"):
+        values = 0.01 + 0.005 * values.abs()
+    elif wanted.name.endswith(".weight") and len(shape) == 2 and wanted.dtype != FP8:
+        values /= shape[1] ** 0.5
+    return values.to(wanted.dtype)
+
+
+def _cause(error: Exception) -> str:
+    """From a C++ compiler's page of output, the line that matters."""
+    compiler_errors = (line.strip()[-300:] for line in str(error).splitlines() if " error: " in line)
+    return next(compiler_errors, first_line(error))
+
+
+def _end_with(parent: psutil.Process) -> None:
+    with suppress(psutil.NoSuchProcess):
+        while parent.status() != psutil.STATUS_ZOMBIE:
+            time.sleep(0.5)
+    kill_tree(psutil.Process())

@@ -1,0 +1,1 @@
+"""Bringing weights from the source to the device."""

@@ -1,0 +1,1 @@
+"""Reading LoRA files and adding them to weights."""

@@ -1,0 +1,1 @@
+"""Wan's stem and blocks as functions of their weights."""

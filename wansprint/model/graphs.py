@@ -1,0 +1,118 @@
+"""The three graphs. They run eagerly as they stand, and are what AOTInductor compiles.
+
+Weights are arguments, under the model's own names. `before` and `after` take one sample and treat each token alone:
+
+    x [L, C]          the tokens
+    e [T, 6, C]       the timestep's modulation, one row for the video or one for each frame
+    rows [L]          which row of `e` each token takes
+    freqs [L, D/2, 2, 2]   RoPE's rotation for each pair of a head's D channels
+    context [S, C]    the prompt
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..attention.exact import attend
+from ..quantize.fp8 import Matrix, linear, quantize_rows
+
+Weights = Mapping[str, Tensor]
+
+
+@dataclass(frozen=True)
+class BlockConfig:
+    heads: int
+    eps: float
+    fp8: bool
+    """Each linear layer has a `.scale` beside its codes, and its input is quantized per token."""
+
+    def attention_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        """Self-attention's. After FP8 products, fp16's extra bits hold only noise, and bf16 is 3% faster on an H100."""
+        return torch.bfloat16 if self.fp8 and dtype == torch.float16 else dtype
+
+
+def stem(_: None, w: Weights, video: Tensor) -> tuple[Tensor]:
+    """Patch embedding: [B, channels, F, H, W] -> [B, F, H/2, W/2, C]. A 1×2×2 kernel at that stride is a product."""
+    patches = video.unflatten(4, (-1, 2)).unflatten(3, (-1, 2)).permute(0, 2, 3, 5, 1, 4, 6).flatten(4)
+    return (F.linear(patches, w["weight"].flatten(1), w["bias"]),)
+
+
+def before(config: BlockConfig, w: Weights, x: Tensor, e: Tensor, rows: Tensor, freqs: Tensor) -> tuple[Tensor, ...]:
+    """Up to self-attention: Q, K and V, each [L, C]."""
+    dtype = config.attention_dtype(x.dtype)
+    shift, scale = (_modulation(w, e, rows, i) for i in (0, 1))
+    h = _operand(config, torch.addcmul(shift, _layer_norm(config, x), 1 + scale), x.dtype)
+    q = _rope(_rms_norm(config, _project(w, "self_attn.q", h), w["self_attn.norm_q.weight"]), freqs).to(dtype)
+    k = _rope(_rms_norm(config, _project(w, "self_attn.k", h), w["self_attn.norm_k.weight"]), freqs).to(dtype)
+    return q, k, _project(w, "self_attn.v", h).to(dtype)
+
+
+def after(
+    config: BlockConfig, w: Weights, x: Tensor, attended: Tensor, e: Tensor, rows: Tensor, context: Tensor
+) -> tuple[Tensor]:
+    """From self-attention's result [L, C] to the block's."""
+    dtype = x.dtype
+    y = _project(w, "self_attn.o", _operand(config, attended, dtype))
+    x = _stored(torch.addcmul(x, y, _modulation(w, e, rows, 2)).to(dtype))
+    x = _stored((x + _cross_attention(config, w, x, context)).to(dtype))
+    h = torch.addcmul(_modulation(w, e, rows, 3), _layer_norm(config, x), 1 + _modulation(w, e, rows, 4))
+    h = _gelu(_project(w, "ffn.0", _operand(config, h, dtype)))
+    y = _project(w, "ffn.2", _operand(config, h, dtype))
+    return (torch.addcmul(x, y, _modulation(w, e, rows, 5)).to(dtype),)
+
+
+def _cross_attention(config: BlockConfig, w: Weights, x: Tensor, context: Tensor) -> Tensor:
+    dtype = x.dtype
+    h = _operand(config, torch.addcmul(w["norm3.bias"], _layer_norm(config, x), w["norm3.weight"]), dtype)
+    prompt = _operand(config, context, dtype)
+    q = _rms_norm(config, _project(w, "cross_attn.q", h), w["cross_attn.norm_q.weight"]).to(dtype)
+    k = _rms_norm(config, _project(w, "cross_attn.k", prompt), w["cross_attn.norm_k.weight"]).to(dtype)
+    v = _project(w, "cross_attn.v", prompt).to(dtype)
+    return _project(w, "cross_attn.o", _operand(config, attend(q, k, v, config.heads), dtype))
+
+
+def _operand(config: BlockConfig, x: Tensor, dtype: torch.dtype) -> Matrix:
+    values, scale = quantize_rows(x) if config.fp8 else Matrix(x.to(dtype))
+    return Matrix(_stored(values), scale)
+
+
+def _stored(x: Tensor) -> Tensor:
+    """The same tensor. Inductor writes it to memory once, where it would compute it again for each reader."""
+    return x.as_strided(x.shape, x.stride())
+
+
+def _project(w: Weights, layer: str, x: Matrix) -> Tensor:
+    return linear(x, Matrix(w[f"{layer}.weight"], w.get(f"{layer}.scale")), w[f"{layer}.bias"])
+
+
+def _modulation(w: Weights, e: Tensor, rows: Tensor, index: int) -> Tensor:
+    return (e[:, index].float() + w["modulation"][0, index]).index_select(0, rows)
+
+
+def _layer_norm(config: BlockConfig, x: Tensor) -> Tensor:
+    x = x.float()
+    if not torch.compiler.is_compiling():
+        return F.layer_norm(x, x.shape[-1:], eps=config.eps)
+    # Two plain sums. Inductor's own one-pass variance divides at every element, and is slower.
+    x = x - x.mean(-1, keepdim=True)
+    return x * torch.rsqrt((x * x).mean(-1, keepdim=True) + config.eps)
+
+
+def _rms_norm(config: BlockConfig, x: Tensor, weight: Tensor) -> Tensor:
+    return F.rms_norm(x.float(), x.shape[-1:], weight.float(), config.eps)
+
+
+def _gelu(x: Tensor) -> Tensor:
+    if not torch.compiler.is_compiling():
+        return F.gelu(x, approximate="tanh")
+    # The same function, by 1 + tanh(u) = 2 sigmoid(2u). A GPU has an instruction for exp, and none for exact tanh.
+    x = x.float()
+    return x * torch.sigmoid(x * (1.5957691216057308 + 0.07135481627260025 * x * x))
+
+
+def _rope(x: Tensor, freqs: Tensor) -> Tensor:
+    pairs = x.unflatten(-1, (-1, freqs.shape[1], 1, 2))
+    return torch.addcmul(freqs[:, None, ..., 0] * pairs[..., 0], freqs[:, None, ..., 1], pairs[..., 1]).flatten(1)

@@ -1,0 +1,101 @@
+"""What a graph takes, as data. A signature names a compiled package, and checks each call to it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..errors import WanSprintError
+from . import graphs
+from .graphs import BlockConfig, Weights
+
+Graph = Callable[..., Sequence[Tensor]]
+"""Called as `graph(weights, *activations)`."""
+
+BEFORE_WEIGHTS = ("self_attn.q.", "self_attn.k.", "self_attn.v.", "self_attn.norm_")
+
+
+class Axis(NamedTuple):
+    """A dynamic size: a multiple of `step`, up to `most`."""
+
+    name: str
+    most: int
+    step: int = 1
+
+
+BATCH = Axis("batch", 4096)
+FRAMES = Axis("frames", 4096)
+HEIGHT = Axis("height", 2048, step=2)
+WIDTH = Axis("width", 2048, step=2)
+# Takes 1280×720×81 in one piece, and keeps the 14B model's widest activation within 32-bit indexing.
+TOKENS = Axis("tokens", 81_920)
+TIMESTEPS = Axis("timesteps", 4096)
+PROMPT = Axis("prompt", 65_536)
+
+
+class Input(NamedTuple):
+    name: str
+    dtype: torch.dtype
+    shape: tuple[int | Axis, ...]
+
+
+@dataclass(frozen=True)
+class Signature:
+    graph: str
+    """A function of `graphs`."""
+    config: BlockConfig | None
+    weights: tuple[Input, ...]
+    activations: tuple[Input, ...]
+
+    @property
+    def inputs(self) -> tuple[Input, ...]:
+        return self.weights + self.activations
+
+    def eager(self, weights: Weights, *activations: Tensor) -> Sequence[Tensor]:
+        return getattr(graphs, self.graph)(self.config, weights, *activations)
+
+    def check(self, tensors: Sequence[Tensor]) -> None:
+        sizes: dict[Axis, int] = {}
+        for wanted, tensor in zip(self.inputs, tensors, strict=True):
+            where = f"{wanted.name} of the graph '{self.graph}'"
+            if tensor.dtype != wanted.dtype or tensor.ndim != len(wanted.shape):
+                raise WanSprintError(
+                    f"{where} needs {len(wanted.shape)} axes of {wanted.dtype}, not {tensor.ndim} of {tensor.dtype}."
+                )
+            for axis, size in zip(wanted.shape, tensor.shape, strict=True):
+                if isinstance(axis, Axis) and (not 0 < size <= axis.most or size % axis.step):
+                    raise WanSprintError(
+                        f"{where} has {axis.name} {size}. The limit is {axis.most}, in steps of {axis.step}."
+                    )
+                expected = sizes.setdefault(axis, size) if isinstance(axis, Axis) else axis
+                if size != expected:
+                    raise WanSprintError(f"{where} is {list(tensor.shape)}, with {size} in place of {expected}.")
+
+
+def stem_signature(weights: Weights) -> Signature:
+    weight = weights["weight"]
+    video = Input("video", weight.dtype, (BATCH, weight.shape[1], FRAMES, HEIGHT, WIDTH))
+    return Signature("stem", None, _described(weights), (video,))
+
+
+def block_signatures(config: BlockConfig, weights: Weights, dtype: torch.dtype) -> tuple[Signature, Signature]:
+    """`before` and `after`, for a block whose weights have these shapes and dtypes. They may be on meta."""
+    width = weights["modulation"].shape[-1]
+    x = Input("x", dtype, (TOKENS, width))
+    attended = Input("attended", config.attention_dtype(dtype), (TOKENS, width))
+    e = Input("e", dtype, (TIMESTEPS, 6, width))
+    rows = Input("rows", torch.int32, (TOKENS,))
+    freqs = Input("freqs", torch.float32, (TOKENS, width // config.heads // 2, 2, 2))
+    context = Input("context", dtype, (PROMPT, width))
+    first = {name: t for name, t in weights.items() if name == "modulation" or name.startswith(BEFORE_WEIGHTS)}
+    second = {name: t for name, t in weights.items() if not name.startswith(BEFORE_WEIGHTS)}
+    return (
+        Signature("before", config, _described(first), (x, e, rows, freqs)),
+        Signature("after", config, _described(second), (x, attended, e, rows, context)),
+    )
+
+
+def _described(weights: Weights) -> tuple[Input, ...]:
+    return tuple(Input(name, weights[name].dtype, tuple(weights[name].shape)) for name in sorted(weights))
