@@ -1,0 +1,9 @@
+"""ComfyUI's entry point."""
+
+WEB_DIRECTORY = "web"
+
+
+async def comfy_entrypoint() -> object:
+    from .nodes.extension import WanSprint
+
+    return WanSprint()

@@ -1,0 +1,1 @@
+"""The nodes: each is a schema and a few lines that call the host layer."""

@@ -1,0 +1,18 @@
+"""Registers the pack with ComfyUI."""
+
+from comfy_api.latest import ComfyExtension, io
+
+from .compile import Compile
+from .fuse_lightx2v import FuseLightx2v
+from .fuse_lora import FuseLora
+from .host import status, templates
+from .quantize import Quantize
+
+
+class WanSprint(ComfyExtension):
+    async def on_load(self) -> None:
+        status.write_to_history()
+        templates.serve_examples()
+
+    async def get_node_list(self) -> list[type[io.ComfyNode]]:
+        return [FuseLora, FuseLightx2v, Quantize, Compile]

@@ -1,0 +1,28 @@
+"""The files in ComfyUI's LoRA folders."""
+
+from pathlib import Path
+
+import folder_paths
+
+from ...wansprint.errors import WanSprintError
+from ...wansprint.lora.file import LoraFile, read_lora
+
+
+def names() -> list[str]:
+    return folder_paths.get_filename_list("loras")
+
+
+def read(name: str) -> LoraFile:
+    path = folder_paths.get_full_path("loras", name)
+    if path is None:
+        raise WanSprintError(f"{name} is not in models/loras. Put it there and refresh the page.")
+    return read_lora(Path(path))
+
+
+def stamp(name: object) -> tuple[int, int] | None:
+    """Changes when the file does. `name` is None while it comes from another node."""
+    path = folder_paths.get_full_path("loras", name) if isinstance(name, str) else None
+    if path is None:
+        return None
+    stat = Path(path).stat()
+    return stat.st_mtime_ns, stat.st_size

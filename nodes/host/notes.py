@@ -1,0 +1,43 @@
+"""Which nodes made a MODEL, so that work done inside a sampler is reported where it was asked for."""
+
+import logging
+from dataclasses import dataclass
+from enum import Enum
+
+from . import status
+
+
+class Role(Enum):
+    FUSE = "Fuse"
+    QUANTIZE = "Quantize"
+    COMPILE = "Compile"
+
+
+@dataclass(frozen=True)
+class Note:
+    role: Role
+    node: str
+    text: str
+
+
+@dataclass(frozen=True)
+class Notes:
+    entries: tuple[Note, ...] = ()
+
+    def add(self, role: Role, text: str) -> "Notes":
+        """For the node that is running."""
+        note = Note(role, status.current_node(), text)
+        status.say(note.node, text)
+        return Notes((*self.entries, note))
+
+    def repeat(self) -> None:
+        """A cached node does not run again, but still shaped this video."""
+        for note in self.entries:
+            status.say(note.node, note.text, logging.DEBUG)
+
+    def node(self, role: Role) -> str:
+        """The node in that role, else the last of ours."""
+        return next((note for note in self.entries if note.role is role), self.entries[-1]).node
+
+    def say(self, role: Role, text: str, level: int = logging.INFO) -> None:
+        status.say(self.node(role), text, level)

@@ -1,0 +1,80 @@
+"""What the nodes do: check the input at once, and return a clone with one more entry in its recipe."""
+
+import uuid
+from dataclasses import replace
+
+from comfy.model_patcher import ModelPatcher
+
+from ...wansprint.compile.options import Compilation, resolve_options
+from ...wansprint.errors import WanSprintError
+from ...wansprint.lora.file import LoraFile
+from ...wansprint.lora.match import match_lora
+from ...wansprint.quantize.fp8 import ALIGNMENT, why_no_fp8
+from ...wansprint.quantize.plan import Quantization, parse_blocks
+from .adopt import adopt
+from .notes import Role
+from .patcher import NOTES, RECIPE, SprintPatcher
+from .patches import as_content
+from .source import PREFIX
+
+
+def fuse(model: ModelPatcher, lora: LoraFile, strength: float, label: str = "") -> SprintPatcher:
+    out = adopt(model)
+    shapes = out.shapes()
+    match = match_lora(lora, shapes)
+    # add_patches takes one patch a weight, and a weight may have both a pair and a diff.
+    for turn in range(max(map(len, match.deltas.values())) if strength else 0):
+        deltas = {name: found[turn] for name, found in match.deltas.items() if turn < len(found)}
+        out.add_patches({PREFIX + name: as_content(delta, shapes[name]) for name, delta in deltas.items()}, strength)
+    return _noted(out, Role.FUSE, label + match.describe(strength))
+
+
+def quantize(model: ModelPatcher, format: str, keep_blocks: str) -> SprintPatcher:
+    out = adopt(model)
+    quantization = Quantization(parse_blocks(keep_blocks, len(out.model.diffusion_model.blocks)))
+    _refuse_second(out, Role.QUANTIZE, out.recipe.quantization, quantization)
+    layers = [layer for layer in out.model.linears if quantization.covers(layer.name)]
+    unaligned = (layer.name for layer in layers if any(size % ALIGNMENT for size in layer.weight.shape))
+    if name := next(unaligned, None):
+        obstacle: str | None = f"the sizes of {name} are no multiples of {ALIGNMENT}"
+    else:
+        obstacle = why_no_fp8(out.load_device)
+    if obstacle and format == "fp8":
+        raise WanSprintError(f"FP8 cannot run: {obstacle}. Set format to auto to go on without it.")
+    if obstacle:
+        return _noted(out, Role.QUANTIZE, f"Not quantized: {obstacle}.")
+    out.set_attachments(RECIPE, replace(out.recipe, quantization=quantization))
+    out.patches_uuid = uuid.uuid4()  # the weights change
+    text = f"FP8 weights and activations, scaled per row, in {len(layers)} layers."
+    if format == "auto":
+        text += f" auto chose FP8, since it works on {out.load_device}."
+    if quantization.keep_blocks:
+        text += f" Kept as in the file: blocks {', '.join(map(str, sorted(quantization.keep_blocks)))}."
+    return _noted(out, Role.QUANTIZE, text)
+
+
+def compile_blocks(model: ModelPatcher, backend: str, preset: str, options: str) -> SprintPatcher:
+    compilation = Compilation(backend, resolve_options(preset, options))
+    out = adopt(model)
+    _refuse_second(out, Role.COMPILE, out.recipe.compilation, compilation)
+    out.set_attachments(RECIPE, replace(out.recipe, compilation=compilation))
+    text = f"Backend {backend}, preset {preset}."
+    if compilation.options:
+        text += f" Options: {', '.join(f'{name}={value}' for name, value in compilation.options)}."
+    if dict(compilation.options).get("triton.cudagraphs"):
+        text += " AOTInductor does not use triton.cudagraphs."
+    return _noted(out, Role.COMPILE, text)
+
+
+def _refuse_second(model: SprintPatcher, role: Role, earlier: object, wanted: object) -> None:
+    """Whichever of two nodes won, the other would be ignored."""
+    if earlier not in (None, wanted):
+        raise WanSprintError(
+            f"This model has passed WanSprint {role.value} (node {model.notes.node(role)}) with other settings. "
+            "Keep one of the two nodes, or branch off before the first."
+        )
+
+
+def _noted(model: SprintPatcher, role: Role, text: str) -> SprintPatcher:
+    model.set_attachments(NOTES, model.notes.add(role, text))
+    return model
