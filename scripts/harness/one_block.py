@@ -1,0 +1,56 @@
+"""One random block and its inputs, for the engine alone."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from wansprint.attention.exact import working_kernels
+from wansprint.compile.ladder import choose_rung
+from wansprint.compile.options import Compilation
+from wansprint.model.block import BlockProgram
+from wansprint.model.graphs import BlockConfig
+from wansprint.model.signature import block_signatures
+from wansprint.quantize.fp8 import quantize_rows
+
+from . import random_wan
+
+HEAD_SIZE = 128
+
+
+@dataclass(frozen=True)
+class OneBlock:
+    weights: dict[str, Tensor]
+
+    @staticmethod
+    def random(size: random_wan.Size, dtype: torch.dtype, device: str) -> "OneBlock":
+        model = random_wan.model(random_wan.Size(size.width, size.feed_forward, 1), 0, dtype, device=device)
+        return OneBlock({name.removeprefix("blocks.0."): t for name, t in model.items() if name.startswith("blocks.")})
+
+    def quantized(self) -> "OneBlock":
+        weights = dict(self.weights)
+        for name, weight in self.weights.items():
+            if weight.ndim == 2:
+                weights[name], scale = quantize_rows(weight)
+                assert scale is not None
+                weights[name.removesuffix("weight") + "scale"] = scale
+        return OneBlock(weights)
+
+    def program(self, compilation: Compilation | None) -> BlockProgram:
+        table = self.weights["modulation"]
+        config = BlockConfig(table.shape[-1] // HEAD_SIZE, 1e-6, fp8="ffn.0.scale" in self.weights)
+        halves, probe = block_signatures(config, self.weights, table.dtype), (table.device, table.dtype, HEAD_SIZE)
+        rung = choose_rung(halves, compilation, table.device, working_kernels(*probe), lambda _: None)
+        return rung.block_program(config, halves, *probe)
+
+    def inputs(self, tokens: int, batch: int = 1, timesteps: int = 1, prompt: int = 512) -> tuple[Tensor, ...]:
+        """x, e, freqs and context."""
+        table = self.weights["modulation"]
+        width, generator = table.shape[-1], torch.Generator(table.device).manual_seed(1)
+
+        def normal(*shape: int) -> Tensor:
+            return torch.randn(shape, generator=generator, device=table.device, dtype=table.dtype)
+
+        angles = normal(1, tokens, HEAD_SIZE // 2).float()
+        freqs = torch.stack([angles.cos(), -angles.sin(), angles.sin(), angles.cos()], -1).unflatten(-1, (2, 2))
+        return normal(batch, tokens, width), normal(batch, timesteps, 6, width) / 2, freqs, normal(batch, prompt, width)

@@ -1,0 +1,68 @@
+"""Starts a real ComfyUI server with the pack and the helper nodes in it."""
+
+import os
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import psutil
+
+from .client import Client
+from .environment import ROOT
+
+HELPER_NODES = Path(__file__).resolve().parent / "helper_nodes"
+PACK_FOLDER = "WanSprint"
+
+
+class Server(Client):
+    """`base` holds its inputs, outputs and log. As a context manager it runs."""
+
+    def __init__(self, base: Path, models: Path, flags: Sequence[str], environment: Mapping[str, str]) -> None:
+        with socket.socket() as free:
+            free.bind(("127.0.0.1", 0))
+            self.port = free.getsockname()[1]
+        super().__init__(f"http://127.0.0.1:{self.port}")
+        self.base, self.flags, self.environment = base, flags, environment
+        self.log_path = base / "server.log"
+        for folder in ("custom_nodes", "input", "user"):
+            (base / folder).mkdir(parents=True, exist_ok=True)
+        links = {f"custom_nodes/{PACK_FOLDER}": ROOT, "custom_nodes/helper_nodes": HELPER_NODES, "models": models}
+        for link, target in links.items():
+            if not (base / link).exists():
+                (base / link).symlink_to(target, target_is_directory=True)
+
+    def __enter__(self) -> "Server":
+        if not (comfyui := os.environ.get("COMFYUI_DIR")):
+            raise RuntimeError("COMFYUI_DIR is not set. The commands in scripts/ get a ComfyUI and set it.")
+        command = [sys.executable, "main.py", "--listen", "127.0.0.1", "--port", str(self.port), *self.flags]
+        command += ["--disable-api-nodes", "--disable-auto-launch", "--base-directory", str(self.base)]
+        command += ["--database-url", f"sqlite:///{self.base / 'user' / 'comfyui.db'}"]
+        with self.log_path.open("wb") as log:
+            environment = {**os.environ, **self.environment}
+            self.process = psutil.Popen(command, cwd=comfyui, env=environment, stdout=log, stderr=subprocess.STDOUT)
+        deadline = time.monotonic() + 300
+        while self.process.poll() is None and time.monotonic() < deadline:
+            try:
+                self.request("/queue")
+            except OSError:
+                time.sleep(0.2)
+            else:
+                return self
+        self.__exit__()
+        raise RuntimeError(f"ComfyUI did not start:\n{self.log[-4000:]}")
+
+    def __exit__(self, *_: object) -> None:
+        if self.process.poll() is None:
+            self.process.kill()
+        self.process.wait()
+
+    @property
+    def log(self) -> str:
+        return self.log_path.read_text(encoding="utf-8", errors="replace")
+
+    def file(self, saved: Mapping[str, str]) -> Path:
+        """From an entry of a node's output."""
+        return self.base / saved["type"] / saved["subfolder"] / saved["filename"]

@@ -1,0 +1,67 @@
+"""One server and one cache of packages for the whole run, since starting and compiling are what takes time."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from safetensors.torch import save_file
+from studio import Studio
+
+from harness import random_wan
+from harness.random_wan import TINY
+from harness.tiny_files import write_tiny_files
+
+
+def pytest_collection_modifyitems(items):
+    if not torch.cuda.is_available() or torch.cuda.get_device_capability() < (8, 9):
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason="needs an NVIDIA card with FP8"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def cache(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("caché of packages")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("WANSPRINT_CACHE", str(folder))
+        yield folder
+
+
+@pytest.fixture(scope="session")
+def models(tmp_path_factory):
+    high = random_wan.model(TINY, 1, torch.float16)
+    files = {
+        "diffusion_models/fp16": high,
+        "diffusion_models/low": random_wan.model(TINY, 2, torch.float16),
+        "diffusion_models/bf16": random_wan.model(TINY, 3, torch.bfloat16),
+        "diffusion_models/fp8_scaled": random_wan.fp8_scaled(high),
+        "diffusion_models/wan21": random_wan.model(TINY, 4, torch.float16, image_layers=True),
+        "loras/lightx2v": random_wan.lightx2v(TINY, 5, rank=16, change=0.1),
+        "loras/no_modulation": random_wan.lightx2v(TINY, 6, rank=16, change=0.1, modulation=False),
+        "loras/lightning": random_wan.lightning(TINY, 7, change=0.2),
+        "loras/for_1.3b": random_wan.lightning(replace(TINY, width=1536, blocks=1), 8, change=0.1),
+    }
+    folder = tmp_path_factory.mktemp("models")
+    for name, tensors in files.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        save_file(tensors, folder / f"{name}.safetensors")
+    write_tiny_files(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def cpu(tmp_path_factory, models):
+    with Studio(tmp_path_factory.mktemp("cpu"), models, ["--cpu"], {}) as studio:
+        yield studio
+
+
+@pytest.fixture(scope="session")
+def gpu(tmp_path_factory, models):
+    with Studio(tmp_path_factory.mktemp("gpu"), models, [], {}) as studio:
+        yield studio
+
+
+@pytest.fixture(params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
+def studio(request):
+    """For tests that hold on either device."""
+    return request.getfixturevalue(request.param)

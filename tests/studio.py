@@ -1,0 +1,76 @@
+"""Samples a video on a real server from a chain of steps, such as `[fuse("lightning"), quantize(), compile_()]`."""
+
+import itertools
+from dataclasses import dataclass
+
+from safetensors.torch import load_file
+from torch import Tensor
+
+from harness.client import Result
+from harness.graph import Graph
+from harness.server import Server
+from wansprint.numerics import relative_error
+
+RUNS = itertools.count()
+
+
+def fuse(name, strength=1.0, node=None):
+    return lambda graph, model: graph.fuse(model, f"{name}.safetensors", strength, node)
+
+
+def stock_lora(name, strength=1.0):
+    return lambda graph, model: graph.stock_lora(model, f"{name}.safetensors", strength)
+
+
+def quantize(node="quantize", **inputs):
+    return lambda graph, model: graph.quantize(model, node, **inputs)
+
+
+def compile_(node="compile", **inputs):
+    return lambda graph, model: graph.compile(model, node, **inputs)
+
+
+def stock(class_type, **inputs):
+    return lambda graph, model: graph.add(class_type, model=model, **inputs)
+
+
+def patch(name):
+    return stock("HarnessPatch", patch=name)
+
+
+@dataclass(frozen=True)
+class Video:
+    latents: Tensor
+    result: Result
+
+    def text(self, node):
+        return self.result.text(node)
+
+    def distance(self, reference):
+        assert self.latents.shape == reference.latents.shape
+        return relative_error(self.latents, reference.latents)
+
+
+class Studio(Server):
+    @property
+    def rounding(self):
+        """How far two right answers may be apart: ComfyUI computes Wan in fp32 on a CPU and in fp16 on a GPU."""
+        return 1e-5 if "--cpu" in self.flags else 3e-3
+
+    def prompt(self, chain, model="fp16", size=(64, 48, 9), cfg=1.0, steps=2, **inputs):
+        graph = Graph()
+        link = graph.load(f"{model}.safetensors", "loader")
+        for step in chain:
+            link = step(graph, link)
+        conditions = graph.random_inputs(size, **inputs)
+        latent = graph.sampler(link, conditions, range(steps), steps, seed=1, cfg=cfg, node="sampler")
+        # The sampler stops at the last step anyway. A new value keeps ComfyUI from answering out of its cache.
+        graph["sampler"]["inputs"]["end_at_step"] += next(RUNS)
+        graph.add("SaveLatent", "saved", samples=latent, filename_prefix="latents")
+        return graph
+
+    def sample(self, chain, **settings):
+        return self.video(self.run(self.prompt(chain, **settings)))
+
+    def video(self, result):
+        return Video(load_file(self.file(result.output("saved")["latents"][0]))["latent_tensor"], result)

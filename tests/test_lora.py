@@ -1,0 +1,101 @@
+"""Reading LoRA files and matching them to a model."""
+
+import pytest
+import torch
+from safetensors.torch import save, save_file
+
+from harness import random_wan
+from wansprint.errors import WanSprintError
+from wansprint.lora.file import LoraFile, read_lora
+from wansprint.lora.match import match_lora
+
+SHAPES = random_wan.shapes(random_wan.TINY)
+Q = "blocks.0.self_attn.q"
+PAIR = {f"{Q}.lora_up.weight": torch.ones(256, 4), f"{Q}.lora_down.weight": torch.ones(4, 256)}
+
+
+def change(tensors, parameter):
+    weight = torch.zeros(SHAPES[parameter])
+    for delta in match_lora(LoraFile("a.safetensors", tensors), SHAPES).deltas[parameter]:
+        delta.add_to(weight)
+    return weight.unique().tolist()
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b"", "is empty"),
+        (b"\n<!DOCTYPE html><html><body>Sign in</body></html>", "is a web page"),
+        (b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n", "is a Git LFS pointer"),
+        (b"PK\x03\x04" + bytes(99), "is a zip archive"),
+        (b"Entry not found", "is not a safetensors file"),
+        (save(PAIR)[:50], "is cut off"),
+        (save(PAIR)[:-1], "is cut off"),
+        (save({"x.diff": torch.tensor([1, torch.nan]).bfloat16()}), "is damaged: x.diff holds NaN"),
+        (save({"x.diff": torch.tensor([1, -torch.inf]).half()}), "is damaged: x.diff holds NaN or infinity"),
+        (save({"x.diff": torch.tensor([torch.nan]).to(torch.float8_e4m3fn)}), "is damaged: x.diff holds NaN"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_damaged_file_is_named_with_the_cause(tmp_path, content, cause):
+    (tmp_path / "a.safetensors").write_bytes(content)
+    with pytest.raises(WanSprintError, match=f"^a.safetensors {cause}"):
+        read_lora(tmp_path / "a.safetensors")
+
+
+def test_values_whose_sum_overflows_are_no_damage(tmp_path):
+    save_file({"x.diff": torch.full((9,), 6e4).half()}, tmp_path / "a.safetensors")
+    assert list(read_lora(tmp_path / "a.safetensors").tensors) == ["x.diff"]
+
+
+def test_alpha_scales_the_pair_and_never_a_diff():
+    alpha, diff = {f"{Q}.alpha": torch.tensor(2)}, {f"{Q}.diff": torch.full((256, 256), 10.0)}
+    assert change(PAIR, f"{Q}.weight") == [4]
+    assert change(PAIR | alpha, f"{Q}.weight") == [2]
+    assert change(PAIR | alpha | diff, f"{Q}.weight") == [12]
+
+
+@pytest.mark.parametrize(
+    ("key", "shape", "parameter"),
+    [
+        ("diffusion_model.blocks.1.diff_m", (6, 256), "blocks.1.modulation"),
+        ("diffusion_model.blocks.1.modulation.diff", (1, 6, 256), "blocks.1.modulation"),
+        ("model.diffusion_model.head.diff_m", (1, 2, 256), "head.modulation"),
+        ("head.head.diff", (64, 256), "head.head.weight"),
+        ("patch_embedding.diff", (256, 144), "patch_embedding.weight"),
+        ("blocks.2.norm3.diff_b", (256,), "blocks.2.norm3.bias"),
+    ],
+)
+def test_a_diff_finds_its_parameter(key, shape, parameter):
+    assert change({key: torch.ones(shape)}, parameter) == [1]
+
+
+def test_skipped_keys_are_counted_and_named():
+    extra = {"blocks.7.diff_m": torch.ones(6, 256), "blocks.0.cross_attn.k_img.diff_b": torch.ones(256)}
+    assert match_lora(LoraFile("a.safetensors", PAIR | extra), SHAPES).describe(0.5).splitlines() == [
+        "a.safetensors at 0.5: 1 layers changed.",
+        "Skipped 1 keys of Wan 2.1's image layers, which this model lacks. That is normal.",
+        "Skipped 1 keys with no layer in this model: blocks.7.diff_m.",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("tensors", "cause"),
+    [
+        ({}, "holds no tensors"),
+        ({f"{Q}.lora_up.weight": torch.ones(256, 4)}, f"{Q} has no lora_down"),
+        (PAIR | {f"{Q}.lora_up.weight": torch.ones(256, 8)}, "256×8 and 4×256, with no one rank"),
+        (PAIR | {f"{Q}.alpha": torch.ones(2)}, "alpha of 2 numbers"),
+        (PAIR | {f"{Q}.dora_scale": torch.ones(256, 1)}, "cannot apply .*dora_scale.* stock LoRA loader"),
+        (PAIR | {f"diffusion_model.{Q}.lora_up.weight": torch.ones(256, 4)}, "twice"),
+        (PAIR | {"blocks.1.ffn.0.lora_A.weight": torch.ones(4, 256)}, "cannot apply blocks.1.ffn.0.lora_A.weight"),
+        ({f"{Q}.diff_b": torch.ones(256), f"{Q}.lora_A.weight": torch.ones(4, 256)}, "cannot apply"),
+        ({"blocks.0.ffn.0.diff": torch.ones(256, 512)}, "256×512 in the file and 512×256 in this model"),
+        ({f"{Q}.lora_A.weight": torch.ones(4, 256), f"{Q}.alpha": torch.tensor(4)}, "matches no layer .* stock LoRA"),
+        ({f"{Q}.weight": torch.ones(256, 256)}, "a whole model"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_file_that_would_be_applied_wrongly_is_refused(tensors, cause):
+    with pytest.raises(WanSprintError, match=f"^a.safetensors.*{cause}"):
+        match_lora(LoraFile("a.safetensors", tensors), SHAPES)

@@ -1,0 +1,66 @@
+"""The Quantize node, on a real server."""
+
+import pytest
+from studio import compile_, fuse, patch, quantize
+
+from harness.client import PromptError
+from harness.graph import Graph
+from harness.random_wan import TINY, shapes
+
+
+@pytest.mark.parametrize("model", ["fp16", "bf16", "fp8_scaled"])
+def test_stays_close_to_stock_and_is_not_identical(studio, model):
+    video = studio.sample([quantize()], model=model)
+    assert 0.004 < video.distance(studio.sample([], model=model)) < 0.05
+    assert "FP8 weights and activations, scaled per row, in 30 layers" in video.text("quantize")
+    assert "Eager, not compiled" in video.text("quantize")
+
+
+def test_auto_takes_fp8_and_says_so(studio):
+    video = studio.sample([quantize(format="auto")])
+    assert video.distance(studio.sample([quantize()])) == 0
+    assert "auto chose FP8" in video.text("quantize")
+
+
+def test_kept_blocks_are_not_quantized(studio):
+    reference = studio.sample([])
+    assert studio.sample([quantize(keep_blocks="0-2")]).distance(reference) < studio.rounding
+    some = studio.sample([quantize(keep_blocks="0, -1"), compile_()])
+    assert studio.rounding < some.distance(reference) < studio.sample([quantize()]).distance(reference)
+    assert "in 10 layers. Kept as in the file: blocks 0, 2." in some.text("quantize")
+    assert "5 packages" in some.text("compile")
+
+
+@pytest.mark.parametrize("chain", [[], [quantize()], [quantize(), compile_()]], ids=["fused", "eager", "compiled"])
+def test_weights_that_do_not_fit_give_the_same_latents(studio, chain):
+    chain = [fuse("lightx2v", 0.1, "fuse"), *chain]
+    reference = studio.sample(chain, model="fp8_scaled")
+    assert studio.sample([*chain, patch("half the memory")], model="fp8_scaled").distance(reference) == 0
+    again = studio.sample(chain, model="fp8_scaled")
+    assert again.distance(reference) == 0
+
+
+def test_fp8_blocks_take_one_byte_a_weight_with_or_without_the_node(cpu):
+    def loaded_bytes(model, step):
+        graph = Graph()
+        graph.add("HarnessLoadedBytes", "size", model=step(graph, graph.load(f"{model}.safetensors")))
+        announced, loaded = cpu.run(graph).output("size")["bytes"]
+        assert announced == loaded
+        return loaded
+
+    matrices = [shape for name, shape in shapes(TINY).items() if name.startswith("blocks.") and len(shape) == 2]
+    # A CPU computes in fp32, and each row gains a scale.
+    saved = sum(3 * rows * columns - 4 * rows for rows, columns in matrices)
+    plain = loaded_bytes("fp16", fuse("lightning"))
+    assert loaded_bytes("fp16", quantize()) == plain - saved
+    assert loaded_bytes("fp8_scaled", fuse("lightning")) == plain - saved
+
+
+def test_a_block_that_the_model_lacks_fails_on_the_node(cpu):
+    with pytest.raises(PromptError, match=r"node quantize: keep_blocks: '39' is not among this model's blocks, 0-2"):
+        cpu.sample([quantize(keep_blocks="0, 39")])
+
+
+def test_a_second_node_with_other_settings_is_refused(cpu):
+    with pytest.raises(PromptError, match=r"node second: .*Quantize \(node quantize\) with other settings"):
+        cpu.sample([quantize(), quantize("second", keep_blocks="0")])

@@ -1,0 +1,78 @@
+"""Fusing and rounding weights, and the FP8 product."""
+
+import pytest
+import torch
+
+from wansprint.load.trip import Trip, make_trips
+from wansprint.lora.delta import Delta
+from wansprint.numerics import relative_error
+from wansprint.quantize.fp8 import FP8, linear, quantize_rows
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
+def device(request):
+    torch.manual_seed(0)
+    return torch.device(request.param)
+
+
+def fp8_source(dtype=FP8):
+    weight = torch.randn(512, 1024) * 0.02
+    unit = float(weight.abs().max() / torch.finfo(dtype).max)
+    return (weight / unit).to(dtype), unit
+
+
+def lora_for(weight, change):
+    up, down = torch.randn(len(weight), 32), torch.randn(32, weight.shape[1])
+    return Delta((up, down), float(change * weight.norm() / (up @ down).norm()))
+
+
+@pytest.mark.parametrize("source_dtype", [FP8, torch.float8_e5m2])
+@pytest.mark.parametrize("change", [0.002, 0.01, 0.029, 0.031, 0.05, 0.1, 1.0])
+def test_a_lora_keeps_its_strength_on_fp8_weights(device, source_dtype, change):
+    codes, unit = fp8_source(source_dtype)
+    before = codes.float() * unit
+    lora = lora_for(before, change)
+    delta = lora.scale * lora.factors[0] @ lora.factors[1]
+    first, second = make_trips([Trip("w", codes, FP8, unit, (lora,))] * 2, device)
+    after = first.dense(torch.float32).cpu()
+    assert float(((after - before) * delta).sum() / delta.square().sum()) == pytest.approx(1, abs=0.05)
+    assert relative_error(after, before + delta) < 0.04
+    assert torch.equal(first.values.view(torch.uint8), second.values.view(torch.uint8))
+    assert torch.equal(codes.float() * unit, before)
+
+
+def test_an_untouched_fp8_layer_keeps_its_codes(device):
+    codes, unit = fp8_source()
+    [result] = make_trips([Trip("w", codes, FP8, unit)], device)
+    assert torch.equal(result.values.cpu().view(torch.uint8), codes.view(torch.uint8))
+    assert torch.equal(result.scale.cpu(), torch.full((512, 1), unit))
+
+
+def test_rows_of_zeros_and_rows_at_the_limit_survive_rounding(device):
+    values = torch.full((64, 64), 448.0)
+    values[0] = 0
+    diff = values * 0.001
+    [result] = make_trips([Trip("w", values.to(FP8), FP8, 0.5, (Delta((diff,)),))], device)
+    after = result.dense(torch.float32).cpu()
+    assert not after[0].any()
+    assert relative_error(after, values / 2) < 0.02
+
+
+def test_many_tensors_arrive_whole_and_in_order(device):
+    """Some are larger than a pinned piece, and there are more than are copied ahead."""
+    sources = [torch.randn(shape).half() for shape in [(5000, 4099), (), (0, 3), (7,), (33, 2050)] * 4]
+    sources.append(torch.randn(40, 30).t())
+    results = list(make_trips([Trip(str(i), source, source.dtype) for i, source in enumerate(sources)], device))
+    assert all(torch.equal(result.values.cpu(), source) for result, source in zip(results, sources, strict=True))
+
+
+@pytest.mark.parametrize("scale", [1e-3, 1.0, 2e3])
+def test_the_product_is_right_for_every_token_whatever_the_others_hold(device, scale):
+    x, weight = torch.randn(64, 5120, device=device) * scale, torch.randn(128, 5120, device=device) * 0.02
+    x[:, 7] *= 12
+    x[1] *= 1000
+    x[0] = weight[0] = 0
+    y, reference = linear(quantize_rows(x), quantize_rows(weight), None), x @ weight.t()
+    assert not y[0].any()
+    assert not y[:, 0].any()
+    assert ((y - reference)[1:].norm(dim=1) / reference[1:].norm(dim=1)).max() < 0.06

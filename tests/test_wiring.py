@@ -1,0 +1,143 @@
+"""Our nodes among stock nodes and other packs' patches, on a real server."""
+
+import itertools
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from studio import compile_, fuse, patch, quantize, stock, stock_lora
+
+from harness.client import PromptError
+from harness.graph import Graph
+
+SKIP_LAYERS = {"double_layers": "1", "single_layers": "", "scale": 3.0, "start_percent": 0.0, "end_percent": 1.0}
+STOCK_NODES = {
+    "LoRA loader": stock_lora("lightning"),
+    "ModelSamplingSD3": stock("ModelSamplingSD3", shift=2.0),
+    "Skip Layer Guidance": stock("SkipLayerGuidanceDiT", **SKIP_LAYERS, rescaling_scale=0.0),
+}
+
+
+def test_every_order_of_the_three_nodes_gives_the_same_latents(studio):
+    orders = itertools.permutations([fuse("lightx2v", 0.2), quantize(), compile_()])
+    first, *others = (studio.sample(order, model="fp8_scaled") for order in orders)
+    assert [video.distance(first) for video in others] == [0] * 5
+
+
+def test_the_order_of_loras_does_not_matter_whoever_loads_them(studio):
+    orders = itertools.permutations([fuse("lightx2v"), fuse("no_modulation", 0.7), stock_lora("lightning")])
+    first, *others = (studio.sample([*order, quantize()]) for order in orders)
+    assert [video.distance(first) for video in others] == [0] * 5
+
+
+@pytest.mark.parametrize("node", STOCK_NODES.values(), ids=STOCK_NODES)
+def test_stock_nodes_work_before_and_after_ours(studio, node):
+    reference = studio.sample([stock_lora("no_modulation"), node])
+    assert studio.sample([stock_lora("no_modulation")]).distance(reference) > 0.02
+    ours = [fuse("no_modulation"), compile_()]
+    assert studio.sample([node, *ours]).distance(reference) < 4 * studio.rounding
+    assert studio.sample([*ours, node]).distance(reference) < 4 * studio.rounding
+    before, after = studio.sample([node, quantize(), *ours]), studio.sample([quantize(), *ours, node])
+    assert before.distance(after) == 0
+    assert before.distance(reference) < 0.1
+    assert "stock code" not in after.text("compile")
+
+
+@pytest.mark.parametrize("model", ["fp16", "fp8_scaled"])
+def test_branches_from_one_loader_do_not_touch_each_other(studio, model):
+    chains = [[stock_lora("lightning")], [fuse("lightx2v"), quantize(), compile_()], [], [fuse("lightning", 2.0)]]
+    studio.request("/free", {"unload_models": True, "free_memory": True})
+    first = [studio.sample(chain, model=model) for chain in chains]
+    for i in (0, 1, 0, 3, 2, 1, 3, 0, 2):
+        assert studio.sample(chains[i], model=model).distance(first[i]) == 0
+    assert "memory leak" not in studio.log
+
+
+def test_a_stock_branch_is_untouched_within_one_prompt(studio):
+    reference = studio.sample([stock_lora("lightning")], model="fp8_scaled")
+    graph = studio.prompt([stock_lora("lightning")], model="fp8_scaled")
+    model = graph.compile(graph.quantize(graph.fuse(graph["sampler"]["inputs"]["model"], "lightx2v.safetensors")))
+    ours = graph.sampler(model, graph.random_inputs((64, 48, 9)), range(2), 2, seed=5)
+    # None of our latents: the same empty start, but the stock sampler must wait for ours.
+    start = graph["sampler"]["inputs"]["latent_image"]
+    graph["sampler"]["inputs"]["latent_image"] = graph.add("LatentBlend", samples1=start, samples2=ours, blend_factor=1)
+    assert studio.video(studio.run(graph)).distance(reference) == 0
+
+
+@pytest.mark.parametrize(
+    ("name", "reason"),
+    [("halve attention", "an attention override"), ("attn1_patch", "attn1_patch"), ("halve forward", "cross_attn")],
+)
+def test_a_patch_inside_the_block_runs_on_stock_code_and_the_node_says_so(cpu, name, reason):
+    reference = cpu.sample([patch(name)])
+    video = cpu.sample([compile_(), patch(name)])
+    assert video.distance(reference) < cpu.rounding < cpu.sample([]).distance(reference) / 100
+    assert "stock code" in video.text("compile")
+    assert reason in video.text("compile")
+    assert 0.002 < cpu.sample([quantize(), patch(name)]).distance(reference) < 0.05
+    assert "stock code" not in cpu.sample([compile_()]).text("compile")
+
+
+def test_a_bypass_lora_works_after_our_nodes(cpu):
+    bypass = stock("LoraLoaderBypassModelOnly", lora_name="lightning.safetensors", strength_model=1.0)
+    assert cpu.sample([compile_(), bypass]).distance(cpu.sample([stock_lora("lightning")])) < cpu.rounding
+    with pytest.raises(PromptError, match=r"node compile: The patch 'bypass_lora' .* after WanSprint's nodes"):
+        cpu.sample([bypass, compile_()])
+
+
+def test_a_patch_that_is_more_than_a_sum_is_applied_as_stock_does(cpu, models):
+    lora = load_file(models / "loras/lightning.safetensors")
+    dora = {**lora, "diffusion_model.blocks.0.self_attn.o.dora_scale": torch.full((256, 1), 3.0)}
+    save_file(dora, models / "loras/dora.safetensors")
+    reference = cpu.sample([stock_lora("dora")])
+    assert cpu.sample([stock_lora("dora"), compile_()]).distance(reference) < cpu.rounding
+    assert cpu.sample([stock_lora("dora"), quantize()], model="fp8_scaled").distance(reference) < 0.05
+    assert cpu.sample([stock_lora("lightning")]).distance(reference) > 0.01
+
+
+def test_a_stock_loaders_lora_of_the_wrong_size_is_reported(cpu):
+    video = cpu.sample([stock_lora("for_1.3b"), compile_()])
+    assert video.distance(cpu.sample([])) < cpu.rounding
+    assert "wrong size for 10 weights" in video.text("compile")
+
+
+def test_merging_and_saving_see_the_fused_weights(cpu, models):
+    def merge(graph, model):
+        return graph.add("ModelMergeSimple", model1=graph.load("low.safetensors"), model2=model, ratio=0.3)
+
+    reference = cpu.sample([stock_lora("lightning"), merge])
+    assert cpu.sample([fuse("lightning"), merge]).distance(reference) < cpu.rounding
+
+    graph = Graph()
+    graph.add(
+        "ModelSave", model=graph.fuse(graph.load("fp16.safetensors"), "lightx2v.safetensors"), filename_prefix="m"
+    )
+    cpu.run(graph)
+    next((cpu.base / "output").glob("m_*.safetensors")).replace(models / "diffusion_models/saved.safetensors")
+    assert cpu.sample([], model="saved").distance(cpu.sample([fuse("lightx2v")])) < cpu.rounding
+
+
+@pytest.mark.parametrize(
+    ("chain", "cause"),
+    [
+        ([patch("halve forward"), quantize()], "node quantize: The patch on .*cross_attn.forward .* after WanSprint's"),
+        ([stock("TorchCompileModel", backend="inductor"), quantize()], "node quantize: TorchCompileModel cannot"),
+        ([quantize(), stock("TorchCompileModel", backend="inductor")], "node sampler: TorchCompileModel cannot"),
+        ([quantize(), patch("weight wrapper")], "node sampler: .*weight wrapper on .*head.head.weight"),
+    ],
+)
+def test_a_patch_that_cannot_be_honoured_is_refused_by_name(cpu, chain, cause):
+    reference = cpu.sample([quantize()])
+    with pytest.raises(PromptError, match=cause):
+        cpu.sample(chain)
+    assert cpu.sample([quantize()]).distance(reference) == 0
+
+
+def test_a_hook_lora_is_refused_by_name(cpu):
+    graph = cpu.prompt([quantize()])
+    sampler = graph["sampler"]["inputs"]
+    hooks = graph.add("CreateHookLoraModelOnly", lora_name="lightning.safetensors", strength_model=1.0)
+    settings = {"strength": 1.0, "set_cond_area": "default"}
+    sampler["positive"] = graph.add("ConditioningSetProperties", cond_NEW=sampler["positive"], hooks=hooks, **settings)
+    with pytest.raises(PromptError, match="A hook LoRA"):
+        cpu.run(graph)
