@@ -1,0 +1,178 @@
+"""WanSprint beside stock ComfyUI on real servers, at the 14B model's full size on random weights.
+
+Prints one JSON line for each figure as it comes, then the ratios. Needs 32 GB of disk, 64 GB of RAM and 40 GB of VRAM.
+"""
+
+import argparse
+import itertools
+import json
+import re
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+from files import EXPERTS, write_files
+from memory import Peaks, vram_in_use
+
+from harness import random_wan
+from harness.client import Result
+from harness.graph import Graph, Link
+from harness.server import Server
+
+VideoSize = tuple[int, int, int]
+SIZES = {"480p": (832, 480, 81), "720p": (1280, 720, 81)}
+TINY_SIZES = {"480p": (64, 48, 9), "720p": (96, 64, 9)}
+ONE_FRAME = (16, 16, 1)
+STRENGTHS = (3.0, 1.0)
+SEEDS = itertools.count()
+
+
+def stock(graph: Graph, model: Link, lora: str, strength: float) -> Link:
+    return graph.stock_lora(model, lora, strength)
+
+
+def stock_on_cudnn(graph: Graph, model: Link, lora: str, strength: float) -> Link:
+    return graph.add("HarnessPatch", model=stock(graph, model, lora, strength), patch="cudnn attention")
+
+
+def stock_compiled(graph: Graph, model: Link, lora: str, strength: float) -> Link:
+    model = graph.add("TorchCompileModel", model=stock(graph, model, lora, strength), backend="inductor")
+    # On torch 2.11 the node crashes on fp8_scaled as soon as Dynamo makes a shape dynamic.
+    return graph.add("HarnessPatch", model=model, patch="static shapes")
+
+
+def wansprint_eager(graph: Graph, model: Link, lora: str, strength: float) -> Link:
+    return graph.quantize(graph.fuse(model, lora, strength))
+
+
+def wansprint(graph: Graph, model: Link, lora: str, strength: float) -> Link:
+    return graph.compile(wansprint_eager(graph, model, lora, strength))
+
+
+Side = Callable[[Graph, Link, str, float], Link]
+SIDES: dict[str, Side] = {
+    side.__name__: side for side in (wansprint, wansprint_eager, stock, stock_on_cudnn, stock_compiled)
+}
+
+
+def prompt(side: Side, size: VideoSize, steps: tuple[int, ...], strength: float = 1.0) -> Graph:
+    """`steps` of the high-noise expert, then of the low. Each prompt has a new seed, so that it is not cached."""
+    graph, seed, done = Graph(), next(SEEDS), 0
+    positive, negative, latent = graph.random_inputs(size)
+    for expert, base, count in zip(EXPERTS, STRENGTHS, steps, strict=False):
+        model = side(graph, graph.load(f"{expert}.safetensors"), f"{expert}.safetensors", base * strength)
+        model = graph.add("ModelSamplingSD3", model=model, shift=5.0)
+        model = graph.add("HarnessPatch", model=model, patch="time steps")
+        latent = graph.sampler(model, (positive, negative, latent), range(done, done + count), sum(steps), seed)
+        done += count
+    graph.add("HarnessReport", "report", samples=latent)
+    return graph
+
+
+def said(result: Result, pattern: str) -> list[float]:
+    """Numbers from the nodes' own text."""
+    texts = (text for output in result.entry["outputs"].values() for text in output.get("text", ()))
+    return [float(number) for text in texts for number in re.findall(pattern, text)]
+
+
+@dataclass
+class Bench:
+    sizes: dict[str, VideoSize]
+    figures: dict[str, dict[str, float]] = field(default_factory=dict)
+
+    def record(self, side: Side, figure: str, values: list[float]) -> None:
+        if values:
+            self.figures.setdefault(figure, {})[side.__name__] = statistics.median(values)
+            print(json.dumps({"side": side.__name__, figure: [round(value, 3) for value in values]}), flush=True)
+
+    def first_start(self, server: Server) -> None:
+        result = server.run(prompt(wansprint, ONE_FRAME, (1, 1)))
+        self.record(wansprint, "first compile, s", said(result, r"packages in ([\d.]+) s"))
+        self.record(wansprint, "first load of an expert, s", said(result, r"onto \S+ in ([\d.]+) s"))
+
+    def warm_start(self, server: Server) -> None:
+        result = server.run(prompt(wansprint, ONE_FRAME, (1,)))
+        self.record(wansprint, "packages from the cache, s", said(result, r"from the cache in ([\d.]+) s"))
+
+    def job(self, server: Server, side: Side, idle: int) -> None:
+        def run(strength: float = 1.0) -> Result:
+            return server.run(prompt(side, self.sizes["480p"], (2, 2), strength))
+
+        with Peaks(server.process, idle) as peaks:
+            run()  # warm-up
+            self.record(side, "job, experts loaded, s", [run().seconds for _ in range(2)])
+            self.record(side, "job after a LoRA change on both experts, s", [run(strength=0.9).seconds])
+            unload(server)
+            result = run(strength=0.9)
+        self.record(side, "job, experts unloaded, s", [result.seconds])
+        self.record(side, "load of an expert, s", said(result, r"onto \S+ in ([\d.]+) s"))
+        self.record(side, "peak VRAM, GiB", [peaks.vram])
+        self.record(side, "peak private RAM, GiB", [peaks.private_ram])
+
+    def step(self, server: Server, side: Side, size: str) -> None:
+        result = server.run(prompt(side, self.sizes[size], (4 if size == "480p" else 3,)))
+        warm_up, *steps = result.output("report")["steps"]
+        self.record(side, f"warm-up step at {size}, s", [warm_up])
+        self.record(side, f"step at {size}, s", steps)
+
+    def print_ratios(self) -> None:
+        for figure, by_side in self.figures.items():
+            ours = by_side.get("wansprint")
+            cells = (
+                f"{side} {value:.2f}" + (f" ({value / ours:.2f}×)" if ours else "") for side, value in by_side.items()
+            )
+            print(f"{figure}: {', '.join(cells)}")
+
+
+def unload(server: Server) -> None:
+    server.request("/free", {"unload_models": True})
+    time.sleep(2)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--sides", nargs="+", choices=SIDES, default=list(SIDES))
+    parts = ["job", *SIZES, "restart"]
+    parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
+    parser.add_argument("--tiny", action="store_true", help="a tiny model on the CPU, to try the benchmark itself")
+    parser.add_argument("--work", type=Path, help="keep the model files and logs in this folder, and reuse the files")
+    args = parser.parse_args()
+    bench, sides = Bench(TINY_SIZES if args.tiny else SIZES), [SIDES[name] for name in args.sides]
+    print("CPU" if args.tiny else torch.cuda.get_device_name(), "torch", torch.__version__, flush=True)
+
+    with ExitStack() as stack:
+        stack.callback(bench.print_ratios)
+        cache = stack.enter_context(tempfile.TemporaryDirectory())
+        work = args.work.resolve() if args.work else Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        if not (work / "models").exists():
+            write_files(work / "models", *((random_wan.TINY, "cpu") if args.tiny else (random_wan.FULL, "cuda")))
+            torch.cuda.empty_cache()
+
+        def serve(name: str) -> Server:
+            flags = ["--cpu"] if args.tiny else []
+            return Server(work / name, work / "models", flags, {"WANSPRINT_CACHE": cache})
+
+        # WanSprint and stock each get a server of their own, so that neither's memory counts against the other.
+        for family, members in itertools.groupby(sides, lambda side: side.__name__.split("_")[0]):
+            idle = vram_in_use()
+            with serve(family) as server:
+                print(json.dumps({"server": family, "dynamic VRAM": "DynamicVRAM support detected" in server.log}))
+                for side in members:
+                    if side is wansprint:
+                        bench.first_start(server)
+                    if "job" in args.parts and side in (wansprint, stock):
+                        bench.job(server, side, idle)
+                    for size in (size for size in SIZES if size in args.parts):
+                        bench.step(server, side, size)
+        if "restart" in args.parts and wansprint in sides:
+            with serve("restart") as server:
+                bench.warm_start(server)
+
+
+if __name__ == "__main__":
+    main()

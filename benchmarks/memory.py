@@ -1,0 +1,42 @@
+"""A server's peak memory, seen from outside."""
+
+import threading
+from pathlib import Path
+
+import psutil
+import torch
+
+
+def vram_in_use() -> int:
+    """On the whole card, so it counts what torch's allocator does not see."""
+    free, total = torch.cuda.mem_get_info() if torch.cuda.is_available() else (0, 0)
+    return total - free
+
+
+class Peaks:
+    """VRAM above `idle`, and RAM that no file backs, in GiB."""
+
+    def __init__(self, process: psutil.Process, idle: int) -> None:
+        self.vram = self.private_ram = 0.0
+        self._process, self._idle, self._done = process, idle, threading.Event()
+        self._thread = threading.Thread(target=self._watch)
+
+    def __enter__(self) -> "Peaks":
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._done.set()
+        self._thread.join()
+
+    def _watch(self) -> None:
+        while not self._done.wait(0.02):
+            self.vram = max(self.vram, (vram_in_use() - self._idle) / 2**30)
+            self.private_ram = max(self.private_ram, self._private_bytes() / 2**30)
+
+    def _private_bytes(self) -> int:
+        if psutil.WINDOWS:
+            return self._process.memory_info().private
+        status = Path(f"/proc/{self._process.pid}/status").read_text().splitlines()
+        # Pinned memory counts as shared memory.
+        return 1024 * sum(int(line.split()[1]) for line in status if line.startswith(("RssAnon", "RssShmem")))
