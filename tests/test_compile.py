@@ -1,7 +1,7 @@
 """The Compile node, on a real server with AOTInductor really running."""
 
 import pytest
-from studio import compile_, fuse, quantize, stock
+from studio import compile_, fuse, quantize, stock, stock_lora
 
 from harness.client import PromptError
 
@@ -79,9 +79,7 @@ def test_the_max_preset_compiles_its_own_packages_and_matches_stock(cpu):
 
 def test_a_block_with_no_graph_runs_on_stock_code_and_says_so(cpu):
     video = cpu.sample([fuse("no_modulation"), compile_()], model="wan21")
-    reference = cpu.sample(
-        [stock("LoraLoaderModelOnly", lora_name="no_modulation.safetensors", strength_model=1)], model="wan21"
-    )
+    reference = cpu.sample([stock_lora("no_modulation")], model="wan21")
     assert video.distance(reference) < cpu.rounding
     assert "3 blocks run on stock code" in video.text("compile")
 
