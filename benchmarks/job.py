@@ -22,7 +22,7 @@ from memory import Peaks, vram_in_use
 from harness import random_wan
 from harness.client import Result
 from harness.graph import Graph, Link
-from harness.server import Server
+from harness.server import Server, with_optional_libraries
 
 VideoSize = tuple[int, int, int]
 SIZES = {"480p": (832, 480, 81), "720p": (1280, 720, 81)}
@@ -40,6 +40,11 @@ def stock_on_cudnn(graph: Graph, model: Link, lora: str, strength: float) -> Lin
     return graph.add("HarnessPatch", model=stock(graph, model, lora, strength), patch="cudnn attention")
 
 
+def kitchen_int8(graph: Graph, model: Link, lora: str, strength: float) -> Link:
+    """Stock with the attention of ComfyUI 0.33's --use-ck-attention."""
+    return graph.add("HarnessPatch", model=stock(graph, model, lora, strength), patch="kitchen attention")
+
+
 def stock_compiled(graph: Graph, model: Link, lora: str, strength: float) -> Link:
     model = graph.add("TorchCompileModel", model=stock(graph, model, lora, strength), backend="inductor")
     # On torch 2.11 the node crashes on fp8_scaled as soon as Dynamo makes a shape dynamic.
@@ -50,13 +55,18 @@ def wansprint_eager(graph: Graph, model: Link, lora: str, strength: float) -> Li
     return graph.quantize(graph.fuse(model, lora, strength))
 
 
-def wansprint(graph: Graph, model: Link, lora: str, strength: float) -> Link:
+def wansprint_exact(graph: Graph, model: Link, lora: str, strength: float) -> Link:
     return graph.compile(wansprint_eager(graph, model, lora, strength))
+
+
+def wansprint(graph: Graph, model: Link, lora: str, strength: float) -> Link:
+    return graph.attention(wansprint_exact(graph, model, lora, strength))
 
 
 Side = Callable[[Graph, Link, str, float], Link]
 SIDES: dict[str, Side] = {
-    side.__name__: side for side in (wansprint, wansprint_eager, stock, stock_on_cudnn, stock_compiled)
+    side.__name__: side
+    for side in (wansprint, wansprint_exact, wansprint_eager, stock, stock_on_cudnn, stock_compiled, kitchen_int8)
 }
 
 
@@ -119,6 +129,8 @@ class Bench:
         warm_up, *steps = result.output("report")["steps"]
         self.record(side, f"warm-up step at {size}, s", [warm_up])
         self.record(side, f"step at {size}, s", steps)
+        self.record(side, f"guard's worst error at {size}", said(result, r"Guard: worst error (\d\.\d+)"))
+        self.record(side, f"heads that fell back at {size}, %", said(result, r"([\d.]+)% of the heads"))
 
     def print_ratios(self) -> None:
         for figure, by_side in self.figures.items():
@@ -154,10 +166,11 @@ def main() -> None:
             torch.cuda.empty_cache()
 
         def serve(name: str) -> Server:
-            flags = ["--cpu"] if args.tiny else []
-            return Server(work / name, work / "models", flags, {"WANSPRINT_CACHE": cache})
+            flags = ["--disable-xformers", *(["--cpu"] if args.tiny else [])]
+            libraries = with_optional_libraries() if name == "kitchen" else {}
+            return Server(work / name, work / "models", flags, {"WANSPRINT_CACHE": cache, **libraries})
 
-        # WanSprint and stock each get a server of their own, so that neither's memory counts against the other.
+        # Each family gets a server of its own, so that no one's memory or libraries count against another.
         for family, members in itertools.groupby(sides, lambda side: side.__name__.split("_")[0]):
             idle = vram_in_use()
             with serve(family) as server:

@@ -2,11 +2,13 @@
 
 from comfy_api.latest import ComfyExtension, io
 
+from .attention import Attention
 from .compile import Compile
 from .fuse_lightx2v import FuseLightx2v
 from .fuse_lora import FuseLora
 from .host import status, templates
 from .quantize import Quantize
+from .xformers import Xformers
 
 
 class WanSprint(ComfyExtension):
@@ -15,4 +17,4 @@ class WanSprint(ComfyExtension):
         templates.serve_examples()
 
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
-        return [FuseLora, FuseLightx2v, Quantize, Compile]
+        return [FuseLora, FuseLightx2v, Quantize, Compile, Attention, Xformers]

@@ -1,5 +1,7 @@
 """One server and one cache of packages for the whole run, since starting and compiling are what takes time."""
 
+import os
+import sys
 from dataclasses import replace
 
 import pytest
@@ -8,8 +10,13 @@ from safetensors.torch import save_file
 from studio import Studio
 
 from harness import random_wan
+from harness.environment import OPTIONAL
 from harness.random_wan import TINY
+from harness.server import with_optional_libraries
 from harness.tiny_files import write_tiny_files
+
+# The tests of the engine have the optional libraries. Of the servers, only those below that ask for them.
+sys.path.insert(0, str(OPTIONAL))
 
 
 def pytest_collection_modifyitems(items):
@@ -59,6 +66,39 @@ def cpu(tmp_path_factory, models):
 def gpu(tmp_path_factory, models):
     with Studio(tmp_path_factory.mktemp("gpu"), models, [], {}) as studio:
         yield studio
+
+
+@pytest.fixture(scope="session")
+def cpu_with_libraries(tmp_path_factory, models):
+    with Studio(tmp_path_factory.mktemp("cpu"), models, ["--cpu"], with_optional_libraries()) as studio:
+        yield studio
+
+
+@pytest.fixture(scope="session")
+def gpu_with_libraries(tmp_path_factory, models):
+    flags = ["--use-pytorch-cross-attention"]
+    with Studio(tmp_path_factory.mktemp("gpu"), models, flags, with_optional_libraries()) as studio:
+        yield studio
+
+
+@pytest.fixture(scope="session")
+def gpu_on_xformers(tmp_path_factory, models):
+    folders = [str(OPTIONAL / "nvidia" / "cuda_runtime" / "lib"), os.environ.get("LD_LIBRARY_PATH")]
+    environment = {**with_optional_libraries(), "LD_LIBRARY_PATH": os.pathsep.join(filter(None, folders))}
+    with Studio(tmp_path_factory.mktemp("gpu"), models, [], environment) as studio:
+        assert "Using xformers attention" in studio.log
+        yield studio
+
+
+@pytest.fixture(params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
+def with_libraries(request):
+    return request.getfixturevalue(f"{request.param}_with_libraries")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
+def device(request):
+    """For tests of the engine that hold on either device."""
+    return torch.device(request.param)
 
 
 @pytest.fixture(params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])

@@ -30,6 +30,14 @@ def compile_(node="compile", **inputs):
     return lambda graph, model: graph.compile(model, node, **inputs)
 
 
+def attention(mode, node="attention", **inputs):
+    return lambda graph, model: graph.attention(model, node, mode=mode, **inputs)
+
+
+def xformers(enabled=True, node="xformers", **inputs):
+    return lambda graph, model: graph.add("WanSprintXformers", node, model=model, enabled=enabled, **inputs)
+
+
 def stock(class_type, **inputs):
     return lambda graph, model: graph.add(class_type, model=model, **inputs)
 

@@ -6,7 +6,8 @@ from diffusers.models.transformers.transformer_wan import WanTransformerBlock
 
 from harness import random_wan
 from harness.one_block import HEAD_SIZE, OneBlock
-from wansprint.attention.exact import fastest_kernels
+from wansprint.attention.choice import fastest_kernels
+from wansprint.attention.probe import Site
 from wansprint.compile.options import Compilation
 from wansprint.errors import WanSprintError
 from wansprint.numerics import relative_error
@@ -84,7 +85,7 @@ def test_the_14b_block_matches_diffusers_on_the_gpu(tokens, batch, fp8):
 def test_cudnn_is_the_fastest_kernel_on_hopper():
     if torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs a Hopper card")
-    assert fastest_kernels(torch.device("cuda", 0), torch.float16, HEAD_SIZE)[0] == "cuDNN"
+    assert fastest_kernels(Site(torch.device("cuda", 0), torch.float16, HEAD_SIZE))[0] == "cuDNN"
 
 
 def test_a_package_checks_its_inputs():

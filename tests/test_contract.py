@@ -20,6 +20,8 @@ CONTRACT = {
     ),
     "WanSprintQuantize": (["model", "format"], ["keep_blocks"], ["MODEL"]),
     "WanSprintCompile": (["model", "backend"], ["preset", "options"], ["MODEL"]),
+    "WanSprintAttention": (["model", "mode"], ["tolerance"], ["MODEL"]),
+    "WanSprintXformers": (["model", "enabled"], ["check_backward"], ["MODEL", "STRING"]),
 }
 
 
@@ -37,7 +39,8 @@ def test_the_engine_imports_neither_comfyui_nor_a_heavy_library():
     code = """
 import importlib, pkgutil, sys, wansprint
 for module in pkgutil.walk_packages(wansprint.__path__, "wansprint."):
-    importlib.import_module(module.name)
+    if ".kernels." not in module.name:
+        importlib.import_module(module.name)
 print([name for name in ("comfy", "torchao", "diffusers", "triton", "torch._inductor") if name in sys.modules])
 """
     environment = {**os.environ, "PYTHONPATH": str(ROOT)}

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from .attention.choice import AttentionPlan
 from .compile.options import Compilation
 from .quantize.plan import Quantization
 
@@ -10,8 +11,9 @@ from .quantize.plan import Quantization
 class Recipe:
     quantization: Quantization | None = None
     compilation: Compilation | None = None
+    attention: AttentionPlan | None = None
 
     @property
     def replaces_blocks(self) -> bool:
-        """Fusing alone changes weights and no code."""
+        """Fusing changes only weights, and attention can be swapped in the stock blocks."""
         return self.quantization is not None or self.compilation is not None

@@ -19,6 +19,7 @@ from ...wansprint.quantize.plan import Form
 from .linear import Linear, fetch
 from .notes import Role
 from .runtime import Runtime
+from .toggle import foreign_override
 
 # Patches that the stock block calls from inside.
 INNER_PATCHES = ("attn1_patch", "attn2_patch")
@@ -102,7 +103,7 @@ class Block(WanAttentionBlock):
     def _obstacles(self, options: dict[str, Any]) -> Iterator[str]:
         """What would be ignored if the graphs ran."""
         yield from (name for name in INNER_PATCHES if options.get("patches", {}).get(name))
-        if "optimized_attention_override" in options:
+        if foreign_override(options):
             yield "an attention override"
         for name, module in self.named_modules():
             if name and (_is_intercepted(module) or module is not self.members.get(name)):

@@ -11,6 +11,7 @@ class Role(Enum):
     FUSE = "Fuse"
     QUANTIZE = "Quantize"
     COMPILE = "Compile"
+    ATTENTION = "Attention"
 
 
 @dataclass(frozen=True)

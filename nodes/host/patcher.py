@@ -19,7 +19,8 @@ from .patches import misfits
 from .programs import install_programs
 from .refusals import HOOK_LORAS, check_loadable
 from .runtime import Runtime
-from .source import PREFIX, dequantized
+from .source import PREFIX, compute_dtype, dequantized
+from .toggle import TOGGLE
 
 RECIPE, NOTES = "wansprint.recipe", "wansprint.notes"
 
@@ -37,17 +38,12 @@ class SprintPatcher(ModelPatcher):
     def runtime(self) -> Runtime:
         return self.model.runtime
 
-    @property
-    def compute_dtype(self) -> torch.dtype:
-        """This branch's own, whichever branch the shell is patched for."""
-        return self.get_model_object("manual_cast_dtype") or self.model.get_dtype()
-
     def shapes(self) -> dict[str, torch.Size]:
         small = {name: table[key].shape for name, table, key in self.model.small_tensors}
         return small | {f"{layer.name}.weight": layer.weight.shape for layer in self.model.linears}
 
     def model_size(self) -> int:
-        dtype = self.compute_dtype
+        dtype = compute_dtype(self)
         return self._small_size() + sum(layer.size(self.recipe, dtype) for layer in self.model.linears)
 
     def partially_load(self, *args: Any, **kwargs: Any) -> int:
@@ -62,7 +58,8 @@ class SprintPatcher(ModelPatcher):
         check_loadable(self)
         runtime = self.runtime
         runtime.recipe, runtime.notes, runtime.patches = self.recipe, self.notes, self.patches
-        runtime.device, runtime.dtype = self.load_device, self.compute_dtype
+        runtime.device, runtime.dtype = self.load_device, compute_dtype(self)
+        runtime.toggle = self.attachments.get(TOGGLE)
         self.notes.repeat()
         self._report_misfits()
         install_programs(self.model.diffusion_model, runtime)

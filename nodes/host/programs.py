@@ -6,24 +6,21 @@ from dataclasses import replace
 
 import comfy.model_management
 import torch
-from comfy.ldm.modules import attention
-from torch import Tensor
 
-from ...wansprint.attention.exact import attend, working_kernels
+from ...wansprint.attention.choice import working_kernels
+from ...wansprint.attention.probe import Site
 from ...wansprint.compile.children import Progress
 from ...wansprint.compile.ladder import Rung, choose_rung
 from ...wansprint.errors import WanSprintError
-from ...wansprint.model.block import Attention
 from ...wansprint.model.signature import Signature
 from . import status
+from .attention import program_attention
 from .blocks import Block, Stem, why_stock
 from .notes import Role
 from .runtime import Runtime
 
 # What the compiling processes take from the card, together.
 COMPILE_VRAM = 6 << 30
-# Kernels that a user asked for with one of ComfyUI's flags. They may well beat SDPA on that card.
-CHOSEN_AT_START = ("attention_sage", "attention_flash")
 
 
 def install_programs(net: torch.nn.Module, runtime: Runtime) -> None:
@@ -34,6 +31,7 @@ def install_programs(net: torch.nn.Module, runtime: Runtime) -> None:
         block.program = None
     for stem in stems:
         stem.graph = None
+    runtime.attention = {}
     if not runtime.recipe.replaces_blocks:
         return
     others = Counter(why_stock(block) for block in all_blocks if not isinstance(block, Block))
@@ -47,15 +45,16 @@ def install_programs(net: torch.nn.Module, runtime: Runtime) -> None:
     kinds = {block.config(): block for block in blocks}
     halves = {config: block.signatures() for config, block in kinds.items()}
     signatures = [*(stem.signature() for stem in stems), *(half for pair in halves.values() for half in pair)]
-    head_size = blocks[0].dim // blocks[0].num_heads
-    rung = _choose_rung(runtime, signatures, working_kernels(runtime.device, runtime.dtype, head_size))
+    site = Site(runtime.device, runtime.dtype, blocks[0].dim // blocks[0].num_heads)
+    sites = {config: site._replace(dtype=config.attention_dtype(site.dtype)) for config in kinds}
+    # Before the compile, since a mode that cannot run should not fail only after a minute.
+    attentions = {config: program_attention(runtime, sites[config]) for config in kinds}
+    rung = _choose_rung(runtime, signatures, working_kernels(site))
 
-    programs = {}
-    for config, pair in halves.items():
-        program = rung.block_program(config, pair, runtime.device, runtime.dtype, head_size)
-        self_attention, kernel_name = _self_attention(program.kernels)
-        runtime.notes.say(Role.COMPILE, f"Self-attention: {kernel_name}.")
-        programs[config] = replace(program, self_attention=self_attention)
+    programs = {
+        config: replace(rung.block_program(config, pair, sites[config]), self_attention=attentions[config])
+        for config, pair in halves.items()
+    }
     for stem in stems:
         stem.graph = rung.graphs[stem.signature()]
     for block in blocks:
@@ -81,14 +80,3 @@ def _choose_rung(runtime: Runtime, signatures: list[Signature], kernels: tuple[s
             raise WanSprintError(f"WanSprint Compile (node {node}): {error}") from None
     status.say(node, rung.text, logging.WARNING if compilation and not rung.compiled else logging.INFO)
     return rung
-
-
-def _self_attention(kernels: tuple[str, ...]) -> tuple[Attention, str]:
-    name = attention.optimized_attention.__name__
-    if name in CHOSEN_AT_START:
-        return _comfy_attention, f"{name}, which ComfyUI was started with"
-    return attend, f"exact, on SDPA's {kernels[0] if kernels else 'default'} kernel"
-
-
-def _comfy_attention(q: Tensor, k: Tensor, v: Tensor, heads: int) -> Tensor:
-    return attention.optimized_attention(q[None], k[None], v[None], heads=heads)[0]

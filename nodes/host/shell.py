@@ -5,9 +5,10 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 
 import torch
-from comfy.ldm.wan.model import WanModel
+from comfy.ldm.wan.model import WanModel, WanSelfAttention
 from comfy.model_base import BaseModel
 
+from .attention import SelfAttention
 from .blocks import Block, Stem, why_stock
 from .linear import Linear, Operations
 from .runtime import Runtime
@@ -37,6 +38,8 @@ def make_shell(source: Source) -> BaseModel:
         if isinstance(module, Linear):
             module.runtime, module.name, module.source_is_fp8 = runtime, name, source.is_fp8(name)
             shell.linears.append(module)
+        elif type(module) is WanSelfAttention:
+            module.__class__, module.runtime = SelfAttention, runtime
     for block in net.blocks:
         if why_stock(block) is None:
             Block.take_over(block, runtime)

@@ -64,6 +64,11 @@ class Source:
         return found
 
 
+def compute_dtype(model: ModelPatcher) -> torch.dtype:
+    """This branch's own, whichever branch the module is patched for."""
+    return model.get_model_object("manual_cast_dtype") or model.model.get_dtype()
+
+
 def dequantized(tensor: Tensor, **_: object) -> Tensor:
     # The cast comes first, or ComfyUI rounds to 16 bits on the way.
     return tensor.to(torch.float32).dequantize() if isinstance(tensor, QuantizedTensor) else tensor

@@ -4,7 +4,11 @@ import uuid
 from dataclasses import replace
 
 from comfy.model_patcher import ModelPatcher
+from comfy.patcher_extension import WrappersMP
 
+from ...wansprint.attention.backends import SPARSE
+from ...wansprint.attention.choice import AttentionPlan
+from ...wansprint.attention.probe import Site, probe
 from ...wansprint.compile.options import Compilation, resolve_options
 from ...wansprint.errors import WanSprintError
 from ...wansprint.lora.file import LoraFile
@@ -12,10 +16,11 @@ from ...wansprint.lora.match import match_lora
 from ...wansprint.quantize.fp8 import ALIGNMENT, why_no_fp8
 from ...wansprint.quantize.plan import Quantization, parse_blocks
 from .adopt import adopt
+from .attention import SelfAttention, sample_and_report
 from .notes import Role
 from .patcher import NOTES, RECIPE, SprintPatcher
 from .patches import as_content
-from .source import PREFIX
+from .source import PREFIX, compute_dtype
 
 
 def fuse(model: ModelPatcher, lora: LoraFile, strength: float, label: str = "") -> SprintPatcher:
@@ -64,6 +69,21 @@ def compile_blocks(model: ModelPatcher, backend: str, preset: str, options: str)
     if dict(compilation.options).get("triton.cudagraphs"):
         text += " AOTInductor does not use triton.cudagraphs."
     return _noted(out, Role.COMPILE, text)
+
+
+def set_attention(model: ModelPatcher, mode: str, tolerance: float) -> SprintPatcher:
+    plan, out = AttentionPlan.of(mode, tolerance), adopt(model)
+    _refuse_second(out, Role.ATTENTION, out.recipe.attention, plan)
+    layer = out.model.diffusion_model.blocks[0].self_attn
+    if not isinstance(layer, SelfAttention):
+        raise WanSprintError(f"WanSprint Attention cannot replace this model's {type(layer).__name__}. Take it out.")
+    site = Site(out.load_device, compute_dtype(out), layer.head_dim)
+    if mode == "sparse" and (failure := probe(SPARSE, site).failure):
+        raise WanSprintError(f"Sparse attention cannot run: {failure}. Or choose another mode.")
+    if out.recipe.attention is None:
+        out.add_wrapper(WrappersMP.OUTER_SAMPLE, sample_and_report)
+    out.set_attachments(RECIPE, replace(out.recipe, attention=plan))
+    return _noted(out, Role.ATTENTION, f"Mode {mode}, tolerance {plan.tolerance:g}.")
 
 
 def _refuse_second(model: SprintPatcher, role: Role, earlier: object, wanted: object) -> None:

@@ -27,6 +27,9 @@ class Graph(dict[str, dict[str, Any]]):
     def compile(self, model: Link, node: str | None = None, **inputs: Any) -> Link:
         return self.add("WanSprintCompile", node, model=model, **{"backend": "aoti", **inputs})
 
+    def attention(self, model: Link, node: str | None = None, **inputs: Any) -> Link:
+        return self.add("WanSprintAttention", node, model=model, **{"mode": "auto", **inputs})
+
     def random_inputs(self, size: tuple[int, int, int], batch: int = 1, prompt_tokens: int = 512) -> tuple[Link, ...]:
         """Positive, negative and latent, with no text encoder or VAE."""
         width, height, length = size

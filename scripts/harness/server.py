@@ -11,10 +11,15 @@ from pathlib import Path
 import psutil
 
 from .client import Client
-from .environment import ROOT
+from .environment import OPTIONAL, ROOT
 
 HELPER_NODES = Path(__file__).resolve().parent / "helper_nodes"
 PACK_FOLDER = "WanSprint"
+
+
+def with_optional_libraries() -> dict[str, str]:
+    """The environment of a server that has them."""
+    return {"PYTHONPATH": os.pathsep.join(filter(None, [str(OPTIONAL), os.environ.get("PYTHONPATH")]))}
 
 
 class Server(Client):

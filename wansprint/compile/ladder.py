@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 import torch
 
-from ..attention.exact import fastest_kernels
+from ..attention.choice import fastest_kernels
+from ..attention.probe import Site
 from ..errors import WanSprintError, first_line
 from ..model.block import BlockProgram, chunk_tokens
 from ..model.graphs import BlockConfig
@@ -30,17 +31,12 @@ class Rung:
     text: str
     """What runs and why, for the user."""
 
-    def block_program(
-        self,
-        config: BlockConfig,
-        halves: tuple[Signature, Signature],
-        device: torch.device,
-        dtype: torch.dtype,
-        head_size: int,
-    ) -> BlockProgram:
+    def block_program(self, config: BlockConfig, halves: tuple[Signature, Signature], site: Site) -> BlockProgram:
+        """`site` is that of its self-attention."""
         before, after = (self.graphs[half] for half in halves)
-        kernels = fastest_kernels(device, config.attention_dtype(dtype), head_size)
-        return BlockProgram(before, after, config.heads, chunk_tokens(device, self.compiled), kernels)
+        return BlockProgram(
+            before, after, config.heads, chunk_tokens(site.device, self.compiled), fastest_kernels(site)
+        )
 
 
 def choose_rung(

@@ -6,12 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..attention.exact import attend, preferring
+from ..attention.exact import Attention, attend, preferring
 from .graphs import Weights
 from .signature import TOKENS, Graph
-
-Attention = Callable[[Tensor, Tensor, Tensor, int], Tensor]
-"""Q, K and V [L, C] and the number of heads -> [L, C]"""
 
 
 def chunk_tokens(device: torch.device, compiled: bool) -> int:

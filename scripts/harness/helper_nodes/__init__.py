@@ -10,10 +10,13 @@ import comfy.sd
 import comfy.utils
 import folder_paths
 import torch
+from comfy.ldm.modules.attention import attention_pytorch
 from comfy.model_patcher import ModelPatcher
 from comfy.patcher_extension import WrappersMP
 from comfy_api.latest import ComfyExtension, io
 from torch import Tensor
+
+from .attention import CountXformers, Sabotage, TinyFlux
 
 
 class RandomInputs(io.ComfyNode):
@@ -74,6 +77,12 @@ def _on_cudnn(_: object, q: Tensor, k: Tensor, v: Tensor, heads: int, **__: obje
         return torch.nn.functional.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2)
 
 
+def _on_kitchen(_: object, q: Tensor, k: Tensor, v: Tensor, heads: int, **__: object) -> Tensor:
+    from comfy_kitchen import int8_attention
+
+    return int8_attention(*(t.unflatten(-1, (heads, -1)).transpose(1, 2) for t in (q, k, v))).transpose(1, 2).flatten(2)
+
+
 def _halved(attend: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
     return attend(*args, **kwargs) / 2
 
@@ -104,6 +113,8 @@ PATCHES: dict[str, Callable[[ModelPatcher], None]] = {
     "time steps": lambda model: model.add_wrapper(WrappersMP.PREDICT_NOISE, _time_step),
     "static shapes": lambda model: model.add_wrapper(WrappersMP.PREDICT_NOISE, _with_static_shapes),
     "cudnn attention": _override(_on_cudnn),
+    "kitchen attention": _override(_on_kitchen),
+    "own attention": _override(lambda _, *args, **kwargs: attention_pytorch(*args, **kwargs)),
     "halve attention": _override(_halved),
     "halve forward": _halve_forward,
     "attn1_patch": lambda model: model.set_model_attn1_patch(lambda call: call["x"] / 2),
@@ -159,7 +170,7 @@ class LoadedBytes(io.ComfyNode):
 
 class Helpers(ComfyExtension):
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
-        return [RandomInputs, TinyTextEncoder, Patch, Report, LoadedBytes]
+        return [RandomInputs, TinyTextEncoder, Patch, Report, LoadedBytes, Sabotage, CountXformers, TinyFlux]
 
 
 async def comfy_entrypoint() -> Helpers:

@@ -1,0 +1,78 @@
+"""Self-attention of the 14B model on the GPU: each backend's speed, and its error on the stress sets."""
+
+import argparse
+import json
+import sys
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from block import TOKENS
+from clock import in_turns
+
+from harness import stress
+from harness.environment import OPTIONAL
+from wansprint.attention.backends import BACKENDS, SDPA, Backend, Kind
+from wansprint.attention.choice import AttentionPlan, guarded
+from wansprint.attention.exact import attend
+from wansprint.attention.guard import Tally
+from wansprint.attention.kernels.prepare import prepare
+from wansprint.attention.probe import Site, probe
+from wansprint.numerics import relative_error
+from wansprint.quantize.fp8 import FP8
+
+HEADS = 40
+SITE = Site(torch.device("cuda", 0), torch.bfloat16, stress.HEAD_SIZE)
+
+
+def speed(backends: list[Backend]) -> None:
+    for size, tokens in TOKENS.items():
+        q, k, v = stress.stress_set(stress.NAMES[0], tokens, HEADS, "cuda").to(SITE.dtype)
+        runs: dict[str, Callable[[], object]] = {row.name: partial(row.attend, q, k, v, HEADS) for row in backends}
+        for name, ms in in_turns(runs, calls=160_000 // tokens).items():
+            print(json.dumps({"size": size, "backend": name, "ms": ms}), flush=True)
+        print(json.dumps({"size": size, **overheads(q, k, v)}), flush=True)
+
+
+def overheads(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> dict[str, float]:
+    out = attend(q, k, v, HEADS)
+    guard = guarded(Backend("a finished result", Kind.EIGHT_BIT, lambda *_: out), SITE, 1.0, Tally())
+    runs = {
+        "preparation, ms": lambda: prepare(q, k, v, HEADS, FP8)[1].run(q.device),
+        "guard, ms": lambda: guard(q, k, v, HEADS),
+    }
+    return in_turns(runs, calls=20)
+
+
+def errors(backends: list[Backend]) -> None:
+    for name in stress.NAMES:
+        q, k, v = stress.stress_set(name, min(TOKENS.values()), HEADS, "cuda").to(SITE.dtype)
+        heads = q.shape[1] // stress.HEAD_SIZE
+        reference, figures = attend(q, k, v, heads), {}
+        for backend in backends:
+            tally, plan = Tally(), AttentionPlan.of(backend.kind.value)
+            results = (run(q, k, v, heads) for run in (backend.attend, guarded(backend, SITE, plan.tolerance, tally)))
+            alone, checked = (round(relative_error(result, reference), 3) for result in results)
+            figures[backend.name] = f"{alone} alone, {checked} guarded, {tally.recomputed}/{heads} fell back"
+        print(json.dumps({name: figures}), flush=True)
+
+
+@torch.inference_mode()
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--parts", nargs="+", choices=["speed", "errors"], default=["speed", "errors"])
+    args = parser.parse_args()
+    sys.path.insert(0, str(OPTIONAL))
+    print(torch.cuda.get_device_name(), "torch", torch.__version__, flush=True)
+    verdicts = {row: probe(row, SITE) for row in BACKENDS if row.on_cuda and row is not SDPA}
+    for row, verdict in verdicts.items():
+        print(json.dumps({"backend": row.name, "probe": verdict.failure or round(verdict.error, 3)}), flush=True)
+    working = [row for row, verdict in verdicts.items() if verdict.failure is None]
+    if "speed" in args.parts:
+        speed(working)
+    if "errors" in args.parts:
+        errors([row for row in working if row.kind is not Kind.EXACT])
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,105 @@
+"""Decides a WanSprint model's self-attention, for our blocks and for those that run on stock code."""
+
+import logging
+from functools import partial
+from typing import Any
+
+import torch
+from comfy.ldm.modules import attention
+from comfy.ldm.wan.model import WanSelfAttention
+from comfy.patcher_extension import WrapperExecutor
+from torch import Tensor
+
+from ...wansprint.attention.backends import XFORMERS
+from ...wansprint.attention.choice import choose, fastest_kernels
+from ...wansprint.attention.exact import Attention, attend
+from ...wansprint.attention.probe import Site
+from ...wansprint.errors import WanSprintError
+from . import status
+from .notes import Role
+from .runtime import Runtime
+from .toggle import OVERRIDE, Function, foreign_override
+
+# Kernels that a user asked for with one of ComfyUI's flags. They may well beat SDPA on that card.
+CHOSEN_AT_START = ("attention_sage", "attention_flash")
+# 8-bit attention saves about half of the time, so from here on the heads that are computed twice use that up.
+WASTEFUL_SHARE = 0.4
+
+
+def program_attention(runtime: Runtime, site: Site) -> Attention:
+    """The Attention node decides, else the xformers toggle, else ComfyUI's flags."""
+    if runtime.toggle:
+        text = "In WanSprint's blocks the toggle covers self-attention. Their cross-attention is on SDPA."
+        status.say(runtime.toggle.node, text)
+    if runtime.recipe.attention:
+        return _guarded(runtime, site)
+    name = attention.optimized_attention.__name__
+    chosen: Attention
+    if runtime.toggle and runtime.toggle.allows(site):
+        chosen, text = XFORMERS.attend, f"exact, on xformers, as node {runtime.toggle.node} asks"
+    elif name in CHOSEN_AT_START:
+        chosen, text = _comfy_attention, f"{name}, which ComfyUI was started with"
+    else:
+        chosen, text = attend, f"exact, on SDPA's {next(iter(fastest_kernels(site)), 'default')} kernel"
+    runtime.notes.say(Role.COMPILE, f"Self-attention: {text}.")
+    return chosen
+
+
+class SelfAttention(WanSelfAttention):
+    """The stock layer, which gets the Attention node's choice through ComfyUI's attention override."""
+
+    runtime: Runtime
+
+    def forward(self, x: Tensor, freqs: Tensor, transformer_options: dict[str, Any] | None = None) -> Tensor:
+        options = {} if transformer_options is None else transformer_options
+        if self.runtime.recipe.attention:
+            options = {**options, OVERRIDE: partial(self._override, foreign_override(options))}
+        return super().forward(x, freqs, transformer_options=options)
+
+    def _override(self, foreign: Function | None, stock: Function, *args: Any, **kwargs: Any) -> Tensor:
+        ours = partial(self._attend, stock)
+        return foreign(ours, *args, **kwargs) if foreign else ours(*args, **kwargs)
+
+    def _attend(self, stock: Function, q: Tensor, k: Tensor, v: Tensor, heads: int, *args: Any, **kw: Any) -> Tensor:
+        """Another node's override may have made the call into something else than plain self-attention."""
+        changed = args or kw.get("mask") is not None or kw.get("scale") or kw.get("skip_output_reshape")
+        if changed or q.ndim != 3 or len({(t.shape, t.dtype) for t in (q, k, v)}) > 1:
+            return stock(q, k, v, heads, *args, **kw)
+        chosen = _guarded(self.runtime, Site(q.device, q.dtype, q.shape[-1] // heads))
+        results = [chosen(*sample, heads) for sample in zip(q, k, v, strict=True)]
+        return results[0][None] if len(results) == 1 else torch.stack(results)
+
+
+def sample_and_report(run: WrapperExecutor, *args: Any, **kwargs: Any) -> Any:
+    """Wraps a sampler's whole run."""
+    model = run.class_obj.model_patcher
+    tally, say = model.runtime.tally, partial(model.notes.say, Role.ATTENTION)
+    tally.clear()
+    result = run(*args, **kwargs)
+    if tally.heads:
+        say(tally.describe())
+        if tally.recomputed > WASTEFUL_SHARE * tally.heads:
+            say("With so many heads computed twice, mode exact is likely to be faster.", logging.WARNING)
+    elif not tally.short_calls:
+        say("Not used: another node's patch computes self-attention itself.", logging.WARNING)
+    return result
+
+
+def _guarded(runtime: Runtime, site: Site) -> Attention:
+    if site not in runtime.attention:
+        plan, node = runtime.recipe.attention, runtime.notes.node(Role.ATTENTION)
+        assert plan is not None
+        try:
+            with status.progress(node) as update:
+                update(0, "Trying the attention kernels")
+                choice = choose(plan, site, runtime.tally, runtime.toggle is None or runtime.toggle.allows(site))
+        except WanSprintError as error:
+            status.say(node, str(error), logging.ERROR)
+            raise WanSprintError(f"WanSprint Attention (node {node}): {error}") from None
+        status.say(node, choice.text)
+        runtime.attention[site] = choice.attend
+    return runtime.attention[site]
+
+
+def _comfy_attention(q: Tensor, k: Tensor, v: Tensor, heads: int) -> Tensor:
+    return attention.optimized_attention(q[None], k[None], v[None], heads=heads)[0]

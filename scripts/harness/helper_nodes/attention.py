@@ -1,0 +1,103 @@
+"""Nodes for the tests of attention."""
+
+import importlib
+import sys
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+from unittest.mock import patch
+
+import comfy.model_management
+import comfy.supported_models
+import torch
+from comfy.model_patcher import ModelPatcher
+from comfy.patcher_extension import WrappersMP
+from comfy_api.latest import io
+from torch import Tensor
+
+# What each does to a result [tokens, width]. The guard's sample does not hold row 1 of a long input.
+FAULTS: dict[str, Callable[[Tensor], object]] = {
+    "NaN in one place": lambda out: out[1, 200].fill_(float("nan")),
+    "infinity in one place": lambda out: out[1, 3].fill_(float("inf")),
+    "garbage in one head": lambda out: out[:, 128:256].copy_(out[:, :128].clone()),
+    "garbage in the last tile": lambda out: out[len(out) // 128 * 128 :].neg_(),
+}
+
+
+class Sabotage(io.ComfyNode):
+    """While this MODEL samples, WanSprint's backends of one kind go wrong on inputs of `tokens` or more."""
+
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        inputs = [io.Model.Input("model"), io.String.Input("kind"), io.Combo.Input("fault", options=list(FAULTS))]
+        return io.Schema(
+            node_id="HarnessSabotage", inputs=[*inputs, io.Int.Input("tokens")], outputs=[io.Model.Output()]
+        )
+
+    @classmethod
+    def execute(cls, model: ModelPatcher, kind: str, fault: str, tokens: int) -> io.NodeOutput:
+        choice = next(module for name, module in sys.modules.items() if name.endswith(".wansprint.attention.choice"))
+
+        def sabotaged(row: Any) -> Any:
+            def attend(*inputs: Any) -> Tensor:
+                out = row.attend(*inputs)
+                if len(out) >= tokens:
+                    FAULTS[fault](out)
+                return out
+
+            return replace(row, attend=attend) if row.kind.value == kind else row
+
+        def sample(run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            with patch.object(choice, "BACKENDS", list(map(sabotaged, choice.BACKENDS))):
+                return run(*args, **kwargs)
+
+        model = model.clone()
+        model.add_wrapper(WrappersMP.OUTER_SAMPLE, sample)
+        return io.NodeOutput(model)
+
+
+class CountXformers(io.ComfyNode):
+    """Logs how often the real xformers ran in each step of this MODEL."""
+
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(node_id="HarnessCountXformers", inputs=[io.Model.Input("model")], outputs=[io.Model.Output()])
+
+    @classmethod
+    def execute(cls, model: ModelPatcher) -> io.NodeOutput:
+        ops = importlib.import_module("xformers.ops")
+
+        def step(run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            with patch.object(ops, "memory_efficient_attention", wraps=ops.memory_efficient_attention) as spy:
+                result = run(*args, **kwargs)
+            print(f"xformers calls: {spy.call_count}", flush=True)
+            return result
+
+        model = model.clone()
+        model.add_wrapper(WrappersMP.PREDICT_NOISE, step)
+        return io.NodeOutput(model)
+
+
+class TinyFlux(io.ComfyNode):
+    """A random model that is not Wan, with heads of 64, and what a sampler needs with it."""
+
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        outputs = [io.Model.Output(), io.Conditioning.Output(), io.Latent.Output()]
+        return io.Schema(node_id="HarnessTinyFlux", inputs=[], outputs=outputs)
+
+    @classmethod
+    def execute(cls) -> io.NodeOutput:
+        sizes = {"in_channels": 16, "out_channels": 16, "vec_in_dim": 32, "context_in_dim": 32, "hidden_size": 128}
+        sizes |= {"num_heads": 2, "depth": 1, "depth_single_blocks": 1, "theta": 10_000, "patch_size": 2}
+        others = {"mlp_ratio": 2.0, "axes_dim": [16, 24, 24], "qkv_bias": True, "guidance_embed": False}
+        config = comfy.supported_models.FluxSchnell({"image_model": "flux", "txt_ids_dims": [], **sizes, **others})
+        device = comfy.model_management.get_torch_device()
+        config.set_inference_dtype(torch.float32 if device.type == "cpu" else torch.float16, None)
+        model, generator = config.get_model({}), torch.Generator().manual_seed(0)
+        for parameter in model.diffusion_model.parameters():
+            values = torch.randn(parameter.shape, generator=generator)
+            parameter.data.copy_(values / parameter.shape[-1] ** 0.5 if parameter.ndim == 2 else values)
+        prompt = [[torch.randn(1, 8, 32, generator=generator), {"pooled_output": torch.ones(1, 32)}]]
+        latent = {"samples": torch.zeros(1, 16, 18, 14)}
+        return io.NodeOutput(ModelPatcher(model, device, torch.device("cpu")), prompt, latent)

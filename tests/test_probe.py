@@ -1,0 +1,134 @@
+"""The probe, the timing, and the choice of a backend."""
+
+import pytest
+import torch
+
+from wansprint.attention import backends, choice, timing
+from wansprint.attention.backends import BACKENDS, Backend, Kind
+from wansprint.attention.choice import AttentionPlan, choose
+from wansprint.attention.exact import attend
+from wansprint.attention.guard import Tally
+from wansprint.attention.probe import Site, probe, probe_backward
+from wansprint.errors import WanSprintError
+
+CPU = Site(torch.device("cpu"), torch.float32, 64)
+GPU = Site(torch.device("cuda", 0), torch.bfloat16, 128)
+
+
+def row(function, kind=Kind.EXACT, name="a test's"):
+    return Backend(name, kind, function, elsewhere=True)
+
+
+def unmasked(q, k, v, heads):
+    return attend(q, *(torch.nn.functional.pad(t, (0, 0, 0, -len(t) % 64)) for t in (k, v)), heads)
+
+
+def without_a_kernel(*_):
+    raise RuntimeError("no kernel image is available\nand a page of details")
+
+
+@pytest.mark.parametrize("kind", [Kind.EXACT, Kind.EIGHT_BIT])
+@pytest.mark.parametrize(
+    ("function", "reason"),
+    [
+        (without_a_kernel, "no kernel image is available"),
+        (lambda *_: __import__("no_such_library"), "no_such_library is not installed"),
+        (lambda *inputs: attend(*inputs).index_fill(0, torch.tensor(7), float("nan")), "relative error nan"),
+        (lambda *inputs: attend(*inputs).index_fill(0, torch.arange(310, 321), 0), "wrong numbers"),
+        (lambda *inputs: attend(*inputs)[:-1], "returns torch.float32 [320, 192] for torch.float32 [321, 192]"),
+        (unmasked, "wrong numbers"),
+    ],
+    ids=["raises", "absent", "NaN", "last rows", "shape", "unmasked tail"],
+)
+def test_a_broken_backend_fails_with_its_reason(function, reason, kind):
+    failure = probe(row(function, kind), CPU).failure
+    assert reason in failure
+    assert "\n" not in failure
+
+
+def test_it_runs_once_for_each_dtype_and_head_size():
+    calls = []
+    backend = row(lambda q, *rest: calls.append((q.dtype, q.shape[1] // 3)) or attend(q, *rest))
+    sites = [CPU, CPU._replace(dtype=torch.bfloat16), CPU._replace(head_size=40)]
+    assert [probe(backend, site).failure for site in sites * 2] == [None] * 6
+    assert calls == [(site.dtype, site.head_size) for site in sites]
+
+
+def test_it_leaves_the_generators_as_they_were(device):
+    def states():
+        return [torch.get_rng_state(), *([torch.cuda.get_rng_state(device)] if device.type == "cuda" else [])]
+
+    backend = row(lambda *inputs: attend(*inputs) + 0 * torch.rand(1, device=device) * torch.rand(1).item())
+    before = states()
+    assert probe(backend, CPU._replace(device=device)).failure is None
+    assert all(map(torch.equal, before, states()))
+
+
+@torch.inference_mode()
+def test_the_backward_probe_escapes_inference_mode_and_sees_wrong_gradients():
+    assert probe_backward(row(attend), CPU).failure is None
+    forward_only = row(lambda q, k, v, heads: attend(q, k, v, heads).detach() + 0 * (q + k + v))
+    assert probe(forward_only, CPU).failure is None
+    assert "wrong numbers" in probe_backward(forward_only, CPU).failure
+
+
+def test_running_out_of_memory_is_not_held_against_a_backend():
+    failures = [torch.OutOfMemoryError()]
+
+    def function(*inputs):
+        if failures:
+            raise failures.pop()
+        return attend(*inputs)
+
+    with pytest.raises(torch.OutOfMemoryError):
+        probe(row(function), CPU)
+    assert probe(row(function), CPU).failure is None
+
+
+def test_a_named_mode_fails_with_each_cause():
+    with pytest.raises(WanSprintError, match=r"8bit attention cannot run on cpu.*heads of 128, not 64"):
+        choose(AttentionPlan.of("8bit"), CPU, Tally())
+
+
+@pytest.mark.parametrize("tolerance", [-0.1, 2, float("nan")])
+def test_a_tolerance_out_of_range_is_refused(tolerance):
+    with pytest.raises(WanSprintError, match="from 0 to 1"):
+        AttentionPlan.of("auto", tolerance)
+
+
+def test_the_toggle_decides_whether_xformers_is_a_candidate(monkeypatch):
+    stand_in = row(attend, name="the first row")
+    monkeypatch.setattr(choice, "XFORMERS", stand_in)
+    monkeypatch.setattr(choice, "BACKENDS", [stand_in, backends.SDPA])
+    chosen = [choose(AttentionPlan.of("exact"), CPU, Tally(), xformers).backend for xformers in (True, False)]
+    assert chosen == [stand_in, backends.SDPA]
+
+
+@pytest.mark.gpu
+def test_every_backend_that_is_installed_passes_on_hopper():
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs a Hopper card")
+    verdicts = {backend.name: probe(backend, GPU) for backend in BACKENDS if backend.on_cuda}
+    failures = {name: verdict.failure for name, verdict in verdicts.items() if verdict.failure}
+    assert [name for name in failures if not name.startswith("FlashAttention")] == [], failures
+
+
+@pytest.mark.gpu
+def test_a_backend_beyond_the_tolerance_is_no_candidate():
+    chosen = choose(AttentionPlan.of("8bit", 0.013), GPU, Tally())
+    assert probe(chosen.backend, GPU).error <= 0.013
+    assert f"{backends.WITH_FP8.name} is beyond the tolerance" in chosen.text
+
+
+@pytest.mark.gpu
+def test_a_timing_outlives_the_process_and_a_damaged_one_is_taken_again(tmp_path, monkeypatch):
+    monkeypatch.setenv("WANSPRINT_CACHE", str(tmp_path))
+    calls = []
+    backend = row(lambda *inputs: calls.append(1) or attend(*inputs))
+    first, measured = timing.seconds(backend, GPU), len(calls)
+    timing.seconds.cache_clear()
+    assert (timing.seconds(backend, GPU), len(calls)) == (first, measured)
+    next(tmp_path.iterdir()).write_bytes(b"\xff")
+    timing.seconds.cache_clear()
+    timing.seconds(backend, GPU)
+    assert len(calls) == 2 * measured

@@ -1,0 +1,136 @@
+"""The table of backends. Each imports what it needs when it is first called, and raises if it cannot run."""
+
+import importlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import Enum
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.nn.attention import sdpa_kernel
+
+from ..errors import WanSprintError
+from . import cudnn_fp8, eight_bit, exact
+from .exact import Attention
+
+
+class Kind(Enum):
+    EXACT = "exact"
+    EIGHT_BIT = "8bit"
+    SPARSE = "sparse"
+
+
+@dataclass(frozen=True)
+class Backend:
+    name: str
+    kind: Kind
+    attend: Attention
+    on_cuda: bool = True
+    elsewhere: bool = False
+    kernel: str | None = None
+    """Its name in `exact.KERNELS`, for one of SDPA's."""
+
+    def runs_on(self, device: torch.device) -> bool:
+        return self.on_cuda if device.type == "cuda" else self.elsewhere
+
+
+def _sdpa(kernel: str) -> Backend:
+    def attend(q: Tensor, k: Tensor, v: Tensor, heads: int) -> Tensor:
+        with sdpa_kernel(exact.KERNELS[kernel]):
+            return exact.attend(q, k, v, heads)
+
+    return Backend(f"SDPA's {kernel} kernel", Kind.EXACT, attend, kernel=kernel)
+
+
+def _by_token(function: Callable[[Tensor, Tensor, Tensor], Tensor]) -> Attention:
+    """From a function of [batch, tokens, heads, head size]."""
+    return lambda q, k, v, heads: function(*(t.unflatten(-1, (heads, -1))[None] for t in (q, k, v)))[0].flatten(1)
+
+
+def _xformers(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    from xformers.ops import memory_efficient_attention
+
+    try:
+        return memory_efficient_attention(q, k, v)
+    except NotImplementedError:  # its message is a page long
+        raise WanSprintError(f"xformers has no kernel for heads of {q.shape[-1]} in {q.dtype} on {q.device}") from None
+
+
+def _flash_attention(module: str, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    result = importlib.import_module(module).flash_attn_func(q, k, v)
+    return result[0] if isinstance(result, tuple) else result  # early releases of version 3 add the log of the sums
+
+
+def _sage(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    from sageattention import sageattn
+
+    # Version 1 would subtract the mean from the caller's own tensor, which the guard still needs.
+    return sageattn(q, k - k.mean(1, keepdim=True), v, tensor_layout="NHD", smooth_k=False)
+
+
+def _from_kitchen(name: str, device: torch.device) -> Callable[..., Tensor]:
+    import comfy_kitchen
+
+    if not hasattr(comfy_kitchen, name):
+        raise WanSprintError(f"this comfy-kitchen has no {name}. Update ComfyUI, or comfy-kitchen to 0.2.44 or later")
+    # Without a kernel, comfy-kitchen would go on in plain PyTorch, and hold every score at once.
+    has_kernel = getattr(comfy_kitchen, f"{name}_is_available", lambda _: True)
+    if device.type == "cuda" and not has_kernel(device):
+        raise WanSprintError(f"comfy-kitchen has no {name} kernel for this card and this build of torch")
+    return getattr(comfy_kitchen, name)
+
+
+def _kitchen_int8(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    return _from_kitchen("int8_attention", q.device)(*(t.transpose(1, 2) for t in (q, k, v))).transpose(1, 2)
+
+
+def _kitchen_sparse(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    return _from_kitchen("sol_attn", q.device)(q, k, v)
+
+
+def _own(name: str, module: str, variant: eight_bit.Variant, lowest: int, highest: float, cards: str) -> Backend:
+    """`lowest` and `highest` are compute capabilities. Triton may end the process on a card outside them."""
+
+    def attend(q: Tensor, k: Tensor, v: Tensor, heads: int) -> Tensor:
+        major, minor = torch.cuda.get_device_capability(q.device)
+        if torch.version.hip or not lowest <= 10 * major + minor <= highest:
+            raise WanSprintError(f"it needs {cards}")
+        from .kernels.prepare import prepare
+
+        operands, launch = prepare(q, k, v, heads, variant.values)
+        launch.run(q.device)
+        out = q.new_empty(q.shape)
+        importlib.import_module(f"{__package__}.kernels.{module}").launch(operands, out).run(q.device)
+        return out
+
+    return Backend(name, Kind.EIGHT_BIT, attend)
+
+
+NEWEST = float("inf")
+SDPA = Backend("SDPA's default kernel", Kind.EXACT, exact.attend, elsewhere=True)
+XFORMERS = Backend("xformers", Kind.EXACT, _by_token(_xformers), elsewhere=True)
+WITHOUT_FP8 = _own("WanSprint's INT8 kernel", "portable", eight_bit.WITHOUT_FP8, 80, NEWEST, "an RTX 30 card or newer")
+WITH_FP8 = _own(
+    "WanSprint's INT8 and FP8 kernel", "portable", eight_bit.WITH_FP8, 89, NEWEST, "an RTX 40 card or newer"
+)
+HOPPER = _own("WanSprint's Hopper kernel", "hopper", eight_bit.HOPPER, 90, 90, "an H100 or H200")
+TWIN = Backend("WanSprint's 8-bit code in PyTorch", Kind.EIGHT_BIT, eight_bit.attend, on_cuda=False, elsewhere=True)
+SPARSE = Backend("comfy-kitchen's sol_attn", Kind.SPARSE, _by_token(_kitchen_sparse), elsewhere=True)
+
+# The more accurate come first, and win a close race.
+BACKENDS = [
+    *map(_sdpa, exact.KERNELS),
+    SDPA,
+    Backend("FlashAttention 2", Kind.EXACT, _by_token(partial(_flash_attention, "flash_attn"))),
+    Backend("FlashAttention 3", Kind.EXACT, _by_token(partial(_flash_attention, "flash_attn_interface"))),
+    XFORMERS,
+    WITHOUT_FP8,
+    Backend("comfy-kitchen's INT8", Kind.EIGHT_BIT, _by_token(_kitchen_int8)),
+    Backend("SageAttention", Kind.EIGHT_BIT, _by_token(_sage)),
+    WITH_FP8,
+    HOPPER,
+    TWIN,
+    Backend("cuDNN's FP8", Kind.EIGHT_BIT, cudnn_fp8.attend),
+    SPARSE,
+]

@@ -1,0 +1,106 @@
+"""From a mode to a backend under the guard, with the reasons for the user."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from ..errors import WanSprintError
+from .backends import BACKENDS, SDPA, XFORMERS, Backend, Kind
+from .exact import Attention, on_kernels
+from .guard import Guard, Tally
+from .probe import Site, probe
+from .timing import fastest, seconds
+
+MODES = {
+    "auto": (Kind.EXACT, Kind.EIGHT_BIT),
+    "exact": (Kind.EXACT,),
+    "8bit": (Kind.EIGHT_BIT,),
+    "sparse": (Kind.SPARSE,),
+}
+DENSE_TOLERANCE, SPARSE_TOLERANCE = 0.05, 0.25
+# Below this many tokens, preparing and checking cost more than `auto` would save.
+SHORTEST = 4096
+
+
+@dataclass(frozen=True)
+class AttentionPlan:
+    mode: str
+    tolerance: float
+    """The relative error that a head may have."""
+
+    @staticmethod
+    def of(mode: str, tolerance: float = 0.0) -> "AttentionPlan":
+        """A tolerance of 0 stands for the mode's default."""
+        if mode not in MODES:
+            raise WanSprintError(f"mode is one of {', '.join(MODES)}, not {mode!r}.")
+        if not 0 <= tolerance <= 1:
+            raise WanSprintError(f"tolerance is a relative error from 0 to 1, not {tolerance}.")
+        return AttentionPlan(mode, tolerance or (SPARSE_TOLERANCE if mode == "sparse" else DENSE_TOLERANCE))
+
+
+@dataclass(frozen=True)
+class Choice:
+    backend: Backend
+    attend: Attention
+    text: str
+
+
+def working_kernels(site: Site) -> tuple[str, ...]:
+    """SDPA's, in a fixed order, which makes it fit for a cache key."""
+    return tuple(backend.kernel for backend in _sdpa_rows(site) if backend.kernel)
+
+
+def fastest_kernels(site: Site) -> tuple[str, ...]:
+    """The same, with the fastest first."""
+    best = fastest(_sdpa_rows(site) or [SDPA], site)
+    return tuple(sorted(working_kernels(site), key=lambda kernel: kernel != best.kernel))
+
+
+def choose(plan: AttentionPlan, site: Site, tally: Tally, xformers: bool = True) -> Choice:
+    # Off a GPU, 8-bit attention is only an imitation, and slow.
+    kinds = (Kind.EXACT,) if plan.mode == "auto" and site.device.type != "cuda" else MODES[plan.mode]
+    rows = [row for row in BACKENDS if row.kind in kinds and row.runs_on(site.device)]
+    verdicts = {row: probe(row, site) for row in rows if xformers or row is not XFORMERS}
+    working = [row for row, verdict in verdicts.items() if verdict.failure is None]
+    if not working:
+        causes = " ".join(f"{row.name}: {verdict.failure}." for row, verdict in verdicts.items())
+        raise WanSprintError(f"{plan.mode} attention cannot run on {site.device}. {causes} Or choose another mode.")
+    within = [row for row in working if row.kind is Kind.EXACT or verdicts[row].error <= plan.tolerance]
+    best = fastest(within, site) if within else min(working, key=lambda row: verdicts[row].error)
+
+    lines = [f"Self-attention: {best.kind.value}, on {best.name}."]
+    if len(within) > 1 and site.device.type == "cuda":
+        lines.append(f"Timed here: {', '.join(f'{row.name} {1000 * seconds(row, site):.1f} ms' for row in within)}.")
+    if kinds != MODES[plan.mode]:
+        lines.append(f"8-bit attention is no faster on {site.device}.")
+    for row, verdict in verdicts.items():
+        if verdict.failure is None and row not in within:
+            lines.append(f"{row.name} is beyond the tolerance: its error is {verdict.error:.3f}.")
+        # That a library is not installed is no news, unless it is Triton.
+        elif verdict.failure is not None and (not verdict.absent or verdict.failure.startswith("triton")):
+            lines.append(f"Not {row.name}: {verdict.failure}.")
+
+    guard = guarded(best, site, plan.tolerance, tally)
+    if plan.mode != "auto" or best.kind is Kind.EXACT:
+        return Choice(best, guard, "\n".join(lines))
+    lines.append(f"Exact below {SHORTEST} tokens, where that is faster.")
+    return Choice(best, _by_length(guard.fallback, guard, tally), "\n".join(lines))
+
+
+def guarded(backend: Backend, site: Site, tolerance: float, tally: Tally) -> Guard:
+    # A kernel cannot vouch for itself. Flash splits the keys of a few queries over the card, which suits the sample.
+    others = [kernel for kernel in fastest_kernels(site) if kernel != backend.kernel]
+    reference = on_kernels(sorted(others, key=lambda kernel: kernel != "flash"))
+    return Guard(backend.attend, reference, on_kernels(others), tolerance, tally)
+
+
+def _sdpa_rows(site: Site) -> list[Backend]:
+    return [backend for backend in BACKENDS if backend.kernel and probe(backend, site).failure is None]
+
+
+def _by_length(short: Attention, long: Attention, tally: Tally) -> Attention:
+    def attend(q: Tensor, k: Tensor, v: Tensor, heads: int) -> Tensor:
+        tally.short_calls += len(q) < SHORTEST
+        return (short if len(q) < SHORTEST else long)(q, k, v, heads)
+
+    return attend
