@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import sys
 from collections.abc import Callable
 from functools import partial
 
@@ -11,7 +10,7 @@ from block import TOKENS
 from clock import in_turns
 
 from harness import stress
-from harness.environment import OPTIONAL
+from harness.environment import use_optional_libraries
 from wansprint.attention.backends import BACKENDS, SDPA, Backend, Kind
 from wansprint.attention.choice import AttentionPlan, guarded
 from wansprint.attention.exact import attend
@@ -62,7 +61,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=["speed", "errors"], default=["speed", "errors"])
     args = parser.parse_args()
-    sys.path.insert(0, str(OPTIONAL))
+    use_optional_libraries()
     print(torch.cuda.get_device_name(), "torch", torch.__version__, flush=True)
     verdicts = {row: probe(row, SITE) for row in BACKENDS if row.on_cuda and row is not SDPA}
     for row, verdict in verdicts.items():

@@ -1,7 +1,6 @@
 """One server and one cache of packages for the whole run, since starting and compiling are what takes time."""
 
 import os
-import sys
 from dataclasses import replace
 
 import pytest
@@ -10,13 +9,13 @@ from safetensors.torch import save_file
 from studio import Studio
 
 from harness import random_wan
-from harness.environment import OPTIONAL
+from harness.environment import OPTIONAL, use_optional_libraries
 from harness.random_wan import TINY
 from harness.server import with_optional_libraries
 from harness.tiny_files import write_tiny_files
 
 # The tests of the engine have the optional libraries. Of the servers, only those below that ask for them.
-sys.path.insert(0, str(OPTIONAL))
+use_optional_libraries()
 
 
 def pytest_collection_modifyitems(items):

@@ -16,8 +16,8 @@ VARIANTS = {
     "with FP8": (eight_bit.WITH_FP8, backends.WITH_FP8),
     "Hopper": (eight_bit.HOPPER, backends.HOPPER),
 }
-# INT8 cannot tell which of two nearly tied keys wins.
-TOO_SHARP = ("logits of deviation 16", "Q, K and V times 2e3")
+# Where logits are large, INT8 cannot tell which of two nearly tied keys wins.
+TOO_SHARP = ("logits of deviation 16", "five tokens 30 times the rest", "Q, K and V times 2e3")
 GPU = torch.device("cuda", 0)
 
 

@@ -10,6 +10,7 @@ from wansprint.attention.exact import attend
 from wansprint.attention.guard import Tally
 from wansprint.attention.probe import Site, probe, probe_backward
 from wansprint.errors import WanSprintError
+from wansprint.numerics import relative_error
 
 CPU = Site(torch.device("cpu"), torch.float32, 64)
 GPU = Site(torch.device("cuda", 0), torch.bfloat16, 128)
@@ -110,7 +111,17 @@ def test_every_backend_that_is_installed_passes_on_hopper():
         pytest.skip("needs a Hopper card")
     verdicts = {backend.name: probe(backend, GPU) for backend in BACKENDS if backend.on_cuda}
     failures = {name: verdict.failure for name, verdict in verdicts.items() if verdict.failure}
-    assert [name for name in failures if not name.startswith("FlashAttention")] == [], failures
+    assert [name for name in failures if not name.startswith(("FlashAttention", "Sage"))] == [], failures
+
+
+@pytest.mark.gpu
+def test_the_probe_sees_that_sageattention_1_does_not_mask_its_last_tile():
+    sage = next(backend for backend in BACKENDS if backend.name == "SageAttention")
+    assert "wrong numbers" in probe(sage, GPU).failure
+    whole_tiles = torch.randn(3, 1024, 256, device=GPU.device, dtype=GPU.dtype)
+    before = whole_tiles.clone()
+    assert relative_error(sage.attend(*whole_tiles, 2), attend(*whole_tiles, 2)) < 0.02
+    assert torch.equal(whole_tiles, before)
 
 
 @pytest.mark.gpu

@@ -1,5 +1,6 @@
 """Sets up `.dev/`: a ComfyUI, and a virtual environment that can run it. Needs only the standard library."""
 
+import ctypes
 import os
 import shutil
 import subprocess
@@ -39,6 +40,13 @@ def run_python(arguments: Sequence[str], **variables: str) -> int:
 def run_script(script: Path, arguments: Sequence[str]) -> int:
     """With `harness` and `wansprint` importable."""
     return run_python([str(script), *arguments], PYTHONPATH=os.pathsep.join([str(ROOT / "scripts"), str(ROOT)]))
+
+
+def use_optional_libraries() -> None:
+    """In this process."""
+    sys.path.insert(0, str(OPTIONAL))
+    for runtime in OPTIONAL.glob("nvidia/cuda_runtime/lib/libcudart.so.*"):
+        ctypes.CDLL(str(runtime))
 
 
 def _pip(*arguments: str | Path) -> None:

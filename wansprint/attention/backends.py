@@ -1,6 +1,7 @@
 """The table of backends. Each imports what it needs when it is first called, and raises if it cannot run."""
 
 import importlib
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum
@@ -54,7 +55,10 @@ def _xformers(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     try:
         return memory_efficient_attention(q, k, v)
     except NotImplementedError:  # its message is a page long
-        raise WanSprintError(f"xformers has no kernel for heads of {q.shape[-1]} in {q.dtype} on {q.device}") from None
+        cause = f"xformers has no kernel for heads of {q.shape[-1]} in {q.dtype} on {q.device}"
+        if not getattr(sys.modules["xformers"], "_has_cpp_library", True):
+            cause += ", and was built for another torch or CUDA"
+        raise WanSprintError(cause) from None
 
 
 def _flash_attention(module: str, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -86,6 +90,8 @@ def _kitchen_int8(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
 
 
 def _kitchen_sparse(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    if q.is_cuda and q.dtype.itemsize != 2:
+        raise WanSprintError(f"sol_attn needs fp16 or bf16, not {q.dtype}")
     return _from_kitchen("sol_attn", q.device)(q, k, v)
 
 

@@ -60,7 +60,8 @@ def choose(plan: AttentionPlan, site: Site, tally: Tally, xformers: bool = True)
     # Off a GPU, 8-bit attention is only an imitation, and slow.
     kinds = (Kind.EXACT,) if plan.mode == "auto" and site.device.type != "cuda" else MODES[plan.mode]
     rows = [row for row in BACKENDS if row.kind in kinds and row.runs_on(site.device)]
-    verdicts = {row: probe(row, site) for row in rows if xformers or row is not XFORMERS}
+    left_out = ([] if xformers else [XFORMERS]) + ([SDPA] if _sdpa_rows(site) else [])  # the default is one of those
+    verdicts = {row: probe(row, site) for row in rows if row not in left_out}
     working = [row for row, verdict in verdicts.items() if verdict.failure is None]
     if not working:
         causes = " ".join(f"{row.name}: {verdict.failure}." for row, verdict in verdicts.items())

@@ -1,5 +1,6 @@
 """Every use of AOTInductor's private parts. Written against torch 2.11."""
 
+import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -60,6 +61,12 @@ def _tune_row_kernels() -> None:
     # One instruction, where Inductor's NaN-safe helpers take three.
     for name in ("maximum", "minimum"):
         setattr(TritonOverrides, name, native(name))
+
+    # Both steps are single instructions, good to a unit or two in the last place. tl.sigmoid divides exactly.
+    sigmoid = (
+        'tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=r,r", [1 + tl.exp2({} * -{})], tl.float32, True, 1)'
+    )
+    TritonOverrides.sigmoid = staticmethod(lambda x: sigmoid.format(x, math.log2(math.e)))  # type: ignore[method-assign]
 
     inductors_own = triton_heuristics._reduction_configs
 

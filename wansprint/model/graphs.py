@@ -20,6 +20,7 @@ from ..attention.exact import attend
 from ..quantize.fp8 import Matrix, linear, quantize_rows
 
 Weights = Mapping[str, Tensor]
+LOWEST_GELU = -0.171
 
 
 @dataclass(frozen=True)
@@ -59,8 +60,9 @@ def after(
     x = _stored(torch.addcmul(x, y, _modulation(w, e, rows, 2)).to(dtype))
     x = _stored((x + _cross_attention(config, w, x, context)).to(dtype))
     h = torch.addcmul(_modulation(w, e, rows, 3), _layer_norm(config, x), 1 + _modulation(w, e, rows, 4))
-    h = _gelu(_project(w, "ffn.0", _operand(config, h, dtype)))
-    y = _project(w, "ffn.2", _operand(config, h, dtype))
+    h = _project(w, "ffn.0", _operand(config, h, dtype))
+    # The scale comes from a bound on GELU, which spares computing it once more only to find each row's largest.
+    y = _project(w, "ffn.2", _operand(config, _gelu(h), dtype, bound=h.clamp_min(LOWEST_GELU) if config.fp8 else None))
     return (torch.addcmul(x, y, _modulation(w, e, rows, 5)).to(dtype),)
 
 
@@ -74,8 +76,8 @@ def _cross_attention(config: BlockConfig, w: Weights, x: Tensor, context: Tensor
     return _project(w, "cross_attn.o", _operand(config, attend(q, k, v, config.heads), dtype))
 
 
-def _operand(config: BlockConfig, x: Tensor, dtype: torch.dtype) -> Matrix:
-    values, scale = quantize_rows(x) if config.fp8 else Matrix(x.to(dtype))
+def _operand(config: BlockConfig, x: Tensor, dtype: torch.dtype, bound: Tensor | None = None) -> Matrix:
+    values, scale = quantize_rows(x, bound) if config.fp8 else Matrix(x.to(dtype))
     return Matrix(_stored(values), scale)
 
 

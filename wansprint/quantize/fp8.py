@@ -12,6 +12,7 @@ from ..numerics import relative_error
 
 FP8 = torch.float8_e4m3fn
 FP8_MAX = 448.0
+SMALLEST_PEAK = 1e-12
 FP8_DTYPES = (FP8, torch.float8_e5m2)
 # The FP8 kernels need both sides of a weight to be multiples of this.
 ALIGNMENT = 16
@@ -33,14 +34,18 @@ class Matrix(NamedTuple):
         return values if self.scale is None else values.mul_(self.scale)
 
 
-def quantize_rows(x: Tensor) -> Matrix:
+def quantize_rows(x: Tensor, bound: Tensor | None = None) -> Matrix:
+    """With a `bound` that is nowhere smaller than x in magnitude, the scales are taken from that."""
+    if bound is not None:
+        scale = bound.abs().amax(-1, keepdim=True).float().clamp_min(SMALLEST_PEAK) / FP8_MAX
+        return Matrix((x.float() * (1 / scale)).to(FP8), scale)
     from torchao.quantization import Float8Tensor, PerRow  # takes seconds to import
     from torchao.quantization.quantize_.common import KernelPreference
 
     # A row of zeros becomes NaN unless the input is fp32 and has a lower bound.
     # With the default preference, torchao searches the disk for another library on every call.
     quantized = Float8Tensor.from_hp(
-        x.float(), granularity=PerRow(), hp_value_lb=1e-12, kernel_preference=KernelPreference.TORCH
+        x.float(), granularity=PerRow(), hp_value_lb=SMALLEST_PEAK, kernel_preference=KernelPreference.TORCH
     )
     return Matrix(quantized.qdata, quantized.scale)
 

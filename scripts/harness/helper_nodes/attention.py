@@ -8,6 +8,7 @@ from typing import Any
 from unittest.mock import patch
 
 import comfy.model_management
+import comfy.ops
 import comfy.supported_models
 import torch
 from comfy.model_patcher import ModelPatcher
@@ -94,6 +95,8 @@ class TinyFlux(io.ComfyNode):
         config = comfy.supported_models.FluxSchnell({"image_model": "flux", "txt_ids_dims": [], **sizes, **others})
         device = comfy.model_management.get_torch_device()
         config.set_inference_dtype(torch.float32 if device.type == "cpu" else torch.float16, None)
+        # With dynamic VRAM, ComfyUI's own linear layer has no weight until a file gives it one.
+        config.custom_operations = type("Operations", (comfy.ops.manual_cast,), {"Linear": torch.nn.Linear})
         model, generator = config.get_model({}), torch.Generator().manual_seed(0)
         for parameter in model.diffusion_model.parameters():
             values = torch.randn(parameter.shape, generator=generator)
