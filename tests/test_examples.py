@@ -46,7 +46,7 @@ def test_runs_on_the_tiny_model_and_every_node_of_ours_reports(cpu, name):
             "WanSprintFuseLightx2v": "layers changed",
             "WanSprintQuantize": "FP8",
             "WanSprintCompile": "AOTInductor: ",
-            "WanSprintAttention": "Guard: ",
+            "WanSprintAttention": "Guard: worst error",
         }
         if entry["class_type"] in said:
             assert said[entry["class_type"]] in result.text(node)

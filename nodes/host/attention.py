@@ -18,7 +18,7 @@ from ...wansprint.errors import WanSprintError
 from . import status
 from .notes import Role
 from .runtime import Runtime
-from .toggle import OVERRIDE, Function, foreign_override
+from .toggle import Function, foreign_override, with_override
 
 # Kernels that a user asked for with one of ComfyUI's flags. They may well beat SDPA on that card.
 CHOSEN_AT_START = ("attention_sage", "attention_flash")
@@ -53,7 +53,7 @@ class SelfAttention(WanSelfAttention):
     def forward(self, x: Tensor, freqs: Tensor, transformer_options: dict[str, Any] | None = None) -> Tensor:
         options = {} if transformer_options is None else transformer_options
         if self.runtime.recipe.attention:
-            options = {**options, OVERRIDE: partial(self._override, foreign_override(options))}
+            options = with_override(options, partial(self._override, foreign_override(options)))
         return super().forward(x, freqs, transformer_options=options)
 
     def _override(self, foreign: Function | None, stock: Function, *args: Any, **kwargs: Any) -> Tensor:

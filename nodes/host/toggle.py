@@ -6,7 +6,7 @@ the graph would replace whatever was put there beforehand.
 
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -61,6 +61,12 @@ def foreign_override(options: dict[str, Any]) -> Function | None:
     """Another pack's attention override."""
     override = options.get(OVERRIDE)
     return override.foreign if isinstance(override, Router) else override
+
+
+def with_override(options: dict[str, Any], override: Function) -> dict[str, Any]:
+    """In place of another pack's, and over the toggle's."""
+    present = options.get(OVERRIDE)
+    return {**options, OVERRIDE: replace(present, foreign=override) if isinstance(present, Router) else override}
 
 
 @dataclass

@@ -70,10 +70,15 @@ def _verdict(backend: Backend, site: Site, backward: bool) -> Verdict:
     except ModuleNotFoundError as missing:
         return Verdict(failure=f"{missing.name} is not installed", absent=True)
     except Exception as failure:  # a library that does not fit this machine may raise anything
-        return Verdict(failure=first_line(failure).rstrip(".:"))
+        return Verdict(failure=first_line(_root_cause(failure)).rstrip(".:"))
     if error < WORST_ERROR[backend.kind]:
         return Verdict(error)
     return Verdict(error, f"it gives wrong numbers (relative error {error:.2g})")
+
+
+def _root_cause(error: BaseException) -> BaseException:
+    """Triton wraps an error once for each function that it was compiling."""
+    return _root_cause(error.__cause__) if error.__cause__ else error
 
 
 def _error(backend: Backend, site: Site, backward: bool) -> float:

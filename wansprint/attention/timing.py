@@ -11,6 +11,7 @@ import math
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from pathlib import Path
 
 import torch
 
@@ -74,4 +75,5 @@ def _measure(backend: Backend, site: Site) -> float:
 @functools.cache
 def _machine(device: torch.device) -> tuple[object, ...]:
     versions = [[found.version for found in importlib.metadata.distributions(name=name)] for name in LIBRARIES]
-    return torch.cuda.get_device_name(device), torch.__version__, versions
+    kernels = [path.read_bytes() for path in sorted(Path(__file__).with_name("kernels").glob("*.py"))]
+    return torch.cuda.get_device_name(device), torch.__version__, versions, kernels

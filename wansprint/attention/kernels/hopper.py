@@ -1,4 +1,4 @@
-"""The kernel for H100 and H200, in the Gluon of Triton 3.6.
+"""The kernel for H100 and H200, in the Gluon of Triton 3.6 and later.
 
 One warp loads tiles of K and V into a ring. Three warp groups share them, with 64 queries each, so that the softmax of
 one runs beside the products of the others. The card then runs at its power limit, where every instruction costs time:
@@ -32,6 +32,10 @@ TO_CODE = gl.constexpr("fma.rn.sat.f32 $0, $1, $2, 0f0000007E;")
 CODES_PER_OCTAVE = gl.constexpr(8.0)
 CODE_OF_ONE = gl.constexpr(0x38)
 PACK = gl.constexpr("{ .reg .b32 t; cvt.pack.sat.u8.s32.b32 t, $4, $3, 0; cvt.pack.sat.u8.s32.b32 $0, $2, $1, t; }")
+
+# Triton renamed both after 3.6.
+_sync_warps = getattr(gl, "barrier", None) or gl.thread_barrier
+_start_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 
 
 def launch(operands: Operands, out: Tensor) -> Launch:
@@ -89,8 +93,8 @@ def _loader(k: tma.tensor_descriptor, v: tma.tensor_descriptor, ring: gl.tuple, 
         stage, row = turn % STAGES, ((gl.program_id(1) + 1) * tiles - 1 - turn) * TILE
         mbarrier.wait(emptied.index(stage), (turn // STAGES & 1) ^ 1)
         mbarrier.expect(filled.index(stage), 2 * TILE * HEAD_SIZE)
-        tma.async_copy_global_to_shared(k, [row, 0], filled.index(stage), keys.index(stage))
-        tma.async_copy_global_to_shared(v, [row, 0], filled.index(stage), values.index(stage))
+        _start_load(k, [row, 0], filled.index(stage), keys.index(stage))
+        _start_load(v, [row, 0], filled.index(stage), values.index(stage))
 
 
 @gluon.jit
@@ -100,7 +104,7 @@ def _group(group: gl.constexpr, common: gl.tuple) -> None:
     first_row = (gl.program_id(0) * GROUPS + group) * ROWS
     rows = first_row + gl.arange(0, ROWS, BY_ROW)
     mbarrier.expect(arrived.index(group), ROWS * HEAD_SIZE)
-    tma.async_copy_global_to_shared(q, [head * tiles * TILE + first_row, 0], arrived.index(group), queries)
+    _start_load(q, [head * tiles * TILE + first_row, 0], arrived.index(group), queries)
     fixed = queries, gl.load(q_scales + head * tiles * TILE + rows, rows < tokens, 0.0), ring, ones
     last = (head + 1) * tiles - 1
     lowest = gl.full([ROWS], float("-inf"), gl.float32, BY_ROW)
@@ -149,7 +153,7 @@ def _add_tile(
     new_unit = gl.maximum(peak, top - DEPTH) + v_octaves
     ratio = gl.exp2(unit - new_unit)
     product, sums = hopper.warpgroup_mma_wait(deps=[product, sums])
-    gl.thread_barrier()  # one thread arrives for all four warps
+    _sync_warps()  # one thread arrives for all four warps
     mbarrier.arrive(emptied.index(stage))
     sums = gl.convert_layout(gl.reduce(sums, 1, _either), BY_ROW, assert_trivial=True)
     return gl.fma(weighted, ratio[:, None], product), total * ratio + sums * gl.exp2(-v_octaves), top, new_unit
