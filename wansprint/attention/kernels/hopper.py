@@ -15,8 +15,12 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
+from ...errors import WanSprintError
 from .launch import Launch
 from .prepare import DEPTH, HEAD_SIZE, MASKED, TILE, Operands, in_operand_order
+
+if tuple(map(int, triton.__version__.split(".")[:2])) < (3, 6):
+    raise WanSprintError(f"it needs Triton 3.6, which comes with torch 2.10, and this is {triton.__version__}")
 
 GROUPS, ROWS, STAGES = gl.constexpr(3), gl.constexpr(64), gl.constexpr(4)
 NARROWEST = gl.constexpr(8)
