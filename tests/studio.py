@@ -68,9 +68,12 @@ class Studio(Server):
     def prompt(self, chain, model="fp16", size=(64, 48, 9), cfg=1.0, steps=2, **inputs):
         graph = Graph()
         link = graph.load(f"{model}.safetensors", "loader")
+        return self.finish(graph, link, chain, graph.random_inputs(size, **inputs), cfg, steps)
+
+    def finish(self, graph, link, chain, conditions, cfg=1.0, steps=2):
+        """Adds the chain to the MODEL at `link`, samples, and saves the latents."""
         for step in chain:
             link = step(graph, link)
-        conditions = graph.random_inputs(size, **inputs)
         latent = graph.sampler(link, conditions, range(steps), steps, seed=1, cfg=cfg, node="sampler")
         # The sampler stops at the last step anyway. A new value keeps ComfyUI from answering out of its cache.
         graph["sampler"]["inputs"]["end_at_step"] += next(RUNS)

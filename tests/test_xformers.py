@@ -6,7 +6,7 @@ import pytest
 import torch
 from diffusers import WanTransformer3DModel
 from diffusers.models import attention_processor as processors
-from studio import RUNS, attention, compile_, fuse, patch, quantize, stock, stock_lora, xformers
+from studio import attention, compile_, fuse, patch, quantize, stock, stock_lora, xformers
 
 from harness.graph import Graph
 from wansprint.attention.layers import attention_layers
@@ -24,12 +24,8 @@ def calls(studio):
 def flux(studio, chain):
     graph = Graph()
     model = graph.add("HarnessTinyFlux", "flux")
-    for step in chain:
-        model = step(graph, model)
-    latent = graph.sampler(model, (["flux", 1], ["flux", 1], ["flux", 2]), range(2), 2, seed=1, node="sampler")
-    graph["sampler"]["inputs"]["end_at_step"] += next(RUNS)
-    graph.add("SaveLatent", "saved", samples=latent, filename_prefix="latents")
-    return studio.video(studio.run(graph))
+    conditions = (["flux", 1], ["flux", 1], ["flux", 2])
+    return studio.video(studio.run(studio.finish(graph, model, chain, conditions)))
 
 
 def test_without_the_package_the_model_passes_through_and_the_string_says_why(studio):

@@ -14,7 +14,6 @@ from ...wansprint.attention.backends import XFORMERS
 from ...wansprint.attention.choice import choose, fastest_kernels
 from ...wansprint.attention.exact import Attention, attend
 from ...wansprint.attention.probe import Site
-from ...wansprint.errors import WanSprintError
 from . import status
 from .notes import Role
 from .runtime import Runtime
@@ -89,13 +88,9 @@ def _guarded(runtime: Runtime, site: Site) -> Attention:
     if site not in runtime.attention:
         plan, node = runtime.recipe.attention, runtime.notes.node(Role.ATTENTION)
         assert plan is not None
-        try:
-            with status.progress(node) as update:
-                update(0, "Trying the attention kernels")
-                choice = choose(plan, site, runtime.tally, runtime.toggle is None or runtime.toggle.allows(site))
-        except WanSprintError as error:
-            status.say(node, str(error), logging.ERROR)
-            raise WanSprintError(f"WanSprint Attention (node {node}): {error}") from None
+        with runtime.notes.failing_on(Role.ATTENTION), status.progress(node) as update:
+            update(0, "Trying the attention kernels")
+            choice = choose(plan, site, runtime.tally, runtime.toggle is None or runtime.toggle.allows(site))
         status.say(node, choice.text)
         runtime.attention[site] = choice.attend
     return runtime.attention[site]

@@ -1,9 +1,12 @@
 """Which nodes made a MODEL, so that work done inside a sampler is reported where it was asked for."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from enum import Enum
 
+from ...wansprint.errors import WanSprintError
 from . import status
 
 
@@ -42,3 +45,12 @@ class Notes:
 
     def say(self, role: Role, text: str, level: int = logging.INFO) -> None:
         status.say(self.node(role), text, level)
+
+    @contextmanager
+    def failing_on(self, role: Role) -> Iterator[None]:
+        """ComfyUI marks the sampler, so an error is also shown on our node, and names it."""
+        try:
+            yield
+        except WanSprintError as error:
+            self.say(role, str(error), logging.ERROR)
+            raise WanSprintError(f"WanSprint {role.value} (node {self.node(role)}): {error}") from None

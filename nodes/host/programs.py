@@ -11,7 +11,6 @@ from ...wansprint.attention.choice import working_kernels
 from ...wansprint.attention.probe import Site
 from ...wansprint.compile.children import Progress
 from ...wansprint.compile.ladder import Rung, choose_rung
-from ...wansprint.errors import WanSprintError
 from ...wansprint.model.signature import Signature
 from . import status
 from .attention import program_attention
@@ -73,10 +72,7 @@ def _choose_rung(runtime: Runtime, signatures: list[Signature], kernels: tuple[s
             stages = ", ".join(f"{graph}: {stage}" for graph, stage in progress.stages)
             update(progress.fraction, f"Compiling, {progress.seconds:.0f} s ({stages})")
 
-        try:
+        with runtime.notes.failing_on(Role.COMPILE):
             rung = choose_rung(signatures, compilation, runtime.device, kernels, on_progress)
-        except WanSprintError as error:
-            status.say(node, str(error), logging.ERROR)
-            raise WanSprintError(f"WanSprint Compile (node {node}): {error}") from None
     status.say(node, rung.text, logging.WARNING if compilation and not rung.compiled else logging.INFO)
     return rung

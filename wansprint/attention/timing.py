@@ -5,8 +5,6 @@ seed. The timings are therefore kept in the cache folder, a small file each.
 """
 
 import functools
-import hashlib
-import importlib.metadata
 import math
 import time
 from collections.abc import Sequence
@@ -15,7 +13,7 @@ from pathlib import Path
 
 import torch
 
-from ..compile.cache import cache_folder
+from ..compile.cache import cache_folder, installed_versions, key_of
 from .backends import Backend
 from .probe import Site, leaving_no_trace
 
@@ -41,7 +39,7 @@ def fastest(backends: Sequence[Backend], site: Site) -> Backend:
 @functools.cache
 def seconds(backend: Backend, site: Site) -> float:
     facts = (backend.name, site.dtype, site.head_size, HEADS, TOKENS, _machine(site.device))
-    path = cache_folder() / f"timing-{hashlib.sha256(repr(facts).encode()).hexdigest()[:16]}.txt"
+    path = cache_folder() / f"timing-{key_of(facts)}.txt"
     with suppress(OSError, ValueError):
         if 0 < (stored := float(path.read_text(encoding="ascii"))) < math.inf:
             return stored
@@ -74,6 +72,6 @@ def _measure(backend: Backend, site: Site) -> float:
 
 @functools.cache
 def _machine(device: torch.device) -> tuple[object, ...]:
-    versions = [[found.version for found in importlib.metadata.distributions(name=name)] for name in LIBRARIES]
+    versions = installed_versions(LIBRARIES)
     kernels = [path.read_bytes() for path in sorted(Path(__file__).with_name("kernels").glob("*.py"))]
     return torch.cuda.get_device_name(device), torch.__version__, versions, kernels

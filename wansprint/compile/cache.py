@@ -1,11 +1,13 @@
 """Packages on disk, as `<key>-<checksum>.pt2`. With the checksum in the name, one rename publishes both."""
 
 import hashlib
+import importlib.metadata
 import logging
 import os
 import shutil
 import sys
 import tempfile
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -22,6 +24,15 @@ def cache_folder() -> Path:
     else:
         base = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
     return Path(base) / "wansprint"
+
+
+def key_of(facts: object) -> str:
+    return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
+
+
+def installed_versions(libraries: Iterable[str]) -> list[list[str]]:
+    """For a key. None of them is imported."""
+    return [[found.version for found in importlib.metadata.distributions(name=name)] for name in libraries]
 
 
 def find_package(key: str) -> Path | None:

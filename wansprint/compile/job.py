@@ -1,8 +1,6 @@
 """All that decides a package's content, and the cache key that follows from it."""
 
 import functools
-import hashlib
-import importlib.metadata
 import json
 import platform
 from dataclasses import astuple, dataclass
@@ -13,6 +11,7 @@ import torch
 
 from ..model.graphs import BlockConfig
 from ..model.signature import Axis, Input, Signature
+from .cache import installed_versions, key_of
 from .options import Options
 
 # The code that a package is made from.
@@ -31,7 +30,7 @@ class Job:
     @functools.cached_property
     def key(self) -> str:
         facts = (self.signature, self.options, self.kernels, _software(), _cpu(), _accelerator(self.device))
-        return f"{self.signature.graph}-{hashlib.sha256(repr(facts).encode()).hexdigest()[:16]}"
+        return f"{self.signature.graph}-{key_of(facts)}"
 
     def to_json(self) -> str:
         """For the child process. A pickle would name this module by the folder that ComfyUI found it in."""
@@ -55,7 +54,7 @@ def _inputs(rows: list[Any]) -> tuple[Input, ...]:
 def _software() -> tuple[object, ...]:
     engine = Path(__file__).parent.parent
     sources = [(engine / name).read_text(encoding="utf-8") for name in SOURCES]
-    versions = [[found.version for found in importlib.metadata.distributions(name=name)] for name in LIBRARIES]
+    versions = installed_versions(LIBRARIES)
     return sources, versions, torch.__version__, torch.version.cuda, platform.system(), platform.libc_ver()
 
 
