@@ -7,7 +7,10 @@ from .compile import Compile
 from .fuse_lightx2v import FuseLightx2v
 from .fuse_lora import FuseLora
 from .host import status, templates
+from .load_diffusers import LoadDiffusers
 from .quantize import Quantize
+from .quantize_text_encoder import QuantizeTextEncoder
+from .save import Save
 from .xformers import Xformers
 
 
@@ -17,4 +20,14 @@ class WanSprint(ComfyExtension):
         templates.serve_examples()
 
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
-        return [FuseLora, FuseLightx2v, Quantize, Compile, Attention, Xformers]
+        return [
+            FuseLora,
+            FuseLightx2v,
+            Quantize,
+            Compile,
+            Attention,
+            Xformers,
+            QuantizeTextEncoder,
+            Save,
+            LoadDiffusers,
+        ]

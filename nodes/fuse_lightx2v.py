@@ -2,7 +2,7 @@ from comfy.model_patcher import ModelPatcher
 from comfy_api.latest import io
 
 from .base import CATEGORY, RecipeNode, lora_input, strength_input
-from .host import lora_files, steps
+from .host import fusing, lora_files
 
 
 class FuseLightx2v(RecipeNode):
@@ -40,6 +40,6 @@ class FuseLightx2v(RecipeNode):
         high = lora_files.read(lora_high)
         low = high if lora_low == lora_high else lora_files.read(lora_low)
         return io.NodeOutput(
-            steps.fuse(model_high, high, strength_high, "High noise: "),
-            steps.fuse(model_low, low, strength_low, "Low noise: "),
+            fusing.fuse(model_high, high, strength_high, "high"),
+            fusing.fuse(model_low, low, strength_low, "low"),
         )

@@ -14,7 +14,7 @@ class Quantize(RecipeNode):
             category=CATEGORY,
             description="Runs a Wan model's blocks with FP8 weights and activations, scaled per row.",
             inputs=[
-                io.Model.Input("model", tooltip="A Wan model from an fp16, bf16 or fp8_scaled file."),
+                io.Model.Input("model", tooltip="A Wan model, from any loader."),
                 io.Combo.Input(
                     "format",
                     options=["auto", "fp8"],

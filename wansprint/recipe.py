@@ -12,6 +12,8 @@ class Recipe:
     quantization: Quantization | None = None
     compilation: Compilation | None = None
     attention: AttentionPlan | None = None
+    loras: tuple[tuple[str, float], ...] = ()
+    """The name and strength of each fused file, for the record. The host holds their tensors."""
 
     @property
     def replaces_blocks(self) -> bool:

@@ -1,13 +1,20 @@
-"""From any Wan MODEL to one of ours."""
+"""From a stock MODEL or CLIP to one of ours."""
 
 import weakref
+from collections.abc import Callable
+from typing import TypeVar
 
+import torch
 from comfy.model_patcher import ModelPatcher
 
 from .patcher import SprintPatcher
+from .rebind import rebound_patches
 from .refusals import check_adoptable
 from .shell import make_shell
+from .shell_patcher import ShellPatcher
 from .source import Source
+
+Ours = TypeVar("Ours", bound=ShellPatcher)
 
 # What belongs to a patcher's module. Everything else is a setting of the branch, and is taken over.
 MODULE_STATE = {
@@ -26,7 +33,7 @@ MODULE_STATE = {
 }
 
 # One shell for each loaded file, so that our branches replace each other in VRAM as stock clones do.
-_roots: weakref.WeakValueDictionary[int, SprintPatcher] = weakref.WeakValueDictionary()
+_roots: weakref.WeakValueDictionary[int, ShellPatcher] = weakref.WeakValueDictionary()
 
 
 def adopt(model: ModelPatcher) -> SprintPatcher:
@@ -34,12 +41,17 @@ def adopt(model: ModelPatcher) -> SprintPatcher:
     if isinstance(model, SprintPatcher):
         return model.clone()
     check_adoptable(model)
-    root = _roots.get(id(model.model))  # a root keeps its source alive, so the id cannot be reused
+    adopted = over_shell(model, SprintPatcher, lambda: make_shell(Source(model)))
+    adopted.object_patches = rebound_patches(model, adopted.model)
+    return adopted
+
+
+def over_shell(stock: ModelPatcher, kind: type[Ours], make: Callable[[], torch.nn.Module]) -> Ours:
+    """A patcher with the settings of `stock`, over the shell of its module."""
+    root = _roots.get(id(stock.model))  # a root keeps its source alive, so the id cannot be reused
     if root is None:
-        root = _roots[id(model.model)] = SprintPatcher(
-            make_shell(Source(model)), model.load_device, model.offload_device
-        )
-    adopted, settings = root.clone(), model.clone()
+        root = _roots[id(stock.model)] = kind(make(), stock.load_device, stock.offload_device)
+    adopted, settings = root.clone(), stock.clone()
     for name in vars(adopted).keys() & vars(settings).keys() - MODULE_STATE:
         setattr(adopted, name, getattr(settings, name))
     return adopted

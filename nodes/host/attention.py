@@ -4,9 +4,8 @@ import logging
 from functools import partial
 from typing import Any
 
-import torch
 from comfy.ldm.modules import attention
-from comfy.ldm.wan.model import WanSelfAttention
+from comfy.ldm.wan import model as wan
 from comfy.patcher_extension import WrapperExecutor
 from torch import Tensor
 
@@ -14,6 +13,7 @@ from ...wansprint.attention.backends import XFORMERS
 from ...wansprint.attention.choice import choose, fastest_kernels
 from ...wansprint.attention.exact import Attention, attend
 from ...wansprint.attention.probe import Site
+from ...wansprint.model.block import by_sample
 from . import status
 from .notes import Role
 from .runtime import Runtime
@@ -44,16 +44,32 @@ def program_attention(runtime: Runtime, site: Site) -> Attention:
     return chosen
 
 
-class SelfAttention(WanSelfAttention):
+class SelfAttention(wan.WanSelfAttention):
     """The stock layer, which gets the Attention node's choice through ComfyUI's attention override."""
 
     runtime: Runtime
 
     def forward(self, x: Tensor, freqs: Tensor, transformer_options: dict[str, Any] | None = None) -> Tensor:
         options = {} if transformer_options is None else transformer_options
-        if self.runtime.recipe.attention:
-            options = with_override(options, partial(self._override, foreign_override(options)))
-        return super().forward(x, freqs, transformer_options=options)
+        return super().forward(x, freqs, transformer_options=self._with_choice(options))
+
+    def attend(self, chosen: Attention, options: dict[str, Any], q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        """What the stock layer does between its projections, for a batch. Patches get the dtype that they expect."""
+        dtype, heads = self.runtime.dtype, self.num_heads
+        if foreign_override(options):
+            inputs = (t.to(dtype) for t in (q, k, v))
+            y = wan.optimized_attention(*inputs, heads=heads, transformer_options=self._with_choice(options))
+        else:
+            y = _for_batch(chosen, q, k, v, heads)
+        for patch in options.get("patches", {}).get("attn1_patch", ()):
+            by_head = {name: t.to(dtype).unflatten(-1, (heads, -1)) for name, t in (("q", q), ("k", k))}
+            y = patch({"x": y.to(dtype), **by_head, "transformer_options": options})
+        return y.to(q.dtype)
+
+    def _with_choice(self, options: dict[str, Any]) -> dict[str, Any]:
+        if not self.runtime.recipe.attention:
+            return options
+        return with_override(options, partial(self._override, foreign_override(options)))
 
     def _override(self, foreign: Function | None, stock: Function, *args: Any, **kwargs: Any) -> Tensor:
         ours = partial(self._attend, stock)
@@ -64,9 +80,7 @@ class SelfAttention(WanSelfAttention):
         changed = args or kw.get("mask") is not None or kw.get("scale") or kw.get("skip_output_reshape")
         if changed or q.ndim != 3 or len({(t.shape, t.dtype) for t in (q, k, v)}) > 1:
             return stock(q, k, v, heads, *args, **kw)
-        chosen = _guarded(self.runtime, Site(q.device, q.dtype, q.shape[-1] // heads))
-        results = [chosen(*sample, heads) for sample in zip(q, k, v, strict=True)]
-        return results[0][None] if len(results) == 1 else torch.stack(results)
+        return _for_batch(_guarded(self.runtime, Site(q.device, q.dtype, q.shape[-1] // heads)), q, k, v, heads)
 
 
 def sample_and_report(run: WrapperExecutor, *args: Any, **kwargs: Any) -> Any:
@@ -80,8 +94,12 @@ def sample_and_report(run: WrapperExecutor, *args: Any, **kwargs: Any) -> Any:
         if tally.recomputed > WASTEFUL_SHARE * tally.heads:
             say("With so many heads computed twice, mode exact is likely to be faster.", logging.WARNING)
     elif not tally.short_calls:
-        say("Not used: another node's patch computes self-attention itself.", logging.WARNING)
+        say("Not used: another node's patch computes self-attention itself. Keep one of the two.", logging.WARNING)
     return result
+
+
+def _for_batch(chosen: Attention, q: Tensor, k: Tensor, v: Tensor, heads: int) -> Tensor:
+    return by_sample(lambda q, k, v: [chosen(q, k, v, heads)], q, k, v)[0]
 
 
 def _guarded(runtime: Runtime, site: Site) -> Attention:

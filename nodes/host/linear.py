@@ -7,8 +7,11 @@ import comfy.ops
 import torch
 from torch import Tensor
 
+from ...wansprint.load.budget import Hold, Option
+from ...wansprint.load.trip import SCALED
 from ...wansprint.model.block import chunk_tokens, in_chunks
-from ...wansprint.quantize.fp8 import FP8, Matrix, linear, quantize_rows
+from ...wansprint.model.signature import Graph
+from ...wansprint.quantize.fp8 import Matrix, linear, quantize_rows
 from ...wansprint.quantize.plan import Form, form_of
 from ...wansprint.recipe import Recipe
 from .runtime import Runtime
@@ -19,7 +22,10 @@ class Linear(torch.nn.Module):
 
     runtime: Runtime
     name: str
-    source_is_fp8: bool
+    in_file: Form
+    file_size: int
+    graph: Graph | None = None
+    """The compiled product, where a patch's code calls this layer."""
 
     def __init__(
         self,
@@ -35,29 +41,54 @@ class Linear(torch.nn.Module):
         self.bias = torch.nn.Parameter(torch.empty(out_features, device="meta", dtype=dtype), False) if bias else None
         self.resident: Matrix | None = None
 
-    def form(self, recipe: Recipe) -> Form:
-        return form_of(self.name, self.source_is_fp8, recipe.quantization)
+    def attach(self, runtime: Runtime, name: str) -> None:
+        self.runtime, self.name = runtime, name
+        self.in_file, self.file_size = runtime.source.form(name)
 
-    def size(self, recipe: Recipe, dtype: torch.dtype) -> int:
-        if self.form(recipe) is Form.PLAIN:
-            return self.weight.numel() * dtype.itemsize
-        return self.weight.numel() + 4 * self.out_features
+    def form(self, recipe: Recipe) -> Form:
+        return form_of(self.name, self.in_file, recipe.quantization)
+
+    def options(self, recipe: Recipe, dtype: torch.dtype) -> list[Option]:
+        """The ways to hold this layer on the device, the fastest last."""
+        form, packed = self.form(recipe), Option(Hold.PACKED, self.file_size)
+        if form is Form.PACKED:
+            return [packed]
+        dtype = form.dtype(dtype)
+        ready = Option(Hold.READY, self.weight.numel() * dtype.itemsize + 4 * self.out_features * (dtype in SCALED))
+        return [packed, ready] if self.in_file is Form.PACKED and packed.size < ready.size else [ready]
+
+    @property
+    def held(self) -> Option:
+        if self.resident is not None:
+            return Option(Hold.READY, self.resident.nbytes)
+        return Option(Hold.PACKED, self.file_size) if self.key in self.runtime.packed else Option(Hold.NOTHING, 0)
+
+    def drop(self) -> None:
+        self.resident = None
+        self.runtime.packed.pop(self.key, None)
+
+    @property
+    def key(self) -> str:
+        return f"{self.name}.weight"
 
     @property
     def wanted(self) -> tuple[str, torch.dtype]:
-        return f"{self.name}.weight", self.runtime.dtype if self.form(self.runtime.recipe) is Form.PLAIN else FP8
+        return self.key, self.form(self.runtime.recipe).dtype(self.runtime.dtype)
 
     def forward(self, x: Tensor) -> Tensor:
         comfy.model_management.throw_exception_if_processing_interrupted()
         [weight] = fetch([self])
         if weight.scale is None:
             return linear(Matrix(x), Matrix(weight.dense(x.dtype)), self.bias)
-        rows = x.reshape(-1, self.in_features)
-        [y] = in_chunks(
-            len(rows),
-            chunk_tokens(x.device, compiled=False),
-            lambda part: [linear(quantize_rows(rows[part]), weight, self.bias).to(x.dtype)],
-        )
+        rows, graph = x.reshape(-1, self.in_features), self.graph if x.dtype == self.runtime.dtype else None
+        weights = {"layer.weight": weight.values, "layer.scale": weight.scale, "layer.bias": self.bias}
+
+        def multiply(part: slice) -> Sequence[Tensor]:
+            if graph is not None:
+                return graph(weights, rows[part])
+            return [linear(quantize_rows(rows[part]), weight, self.bias).to(x.dtype)]
+
+        [y] = in_chunks(len(rows), chunk_tokens(x.device, compiled=graph is not None), multiply)
         return y.view(*x.shape[:-1], self.out_features)
 
 
@@ -66,12 +97,12 @@ class Operations(comfy.ops.manual_cast):
 
 
 def fetch(layers: Sequence[Linear]) -> list[Matrix]:
-    """The weights as a product takes them. Those that did not fit on the device make their trip again."""
+    """The weights as a product takes them. Those that are not ready on the device make their trip again."""
     runtime = layers[0].runtime
     absent = [layer.wanted for layer in layers if layer.resident is None]
     brought = iter(list(runtime.bring(absent)) if absent else ())
     weights = (layer.resident or next(brought) for layer in layers)
     return [
-        Matrix(weight.dense(runtime.dtype)) if layer.form(runtime.recipe) is Form.FP8_STORED else weight
+        weight if layer.form(runtime.recipe) is Form.FP8 else Matrix(weight.dense(runtime.dtype))
         for layer, weight in zip(layers, weights, strict=True)
     ]

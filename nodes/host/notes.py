@@ -28,10 +28,10 @@ class Note:
 class Notes:
     entries: tuple[Note, ...] = ()
 
-    def add(self, role: Role, text: str) -> "Notes":
+    def add(self, role: Role, text: str, level: int = logging.INFO) -> "Notes":
         """For the node that is running."""
         note = Note(role, status.current_node(), text)
-        status.say(note.node, text)
+        status.say(note.node, text, level)
         return Notes((*self.entries, note))
 
     def repeat(self) -> None:
@@ -40,8 +40,9 @@ class Notes:
             status.say(note.node, note.text, logging.DEBUG)
 
     def node(self, role: Role) -> str:
-        """The node in that role, else the last of ours."""
-        return next((note for note in self.entries if note.role is role), self.entries[-1]).node
+        """The node in that role, else the last of ours, else the one that is running."""
+        nodes = [note.node for note in self.entries if note.role is role] or [note.node for note in self.entries[-1:]]
+        return nodes[0] if nodes else status.current_node()
 
     def say(self, role: Role, text: str, level: int = logging.INFO) -> None:
         status.say(self.node(role), text, level)

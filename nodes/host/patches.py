@@ -7,36 +7,46 @@ from typing import Any
 
 import comfy.lora
 import torch
-from comfy.weight_adapter import LoRAAdapter
+from comfy.weight_adapter import LoRAAdapter, WeightAdapterBase
 from torch import Tensor
 
 from ...wansprint.errors import WanSprintError
 from ...wansprint.load.trip import Trip
 from ...wansprint.lora.delta import Delta, in_fixed_order
-from .source import PREFIX
 
 Patch = tuple[float, Any, float, Any, Any]
 """Strength, content, the weight's own strength, offset, function."""
 
 
-def as_content(delta: Delta, shape: Sequence[int]) -> object:
-    if len(delta.factors) == 1:
-        return "diff", (delta.factors[0].reshape(shape),)
-    up, down = delta.factors
-    return LoRAAdapter(set(), (up, down, delta.scale * len(down), None, None, None))
+class Fused(WeightAdapterBase):
+    """A delta as a patch's content. A model merge may hand it to a stock patcher, which rebuilds it from `weights`."""
+
+    name = "wansprint"
+
+    def __init__(self, loaded_keys: set[str], weights: tuple[Delta]) -> None:
+        self.loaded_keys, self.weights = loaded_keys, weights
+
+    def calculate_weight(self, weight: Tensor, key: str, strength: float, *_: object, **__: object) -> Tensor:
+        [delta] = self.weights
+        delta = delta.with_tensors(tensor.to(weight.device) for tensor in delta.tensors)
+        total = weight.float().contiguous()
+        replace(delta, strength=strength).add_to(total)
+        return weight.copy_(total)
 
 
 def as_delta(patch: Patch) -> Delta | None:
-    """None for a patch that is more than a sum, such as DoRA or a model merge."""
+    """None for a patch that only ComfyUI can apply, such as a model merge."""
     strength, content, own_strength, offset, function = patch
     if own_strength != 1 or offset is not None or function is not None:
         return None
+    if isinstance(content, Fused):
+        return replace(content.weights[0], strength=strength)
     if type(content) is LoRAAdapter and all(extra is None for extra in content.weights[3:]):
         up, down, alpha = content.weights[:3]
         if up.shape[1:].numel() == len(down):
-            return Delta((up, down), strength * (1.0 if alpha is None else alpha / len(down)))
+            return Delta((up, down), 1.0 if alpha is None else alpha / len(down), strength=strength)
     if isinstance(content, tuple) and len(content) == 2 and content[0] == "diff" and len(content[1]) == 1:
-        return Delta((content[1][0],), strength)
+        return Delta((content[1][0],), strength=strength)
     return None
 
 
@@ -46,12 +56,17 @@ def misfits(patch: Patch, shape: Sequence[int]) -> bool:
     return delta is not None and not delta.fits(shape)
 
 
-def with_patches(trip: Trip, patches: Sequence[Patch]) -> Trip:
-    patches = [patch for patch in patches if not misfits(patch, trip.source.shape)]
+def stock_skips(key: str, patch: Patch) -> bool:
+    """Stock ComfyUI applies no patch to `modulation`, so a merge or another loader's LoRA must not change it here."""
+    return not key.endswith((".weight", ".bias")) and not isinstance(patch[1], Fused)
+
+
+def with_patches(trip: Trip, key: str, patches: Sequence[Patch]) -> Trip:
+    patches = [patch for patch in patches if not (misfits(patch, trip.shape) or stock_skips(key, patch))]
     deltas = [delta for delta in map(as_delta, patches) if delta is not None]
     if len(deltas) < len(patches):
-        return replace(trip, patch=partial(_as_stock_does, patches, PREFIX + trip.name))
-    return replace(trip, deltas=tuple(in_fixed_order([delta for delta in deltas if delta.scale])))
+        return replace(trip, patch=partial(_as_stock_does, patches, key))
+    return replace(trip, deltas=tuple(in_fixed_order([delta for delta in deltas if delta.strength * delta.scale])))
 
 
 def _as_stock_does(patches: Sequence[Patch], key: str, weight: Tensor) -> Tensor:

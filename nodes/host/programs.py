@@ -1,63 +1,107 @@
 """Gives the shell's stem and blocks the code that the recipe asks for, compiling it if need be."""
 
 import logging
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Iterator
 from dataclasses import replace
 
 import comfy.model_management
-import torch
 
-from ...wansprint.attention.choice import working_kernels
+from ...wansprint.attention.choice import fastest_kernels, working_kernels
+from ...wansprint.attention.exact import on_kernels
 from ...wansprint.attention.probe import Site
 from ...wansprint.compile.children import Progress
 from ...wansprint.compile.ladder import Rung, choose_rung
-from ...wansprint.model.signature import Signature
+from ...wansprint.model.graphs import BlockConfig
+from ...wansprint.model.signature import BlockSignatures, Signature
 from . import status
 from .attention import program_attention
-from .blocks import Block, Stem, why_stock
+from .blocks import Block, Options, Stem, is_intercepted, why_no_graph
 from .notes import Role
-from .runtime import Runtime
+from .runtime import Runtime, Shell
 
 # What the compiling processes take from the card, together.
 COMPILE_VRAM = 6 << 30
+# What every Wan has beside its blocks. It is too small to be worth a graph, or a word.
+USUAL_PARTS = {
+    "blocks",
+    "vace_blocks",
+    "patch_embedding",
+    "text_embedding",
+    "time_embedding",
+    "time_projection",
+    "head",
+}
 
 
-def install_programs(net: torch.nn.Module, runtime: Runtime) -> None:
-    all_blocks = list(net.get_submodule("blocks").children())
-    blocks = [block for block in all_blocks if isinstance(block, Block)]
+def install_programs(shell: Shell, options: Options) -> None:
+    """`options` are the MODEL's. A patch that is added only while sampling finds no program, and gets stock code."""
+    runtime, net = shell.runtime, shell.diffusion_model
+    blocks = [block for block in shell.blocks if isinstance(block, Block)]
     stems = [module for module in net.children() if isinstance(module, Stem)]
     for block in blocks:
-        block.program = None
-    for stem in stems:
-        stem.graph = None
+        block.program = block.open_program = None
+    for module in (*stems, *shell.linears):
+        module.graph = None
     runtime.attention = {}
     if not runtime.recipe.replaces_blocks:
         return
-    others = Counter(why_stock(block) for block in all_blocks if not isinstance(block, Block))
-    for reason, count in others.items():
-        text = f"{count} blocks run on stock code, uncompiled: WanSprint has no graph for {reason}."
-        runtime.notes.say(Role.COMPILE, text, logging.WARNING)
+    for text, level in _on_stock_code(shell, options):
+        runtime.notes.say(Role.COMPILE, text, level)
     if not blocks:
         return
 
-    # Blocks differ only in whether they are quantized.
-    kinds = {block.config(): block for block in blocks}
-    halves = {config: block.signatures() for config, block in kinds.items()}
-    signatures = [*(stem.signature() for stem in stems), *(half for pair in halves.values() for half in pair)]
+    # Blocks differ only in their class, in whether they are quantized, and in whether a patch needs them open.
+    kinds: dict[tuple[type, BlockConfig, bool], list[Block]] = defaultdict(list)
+    for block in blocks:
+        kinds[type(block), block.config(), block.why_open(options) is not None].append(block)
+    graphs = {kind: found[0].signatures() for kind, found in kinds.items()}
+    signatures = [stem.signature() for stem in stems]
+    for (_, config, is_open), of in graphs.items():
+        signatures += [of.before, of.middle, of.feed, *[of.product] * config.fp8] if is_open else [of.before, of.after]
     site = Site(runtime.device, runtime.dtype, blocks[0].dim // blocks[0].num_heads)
-    sites = {config: site._replace(dtype=config.attention_dtype(site.dtype)) for config in kinds}
+    sites = {config: site._replace(dtype=config.attention_dtype(site.dtype)) for _, config, _ in kinds}
     # Before the compile, since a mode that cannot run should not fail only after a minute.
-    attentions = {config: program_attention(runtime, sites[config]) for config in kinds}
+    attentions = {config: program_attention(runtime, sites[config]) for config in sites}
     rung = _choose_rung(runtime, signatures, working_kernels(site))
 
-    programs = {
-        config: replace(rung.block_program(config, pair, sites[config]), self_attention=attentions[config])
-        for config, pair in halves.items()
-    }
     for stem in stems:
         stem.graph = rung.graphs[stem.signature()]
-    for block in blocks:
-        block.program = programs[block.config()]
+    for kind, found in kinds.items():
+        _, config, is_open = kind
+        for block in found:
+            if is_open:
+                _open(block, rung, graphs[kind])
+                block.self_attention = on_kernels(fastest_kernels(sites[config]), attentions[config])
+            else:
+                program = rung.block_program(graphs[kind], sites[config])
+                block.program = replace(program, self_attention=attentions[config])
+
+
+def _open(block: Block, rung: Rung, signatures: BlockSignatures) -> None:
+    block.open_program = rung.open_program(signatures, block.runtime.device)
+    for name, layer in block.linears.items():
+        if rung.compiled and name.startswith("cross_attn"):
+            layer.graph = rung.graphs.get(signatures.product)
+
+
+def _on_stock_code(shell: Shell, options: Options) -> Iterator[tuple[str, int]]:
+    """What the graphs leave out, and how loudly to say it."""
+    others = Counter(why_no_graph(block) for block in shell.blocks if not isinstance(block, Block))
+    for reason, count in others.items():
+        yield f"{count} blocks run on stock code, uncompiled: WanSprint has no graph for {reason}.", logging.WARNING
+    blocks = [block for block in shell.blocks if isinstance(block, Block)]
+    if count := sum(map(is_intercepted, blocks)):
+        yield (
+            f"Another node has patched {count} whole blocks. What its code does itself is uncompiled.",
+            logging.WARNING,
+        )
+    for reason, count in Counter(block.why_open(options) for block in blocks if not block.why_stock()).items():
+        if reason:
+            yield f"In {count} blocks, attention runs on stock code for {reason}. The rest runs on ours.", logging.INFO
+    parts = [name for name, part in shell.diffusion_model.named_children() if any(True for _ in part.parameters())]
+    if own := [name for name in parts if name not in USUAL_PARTS]:
+        yield f"This model's own parts run on stock code, unquantized: {', '.join(own)}.", logging.INFO
 
 
 def _choose_rung(runtime: Runtime, signatures: list[Signature], kernels: tuple[str, ...]) -> Rung:

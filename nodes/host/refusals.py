@@ -14,9 +14,8 @@ HOOK_LORAS = (
 
 def check_adoptable(model: ModelPatcher) -> None:
     """For a stock MODEL, at the first of our nodes."""
-    for key in model.object_patches:
-        if key.startswith("diffusion_model"):
-            raise WanSprintError(f"The patch on {key} {MOVE_IT}")
+    if "diffusion_model" in model.object_patches:
+        raise WanSprintError(f"The patch on diffusion_model {MOVE_IT}")
     if not isinstance(model.get_model_object("diffusion_model"), WanModel):
         raise WanSprintError(f"WanSprint needs a Wan model, and this is {type(model.model).__name__}.")
     for key in model.injections:

@@ -1,21 +1,26 @@
 """What the shell's layers need from the MODEL that is loaded."""
 
 from collections.abc import Generator, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 from comfy.cli_args import args
+from torch import Tensor
 
 from ...wansprint.attention.exact import Attention
 from ...wansprint.attention.guard import Tally
 from ...wansprint.attention.probe import Site
-from ...wansprint.load.trip import make_trips
+from ...wansprint.load.trip import Trip, make_trips
 from ...wansprint.quantize.fp8 import Matrix
 from ...wansprint.recipe import Recipe
 from .notes import Notes
 from .patches import Patch, with_patches
-from .source import PREFIX, Source
+from .source import Source
 from .toggle import Toggle
+
+Shell = Any
+"""One of ComfyUI's modules with its weights on meta, and with `runtime`, `linears` and `small_tensors`."""
 
 
 @dataclass
@@ -32,10 +37,17 @@ class Runtime:
     attention: dict[Site, Attention] = field(default_factory=dict)
     """The Attention node's choices for this sampling."""
     tally: Tally = field(default_factory=Tally)
+    packed: dict[str, Tensor] = field(default_factory=dict)
+    """Sources that are kept on the device in the file's own codes, so that their trips start there."""
+
+    @property
+    def pinned(self) -> bool:
+        return not args.disable_pinned_memory
+
+    def trip(self, name: str, dtype: torch.dtype) -> Trip:
+        trip, key = self.source.trip(name, dtype), self.source.prefix + name
+        return with_patches(replace(trip, source=self.packed.get(name, trip.source)), key, self.patches.get(key, ()))
 
     def bring(self, wanted: Iterable[tuple[str, torch.dtype]]) -> Generator[Matrix, None, None]:
         """Each named tensor on the device, patched, in the given dtype."""
-        trips = [
-            with_patches(self.source.trip(name, dtype), self.patches.get(PREFIX + name, ())) for name, dtype in wanted
-        ]
-        return make_trips(trips, self.device, pinned=not args.disable_pinned_memory)
+        return make_trips([self.trip(name, dtype) for name, dtype in wanted], self.device, self.pinned)

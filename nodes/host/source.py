@@ -1,5 +1,8 @@
 """Reads the loader's own weights, whatever other branches have done to the module that they share."""
 
+from collections.abc import Callable
+from functools import cached_property, partial
+
 import torch
 from comfy.model_patcher import ModelPatcher
 from comfy.quant_ops import QuantizedTensor
@@ -8,22 +11,23 @@ from torch import Tensor
 from ...wansprint.errors import WanSprintError
 from ...wansprint.load.trip import Trip
 from ...wansprint.quantize.fp8 import FP8_DTYPES
+from ...wansprint.quantize.plan import Form
 
 PREFIX = "diffusion_model."
 
 
 class Source:
-    """Names are the Wan model's own, without PREFIX."""
+    """Names are without `prefix`, which the patcher's keys have."""
 
-    def __init__(self, model: ModelPatcher) -> None:
+    def __init__(self, model: ModelPatcher, prefix: str = PREFIX) -> None:
         # The loader's patcher: ComfyUI reports a leak if the module outlives all of its patchers.
         while model.parent is not None and model.parent.model is model.model:
             model = model.parent
-        self.patcher = model
+        self.patcher, self.prefix = model, prefix
 
     def tensor(self, name: str) -> Tensor:
         """Never keep the result: ComfyUI moves and replaces these tensors."""
-        key = PREFIX + name
+        key = self.prefix + name
         if key in self.patcher.backup:  # before hook_backup, which may hold a LoRA already
             found = self.patcher.backup[key].weight
         elif key in self.patcher.hook_backup:
@@ -31,21 +35,25 @@ class Source:
         else:
             found = self._attribute(key)
         if found is None or found.is_meta:
-            raise WanSprintError(f"The model file has no {name}. It is damaged, or not a whole Wan model.")
-        if hasattr(found, "tensor_type"):
-            raise WanSprintError("WanSprint cannot read GGUF models yet. Load a .safetensors file.")
+            raise WanSprintError(f"The model file has no {name}. It is damaged, or not a whole model.")
         return found
 
-    def is_fp8(self, layer: str) -> bool:
-        if getattr(self._attribute(PREFIX + layer), "pre_quant_scale", None) is not None:
+    def form(self, layer: str) -> tuple[Form, int]:
+        """How the file holds a linear layer's weight, and in how many bytes."""
+        if getattr(self._attribute(self.prefix + layer), "pre_quant_scale", None) is not None:
             raise WanSprintError(
                 f"{layer} has a pre_quant_scale, which WanSprint cannot apply. Use another model file."
             )
-        return self.trip(f"{layer}.weight", torch.float32).source.dtype in FP8_DTYPES
+        trip = self.trip(f"{layer}.weight", torch.float32)
+        parts = trip.source.state_dict("").values() if isinstance(trip.source, QuantizedTensor) else [trip.source]
+        form = Form.PACKED if trip.decode else Form.FP8_STORED if trip.source.dtype in FP8_DTYPES else Form.PLAIN
+        return form, sum(part.nbytes for part in parts)
 
     def trip(self, name: str, dtype: torch.dtype) -> Trip:
         """With no patch yet."""
         tensor = self.tensor(name)
+        if hasattr(tensor, "tensor_type"):
+            return self._gguf_trip(name, tensor, dtype)
         if not isinstance(tensor, QuantizedTensor):
             return Trip(name, tensor.detach(), dtype)
         codes, params = tensor._qdata, tensor._params
@@ -53,7 +61,28 @@ class Source:
             scale = torch.ones(()) if params.scale is None else params.scale
             if scale.numel() == 1 and scale.dtype.itemsize > 1 and (unit := float(scale)) > 0:
                 return Trip(name, codes.detach(), dtype, unit)
-        return Trip(name, tensor, dtype, decode=dequantized)
+        return Trip(name, tensor, dtype, decode=_dequantized)
+
+    def for_merging(self, name: str) -> tuple[Tensor, Callable[..., Tensor]]:
+        """As a patch holds a weight: the tensor, and what turns ComfyUI's fp32 copy of it into its values."""
+        trip = self.trip(name, torch.float32)
+        return trip.source, partial(_values, trip.source.dtype, trip.unit, trip.decode)
+
+    def _gguf_trip(self, name: str, tensor: Tensor, dtype: torch.dtype) -> Trip:
+        """ComfyUI-GGUF's tensors carry their type and shape, and any of its layers can decode them."""
+        plain = tensor.as_subclass(Tensor).detach()
+        if plain.is_floating_point():
+            return Trip(name, plain, dtype)
+        labels = {"tensor_type": vars(tensor)["tensor_type"], "tensor_shape": tensor.shape}
+        decode = partial(_from_gguf, self._gguf_decoder, type(tensor), labels)
+        return Trip(name, plain, dtype, decode=decode, decoded_shape=tuple(tensor.shape))
+
+    @cached_property
+    def _gguf_decoder(self) -> Callable[[Tensor, torch.dtype], Tensor]:
+        for module in self.patcher.model.modules():
+            if hasattr(module, "get_weight"):
+                return module.get_weight
+        raise WanSprintError("WanSprint cannot read this GGUF loader's weights. Load the file with ComfyUI-GGUF.")
 
     def _attribute(self, key: str) -> Tensor | None:
         found, path = self.patcher.model, ""
@@ -69,6 +98,21 @@ def compute_dtype(model: ModelPatcher) -> torch.dtype:
     return model.get_model_object("manual_cast_dtype") or model.model.get_dtype()
 
 
-def dequantized(tensor: Tensor, **_: object) -> Tensor:
+def _dequantized(tensor: Tensor) -> Tensor:
     # The cast comes first, or ComfyUI rounds to 16 bits on the way.
-    return tensor.to(torch.float32).dequantize() if isinstance(tensor, QuantizedTensor) else tensor
+    return tensor.to(torch.float32).dequantize()
+
+
+def _from_gguf(decoder: Callable[..., Tensor], kind: type[Tensor], labels: dict[str, object], codes: Tensor) -> Tensor:
+    """Labelled afresh, since the loader's own tensor may carry another branch's LoRAs."""
+    tensor = codes.as_subclass(kind)
+    vars(tensor).update(labels)
+    return decoder(tensor, torch.float32).as_subclass(Tensor)
+
+
+def _values(
+    stored: torch.dtype, unit: float, decode: Callable[[Tensor], Tensor] | None, copy: Tensor, **_: object
+) -> Tensor:
+    if decode:
+        return decode(copy if stored.is_floating_point else copy.to(stored))
+    return copy if unit == 1 else copy.float() * unit

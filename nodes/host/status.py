@@ -64,10 +64,10 @@ def write_to_history() -> None:
 
     def task_done_with_text(item_id: int, history_result: dict[str, Any], *args: Any, **kwargs: Any) -> None:
         prompt_id = queue.currently_running[item_id][1]
-        texts = {node: {"text": ["\n".join(lines)]} for node, lines in _lines.pop(prompt_id, {}).items()}
-        task_done(
-            item_id, {**history_result, "outputs": {**history_result.get("outputs", {}), **texts}}, *args, **kwargs
-        )
+        outputs = dict(history_result.get("outputs", {}))
+        for node, lines in _lines.pop(prompt_id, {}).items():
+            outputs[node] = {**outputs.get(node, {}), "text": ["\n".join(lines)]}
+        task_done(item_id, {**history_result, "outputs": outputs}, *args, **kwargs)
 
     queue.task_done = task_done_with_text
 

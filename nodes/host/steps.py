@@ -11,32 +11,23 @@ from ...wansprint.attention.choice import AttentionPlan
 from ...wansprint.attention.probe import Site, probe
 from ...wansprint.compile.options import Compilation, resolve_options
 from ...wansprint.errors import WanSprintError
-from ...wansprint.lora.file import LoraFile
-from ...wansprint.lora.match import match_lora
 from ...wansprint.quantize.fp8 import ALIGNMENT, why_no_fp8
-from ...wansprint.quantize.plan import Quantization, parse_blocks
+from ...wansprint.quantize.plan import Form, Quantization, parse_blocks
 from .adopt import adopt
 from .attention import SelfAttention, sample_and_report
 from .notes import Role
-from .patcher import NOTES, RECIPE, SprintPatcher
-from .patches import as_content
-from .source import PREFIX, compute_dtype
-
-
-def fuse(model: ModelPatcher, lora: LoraFile, strength: float, label: str = "") -> SprintPatcher:
-    out = adopt(model)
-    shapes = out.shapes()
-    match = match_lora(lora, shapes)
-    # add_patches takes one patch a weight, and a weight may have both a pair and a diff.
-    for turn in range(max(map(len, match.deltas.values())) if strength else 0):
-        deltas = {name: found[turn] for name, found in match.deltas.items() if turn < len(found)}
-        out.add_patches({PREFIX + name: as_content(delta, shapes[name]) for name, delta in deltas.items()}, strength)
-    return _noted(out, Role.FUSE, label + match.describe(strength))
+from .patcher import SprintPatcher
+from .shell_patcher import RECIPE
+from .source import compute_dtype
 
 
 def quantize(model: ModelPatcher, format: str, keep_blocks: str) -> SprintPatcher:
     out = adopt(model)
-    quantization = Quantization(parse_blocks(keep_blocks, len(out.model.diffusion_model.blocks)))
+    net = out.model.diffusion_model
+    kept = parse_blocks(keep_blocks, len(net.blocks))
+    # A VACE block goes with the block that it feeds.
+    feeders = getattr(net, "vace_layers_mapping", {})
+    quantization = Quantization(kept, frozenset(feeders[block] for block in kept if block in feeders))
     _refuse_second(out, Role.QUANTIZE, out.recipe.quantization, quantization)
     layers = [layer for layer in out.model.linears if quantization.covers(layer.name)]
     unaligned = (layer.name for layer in layers if any(size % ALIGNMENT for size in layer.weight.shape))
@@ -53,6 +44,8 @@ def quantize(model: ModelPatcher, format: str, keep_blocks: str) -> SprintPatche
     text = f"FP8 weights and activations, scaled per row, in {len(layers)} layers."
     if format == "auto":
         text += f" auto chose FP8, since it works on {out.load_device}."
+    if any(layer.in_file is Form.PACKED for layer in layers):
+        text += " Layers for which VRAM has no room in FP8 stay there in the file's own codes."
     if quantization.keep_blocks:
         text += f" Kept as in the file: blocks {', '.join(map(str, sorted(quantization.keep_blocks)))}."
     return _noted(out, Role.QUANTIZE, text)
@@ -96,5 +89,5 @@ def _refuse_second(model: SprintPatcher, role: Role, earlier: object, wanted: ob
 
 
 def _noted(model: SprintPatcher, role: Role, text: str) -> SprintPatcher:
-    model.set_attachments(NOTES, model.notes.add(role, text))
+    model.note(role, text)
     return model

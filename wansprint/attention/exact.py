@@ -30,11 +30,11 @@ def preferring(kernels: Sequence[str]) -> AbstractContextManager[object]:
     return sdpa_kernel([*(KERNELS[name] for name in kernels), SDPBackend.MATH], set_priority=True)
 
 
-def on_kernels(kernels: Sequence[str]) -> Attention:
-    """`attend`, preferring these."""
+def on_kernels(kernels: Sequence[str], attention: Attention = attend) -> Attention:
+    """`attention`, preferring these."""
 
     def attend_on_kernels(q: Tensor, k: Tensor, v: Tensor, heads: int) -> Tensor:
         with preferring(kernels):
-            return attend(q, k, v, heads)
+            return attention(q, k, v, heads)
 
     return attend_on_kernels

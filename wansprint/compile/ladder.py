@@ -9,9 +9,8 @@ import torch
 from ..attention.choice import fastest_kernels
 from ..attention.probe import Site
 from ..errors import WanSprintError, first_line
-from ..model.block import BlockProgram, chunk_tokens
-from ..model.graphs import BlockConfig
-from ..model.signature import Graph, Signature
+from ..model.block import BlockProgram, OpenProgram, chunk_tokens
+from ..model.signature import BlockSignatures, Graph, Signature
 from .cache import cache_folder, find_package
 from .children import Progress, build_packages
 from .job import Job
@@ -31,12 +30,16 @@ class Rung:
     text: str
     """What runs and why, for the user."""
 
-    def block_program(self, config: BlockConfig, halves: tuple[Signature, Signature], site: Site) -> BlockProgram:
+    def block_program(self, signatures: BlockSignatures, site: Site) -> BlockProgram:
         """`site` is that of its self-attention."""
-        before, after = (self.graphs[half] for half in halves)
-        return BlockProgram(
-            before, after, config.heads, chunk_tokens(site.device, self.compiled), fastest_kernels(site)
-        )
+        before, after, config = self.graphs[signatures.before], self.graphs[signatures.after], signatures.before.config
+        assert config is not None
+        chunk = chunk_tokens(site.device, self.compiled)
+        return BlockProgram(before, after, config.heads, chunk, fastest_kernels(site))
+
+    def open_program(self, signatures: BlockSignatures, device: torch.device) -> OpenProgram:
+        before, middle, feed = (self.graphs[s] for s in (signatures.before, signatures.middle, signatures.feed))
+        return OpenProgram(before, middle, feed, chunk_tokens(device, self.compiled))
 
 
 def choose_rung(

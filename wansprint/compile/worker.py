@@ -23,8 +23,9 @@ from .job import Job
 from .torch_private import open_package, prepare_inductor
 
 # A size of 1 would be baked in, and two equal sizes could be taken for one. Kernels are tuned at these.
-EXPORT_SIZES = {"batch": 2, "frames": 3, "height": 10, "width": 14, "tokens": 8190, "timesteps": 5, "prompt": 512}
-CHECK_SIZES = {"batch": 1, "frames": 2, "height": 6, "width": 4, "tokens": 77, "timesteps": 2, "prompt": 33}
+EXPORT_SIZES = {"batch": 2, "frames": 3, "height": 10, "width": 14, "tokens": 8190, "timesteps": 5}
+EXPORT_SIZES |= {"prompt": 512, "image": 257}
+CHECK_SIZES = {"batch": 1, "frames": 2, "height": 6, "width": 4, "tokens": 77, "timesteps": 2, "prompt": 33, "image": 9}
 # FP8 turns last-bit differences into a few percent. A wrong kernel is off by far more.
 TOLERANCE = 0.1
 

@@ -1,25 +1,51 @@
-"""Changes to a weight that only add to it."""
+"""What a LoRA adds to one weight."""
 
 import math
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from enum import Enum
 
+import torch
 from torch import Tensor
+
+Factors = tuple[Tensor, ...]
+"""`up @ down` for two, the tensor itself for one."""
+
+
+class Join(Enum):
+    KRONECKER = "LoKr"
+    HADAMARD = "LoHa"
 
 
 @dataclass(frozen=True, eq=False)
 class Delta:
-    """`scale * up @ down` for two factors, `scale * diff` for one."""
+    """`strength * scale * factors`, or with `join` that product of `factors` and `others`."""
 
-    factors: tuple[Tensor, ...]
+    factors: Factors
     scale: float = 1.0
+    others: Factors = ()
+    join: Join | None = None
+    magnitude: Tensor | None = None
+    """DoRA: the length of each row [rows, 1], or each column [1, columns], after the sum."""
+    strength: float = 1.0
 
     @property
     def shape(self) -> tuple[int, ...]:
-        if len(self.factors) == 1:
-            return tuple(self.factors[0].shape)
-        up, down = self.factors
-        return (up.shape[0], *down.shape[1:])
+        shape = shape_of(self.factors)
+        if self.join is not Join.KRONECKER:
+            return shape
+        rows, columns, *kernel = shape_of(self.others)
+        return (shape[0] * rows, shape[1] * columns, *kernel)
+
+    @property
+    def tensors(self) -> Factors:
+        return (*self.factors, *self.others, *(() if self.magnitude is None else (self.magnitude,)))
+
+    def with_tensors(self, tensors: Iterator[Tensor]) -> "Delta":
+        """Takes as many as `self.tensors` has."""
+        factors, others = (tuple(next(tensors) for _ in group) for group in (self.factors, self.others))
+        magnitude = None if self.magnitude is None else next(tensors)
+        return replace(self, factors=factors, others=others, magnitude=magnitude)
 
     def fits(self, shape: Iterable[int]) -> bool:
         """Files drop axes of size 1, and flatten a convolution's kernel into its input axis."""
@@ -27,13 +53,46 @@ class Delta:
         squeezed = [n for n in wanted if n != 1]
         return [n for n in self.shape if n != 1] == squeezed or self.shape == (rows, math.prod(rest))
 
-    def add_to(self, weight: Tensor, unit: float = 1.0) -> None:
-        """In place on a contiguous fp32 `weight` that counts in multiples of `unit`."""
-        if len(self.factors) == 1:
-            weight.add_(self.factors[0].float().reshape(weight.shape), alpha=self.scale / unit)
-            return
-        up, down = (factor.float().flatten(1) for factor in self.factors)
-        weight.view(len(up), -1).addmm_(up, down, alpha=self.scale / unit)
+    def add_to(self, weight: Tensor, unit: float = 1.0, base: Tensor | None = None) -> None:
+        """In place on a contiguous fp32 `weight` that counts in multiples of `unit`.
+
+        A DoRA's change depends on the weight that it was trained on. That is `base`, else `weight`.
+        """
+        if self.magnitude is not None:
+            base = weight if base is None else base
+            weight.add_(self._rescaled(base, self.magnitude, unit).sub_(base), alpha=self.strength)
+        elif self.join is None and len(self.factors) == 2:
+            up, down = (factor.float().flatten(1) for factor in self.factors)
+            weight.view(len(up), -1).addmm_(up, down, alpha=self.strength * self.scale / unit)
+        else:
+            weight.add_(self._dense().reshape(weight.shape), alpha=self.strength * self.scale / unit)
+
+    def _dense(self) -> Tensor:
+        first = _product(self.factors)
+        if self.join is None:
+            return first
+        second = _product(self.others).flatten(1)
+        return torch.kron(first.contiguous(), second.contiguous()) if self.join is Join.KRONECKER else first * second
+
+    def _rescaled(self, base: Tensor, magnitude: Tensor, unit: float) -> Tensor:
+        moved = base.add(self._dense().reshape(base.shape), alpha=self.scale / unit).view(*base.shape[:2], -1)
+        lengths = torch.linalg.vector_norm(moved, dim=(1, 2) if len(magnitude) > 1 else (0, 2), keepdim=True)
+        return moved.div_(lengths.clamp_(min=1e-12)).mul_(magnitude.float()[..., None] / unit).view(base.shape)
+
+
+def shape_of(factors: Factors) -> tuple[int, ...]:
+    return tuple(factors[0].shape) if len(factors) == 1 else (len(factors[0]), *factors[1].shape[1:])
+
+
+def _product(factors: Factors) -> Tensor:
+    return factors[0].float() if len(factors) == 1 else factors[0].float().flatten(1) @ factors[1].float().flatten(1)
+
+
+def add_all(deltas: Sequence[Delta], weight: Tensor, unit: float) -> None:
+    """Each DoRA sees the weight as it was before any of them, so their order does not matter."""
+    base = weight.clone() if any(delta.magnitude is not None for delta in deltas[1:]) else None
+    for delta in deltas:
+        delta.add_to(weight, unit, base)
 
 
 def in_fixed_order(deltas: list[Delta]) -> list[Delta]:
@@ -42,5 +101,5 @@ def in_fixed_order(deltas: list[Delta]) -> list[Delta]:
 
 
 def _content(delta: Delta) -> tuple[float, list[list[float]]]:
-    flat = (factor.flatten() for factor in delta.factors)
-    return delta.scale, [values[:: len(values) // 64 + 1].float().tolist() for values in flat]
+    flat = (tensor.flatten() for tensor in delta.tensors)
+    return delta.strength * delta.scale, [values[:: len(values) // 64 + 1].float().tolist() for values in flat]

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -9,6 +10,8 @@ from torch import Tensor
 from ..attention.exact import Attention, attend, preferring
 from .graphs import Weights
 from .signature import TOKENS, Graph
+
+Tensors = Sequence[Tensor]
 
 
 def chunk_tokens(device: torch.device, compiled: bool) -> int:
@@ -28,25 +31,66 @@ class BlockProgram:
     """SDPA's kernels, the preferred one first."""
     self_attention: Attention = attend
 
-    def __call__(self, weights: Weights, x: Tensor, e: Tensor, freqs: Tensor, context: Tensor) -> Tensor:
-        """x [B, L, C], e [B, T, 6, C], freqs [B, L, D/2, 2, 2], context [B, S, C]. A batch of 1 is broadcast."""
-        batch, tokens = x.shape[:2]
-        tokens_per_row = -(-tokens // e.shape[1])
-        rows = torch.arange(tokens, dtype=torch.int32, device=x.device) // tokens_per_row
-        samples = zip(*(t.expand(batch, *t.shape[1:]) for t in (x, e, freqs, context)), strict=True)
+    def __call__(self, weights: Weights, x: Tensor, e: Tensor, freqs: Tensor, *contexts: Tensor) -> Tensor:
+        """x [B, L, C], e [B, T, 6, C], freqs [B, L, D/2, 2, 2], contexts [B, S, C]. A batch of 1 is broadcast."""
         with preferring(self.kernels):
-            results = [self._sample(weights, rows, *sample) for sample in samples]
-        return results[0][None] if batch == 1 else torch.stack(results)
-
-    def _sample(self, weights: Weights, rows: Tensor, x: Tensor, e: Tensor, freqs: Tensor, context: Tensor) -> Tensor:
-        q, k, v = in_chunks(len(x), self.chunk, lambda part: self.before(weights, x[part], e, rows[part], freqs[part]))
-        y = self.self_attention(q, k, v, self.heads)
-        del q, k, v
-        [x] = in_chunks(len(x), self.chunk, lambda part: self.after(weights, x[part], y[part], e, rows[part], context))
+            [x] = by_sample(partial(self._sample, weights, _rows(x, e)), x, e, freqs, *contexts)
         return x
 
+    def _sample(self, w: Weights, rows: Tensor, x: Tensor, e: Tensor, freqs: Tensor, *contexts: Tensor) -> Tensors:
+        q, k, v = in_chunks(len(x), self.chunk, lambda part: self.before(w, x[part], e, rows[part], freqs[part]))
+        y = self.self_attention(q, k, v, self.heads)
+        del q, k, v
+        return in_chunks(len(x), self.chunk, lambda part: self.after(w, x[part], y[part], e, rows[part], *contexts))
 
-def in_chunks(tokens: int, chunk: int, run: Callable[[slice], Sequence[Tensor]]) -> Sequence[Tensor]:
+
+@dataclass(frozen=True)
+class OpenProgram:
+    """A block whose two attentions are the host's, so that its patches on them apply."""
+
+    before: Graph
+    middle: Graph
+    feed: Graph
+    chunk: int
+
+    def __call__(
+        self,
+        w: Weights,
+        x: Tensor,
+        e: Tensor,
+        freqs: Tensor,
+        self_attention: Callable[[Tensor, Tensor, Tensor], Tensor],
+        cross_attention: Callable[[Tensor, Tensor], Tensor],
+    ) -> Tensor:
+        """Both take whole batches. `cross_attention` gets the tokens and their norm, and gives the new tokens."""
+        rows = _rows(x, e)
+
+        def before(x: Tensor, e: Tensor, freqs: Tensor) -> Tensors:
+            return in_chunks(len(x), self.chunk, lambda part: self.before(w, x[part], e, rows[part], freqs[part]))
+
+        def middle(x: Tensor, y: Tensor, e: Tensor) -> Tensors:
+            return in_chunks(len(x), self.chunk, lambda part: self.middle(w, x[part], y[part], e, rows[part]))
+
+        def feed(x: Tensor, e: Tensor) -> Tensors:
+            return in_chunks(len(x), self.chunk, lambda part: self.feed(w, x[part], e, rows[part]))
+
+        x = cross_attention(*by_sample(middle, x, self_attention(*by_sample(before, x, e, freqs)), e))
+        return by_sample(feed, x, e)[0]
+
+
+def _rows(x: Tensor, e: Tensor) -> Tensor:
+    tokens = x.shape[1]
+    return torch.arange(tokens, dtype=torch.int32, device=x.device) // -(-tokens // e.shape[1])
+
+
+def by_sample(run: Callable[..., Tensors], *batches: Tensor) -> Tensors:
+    """The first gives the batch size. Another with a batch of 1 is broadcast."""
+    samples = zip(*(t.expand(len(batches[0]), *t.shape[1:]) for t in batches), strict=True)
+    results = zip(*(run(*sample) for sample in samples), strict=True)
+    return [parts[0][None] if len(parts) == 1 else torch.stack(parts) for parts in results]
+
+
+def in_chunks(tokens: int, chunk: int, run: Callable[[slice], Tensors]) -> Tensors:
     """`run` gives tensors [tokens in its slice, any width]. Only one chunk's are held beside the whole results."""
     if tokens <= chunk:
         return run(slice(None))

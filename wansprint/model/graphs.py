@@ -1,16 +1,17 @@
-"""The three graphs. They run eagerly as they stand, and are what AOTInductor compiles.
+"""The graphs. They run eagerly as they stand, and are what AOTInductor compiles.
 
-Weights are arguments, under the model's own names. `before` and `after` take one sample and treat each token alone:
+Weights are arguments, under the model's own names. A block's graphs take one sample and treat each token alone:
 
     x [L, C]          the tokens
     e [T, 6, C]       the timestep's modulation, one row for the video or one for each frame
     rows [L]          which row of `e` each token takes
     freqs [L, D/2, 2, 2]   RoPE's rotation for each pair of a head's D channels
-    context [S, C]    the prompt
+    contexts [S, C]   the prompt, and in Wan 2.1 image to video also the image's tokens
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import reduce
 
 import torch
 import torch.nn.functional as F
@@ -52,13 +53,22 @@ def before(config: BlockConfig, w: Weights, x: Tensor, e: Tensor, rows: Tensor, 
 
 
 def after(
-    config: BlockConfig, w: Weights, x: Tensor, attended: Tensor, e: Tensor, rows: Tensor, context: Tensor
+    config: BlockConfig, w: Weights, x: Tensor, attended: Tensor, e: Tensor, rows: Tensor, *contexts: Tensor
 ) -> tuple[Tensor]:
     """From self-attention's result [L, C] to the block's."""
+    x = _add_attended(config, w, x, attended, e, rows)
+    return feed(config, w, _stored((x + _cross_attention(config, w, x, contexts)).to(x.dtype)), e, rows)
+
+
+def middle(config: BlockConfig, w: Weights, x: Tensor, attended: Tensor, e: Tensor, rows: Tensor) -> tuple[Tensor, ...]:
+    """`after` up to cross-attention: the tokens, and cross-attention's input."""
+    x = _add_attended(config, w, x, attended, e, rows)
+    return x, _norm3(config, w, x).to(x.dtype)
+
+
+def feed(config: BlockConfig, w: Weights, x: Tensor, e: Tensor, rows: Tensor) -> tuple[Tensor]:
+    """`after` from cross-attention on."""
     dtype = x.dtype
-    y = _project(w, "self_attn.o", _operand(config, attended, dtype))
-    x = _stored(torch.addcmul(x, y, _modulation(w, e, rows, 2)).to(dtype))
-    x = _stored((x + _cross_attention(config, w, x, context)).to(dtype))
     h = torch.addcmul(_modulation(w, e, rows, 3), _layer_norm(config, x), 1 + _modulation(w, e, rows, 4))
     h = _project(w, "ffn.0", _operand(config, h, dtype))
     # The scale comes from a bound on GELU, which spares computing it once more only to find each row's largest.
@@ -66,14 +76,30 @@ def after(
     return (torch.addcmul(x, y, _modulation(w, e, rows, 5)).to(dtype),)
 
 
-def _cross_attention(config: BlockConfig, w: Weights, x: Tensor, context: Tensor) -> Tensor:
+def product(config: BlockConfig, w: Weights, x: Tensor) -> tuple[Tensor]:
+    """One linear layer, for the host's code between `middle` and `feed`."""
+    return (_project(w, "layer", _operand(config, x, x.dtype)).to(x.dtype),)
+
+
+def _add_attended(config: BlockConfig, w: Weights, x: Tensor, attended: Tensor, e: Tensor, rows: Tensor) -> Tensor:
+    y = _project(w, "self_attn.o", _operand(config, attended, x.dtype))
+    return _stored(torch.addcmul(x, y, _modulation(w, e, rows, 2)).to(x.dtype))
+
+
+def _norm3(config: BlockConfig, w: Weights, x: Tensor) -> Tensor:
+    return torch.addcmul(w["norm3.bias"], _layer_norm(config, x), w["norm3.weight"])
+
+
+def _cross_attention(config: BlockConfig, w: Weights, x: Tensor, contexts: Sequence[Tensor]) -> Tensor:
     dtype = x.dtype
-    h = _operand(config, torch.addcmul(w["norm3.bias"], _layer_norm(config, x), w["norm3.weight"]), dtype)
-    prompt = _operand(config, context, dtype)
+    h = _operand(config, _norm3(config, w, x), dtype)
     q = _rms_norm(config, _project(w, "cross_attn.q", h), w["cross_attn.norm_q.weight"]).to(dtype)
-    k = _rms_norm(config, _project(w, "cross_attn.k", prompt), w["cross_attn.norm_k.weight"]).to(dtype)
-    v = _project(w, "cross_attn.v", prompt).to(dtype)
-    return _project(w, "cross_attn.o", _operand(config, attend(q, k, v, config.heads), dtype))
+    results = []
+    for kind, context in zip(("", "_img"), contexts, strict=False):
+        h = _operand(config, context, dtype)
+        k = _rms_norm(config, _project(w, f"cross_attn.k{kind}", h), w[f"cross_attn.norm_k{kind}.weight"]).to(dtype)
+        results.append(attend(q, k, _project(w, f"cross_attn.v{kind}", h).to(dtype), config.heads))
+    return _project(w, "cross_attn.o", _operand(config, reduce(torch.add, results), dtype))
 
 
 def _operand(config: BlockConfig, x: Tensor, dtype: torch.dtype, bound: Tensor | None = None) -> Matrix:

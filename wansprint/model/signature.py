@@ -14,7 +14,12 @@ from .graphs import BlockConfig, Weights
 Graph = Callable[..., Sequence[Tensor]]
 """Called as `graph(weights, *activations)`."""
 
-BEFORE_WEIGHTS = ("self_attn.q.", "self_attn.k.", "self_attn.v.", "self_attn.norm_")
+GRAPH_WEIGHTS = {
+    "before": ("self_attn.q.", "self_attn.k.", "self_attn.v.", "self_attn.norm_"),
+    "after": ("self_attn.o.", "norm3.", "cross_attn.", "ffn."),
+    "middle": ("self_attn.o.", "norm3."),
+    "feed": ("ffn.",),
+}
 
 
 class Axis(NamedTuple):
@@ -33,6 +38,7 @@ WIDTH = Axis("width", 2048, step=2)
 TOKENS = Axis("tokens", 81_920)
 TIMESTEPS = Axis("timesteps", 4096)
 PROMPT = Axis("prompt", 65_536)
+IMAGE = Axis("image", 65_536)
 
 
 class Input(NamedTuple):
@@ -80,20 +86,38 @@ def stem_signature(weights: Weights) -> Signature:
     return Signature("stem", None, _described(weights), (video,))
 
 
-def block_signatures(config: BlockConfig, weights: Weights, dtype: torch.dtype) -> tuple[Signature, Signature]:
-    """`before` and `after`, for a block whose weights have these shapes and dtypes. They may be on meta."""
+class BlockSignatures(NamedTuple):
+    before: Signature
+    after: Signature
+    middle: Signature
+    feed: Signature
+    product: Signature
+    """For the block's square layers."""
+
+
+def block_signatures(config: BlockConfig, weights: Weights, dtype: torch.dtype) -> BlockSignatures:
+    """For a block whose weights have these shapes and dtypes. They may be on meta."""
     width = weights["modulation"].shape[-1]
     x = Input("x", dtype, (TOKENS, width))
     attended = Input("attended", config.attention_dtype(dtype), (TOKENS, width))
     e = Input("e", dtype, (TIMESTEPS, 6, width))
     rows = Input("rows", torch.int32, (TOKENS,))
     freqs = Input("freqs", torch.float32, (TOKENS, width // config.heads // 2, 2, 2))
-    context = Input("context", dtype, (PROMPT, width))
-    first = {name: t for name, t in weights.items() if name == "modulation" or name.startswith(BEFORE_WEIGHTS)}
-    second = {name: t for name, t in weights.items() if not name.startswith(BEFORE_WEIGHTS)}
-    return (
-        Signature("before", config, _described(first), (x, e, rows, freqs)),
-        Signature("after", config, _described(second), (x, attended, e, rows, context)),
+    contexts = [Input("context", dtype, (PROMPT, width))]
+    if "cross_attn.k_img.weight" in weights:
+        contexts.append(Input("image", dtype, (IMAGE, width)))
+
+    def signature(graph: str, *activations: Input) -> Signature:
+        used = {name: t for name, t in weights.items() if name.startswith(("modulation", *GRAPH_WEIGHTS[graph]))}
+        return Signature(graph, config, _described(used), activations)
+
+    square = {name.replace("self_attn.o.", "layer."): t for name, t in weights.items() if "self_attn.o." in name}
+    return BlockSignatures(
+        signature("before", x, e, rows, freqs),
+        signature("after", x, attended, e, rows, *contexts),
+        signature("middle", x, attended, e, rows),
+        signature("feed", x, e, rows),
+        Signature("product", config, _described(square), (x,)),
     )
 
 

@@ -1,1 +1,1 @@
-"""FP8 weights and activations."""
+"""8-bit weights and activations."""

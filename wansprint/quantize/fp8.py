@@ -19,7 +19,7 @@ ALIGNMENT = 16
 
 
 class Matrix(NamedTuple):
-    """FP8 codes [rows, columns] with fp32 scales [rows, 1], or plain values with no scale."""
+    """8-bit codes [rows, columns] with fp32 scales [rows, 1], or plain values with no scale."""
 
     values: Tensor
     scale: Tensor | None = None

@@ -4,9 +4,12 @@ import re
 from dataclasses import dataclass
 from enum import Enum
 
-from ..errors import WanSprintError
+import torch
 
-BLOCK_LAYER = re.compile(r"blocks\.(\d+)\.(?:self_attn|cross_attn|ffn)\.")
+from ..errors import WanSprintError
+from .fp8 import FP8
+
+BLOCK_LAYER = re.compile(r"(vace_)?blocks\.(\d+)\.(?:self_attn|cross_attn|ffn)\.")
 BLOCK_RANGE = re.compile(r"(-?\d{1,4})(?:-(\d{1,4}))?")
 MAX_TEXT = 1000
 
@@ -17,22 +20,29 @@ class Form(Enum):
     PLAIN = "plain"
     FP8_STORED = "FP8 weights, expanded for each product"
     FP8 = "FP8 weights and activations"
+    INT8_STORED = "INT8 weights, expanded for each product"
+    PACKED = "the file's own codes, as in GGUF, decoded and fused for each product"
+
+    def dtype(self, plain: torch.dtype) -> torch.dtype:
+        """What the weight's trip gives."""
+        return {Form.FP8: FP8, Form.FP8_STORED: FP8, Form.INT8_STORED: torch.int8}.get(self, plain)
 
 
 @dataclass(frozen=True)
 class Quantization:
     keep_blocks: frozenset[int] = frozenset()
+    keep_vace_blocks: frozenset[int] = frozenset()
 
     def covers(self, layer: str) -> bool:
         found = BLOCK_LAYER.match(layer)
-        return found is not None and int(found[1]) not in self.keep_blocks
+        return found is not None and int(found[2]) not in (self.keep_vace_blocks if found[1] else self.keep_blocks)
 
 
-def form_of(layer: str, source_is_fp8: bool, quantization: Quantization | None) -> Form:
+def form_of(layer: str, in_file: Form, quantization: Quantization | None) -> Form:
     if quantization is not None and quantization.covers(layer):
         return Form.FP8
-    # The blocks of an FP8 file must not double in size. Its few other layers take a LoRA better unrounded.
-    return Form.FP8_STORED if source_is_fp8 and "blocks." in layer else Form.PLAIN
+    # The blocks of a quantized file must not grow. Its few other layers take a LoRA better unrounded.
+    return in_file if "blocks." in layer else Form.PLAIN
 
 
 def parse_blocks(text: str, count: int) -> frozenset[int]:

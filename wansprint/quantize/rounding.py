@@ -15,8 +15,8 @@ SMALL_CHANGE = 0.03
 DROPPED_BITS = 20
 
 
-def round_on_grid(codes: Tensor, unit: float, seed: int) -> Matrix:
-    """`codes` [rows, columns] is fp32, counts in the source's scale `unit`, and is overwritten."""
+def round_on_grid(codes: Tensor, seed: int) -> Matrix:
+    """`codes` [rows, columns] is fp32, counts in the source's scale, as does the result, and is overwritten."""
     peak = torch.linalg.vector_norm(codes, torch.inf, dim=1, keepdim=True).clamp_(min=1e-12) / FP8_MAX
     # The next power of two: it fits each row into FP8's range and maps the grid onto itself.
     stretch = peak / torch.frexp(peak).mantissa
@@ -24,4 +24,4 @@ def round_on_grid(codes: Tensor, unit: float, seed: int) -> Matrix:
     generator = torch.Generator(codes.device).manual_seed(seed)
     noise = torch.empty_like(bits).random_(1 << DROPPED_BITS, generator=generator)
     bits.add_(noise).bitwise_and_(-(1 << DROPPED_BITS))
-    return Matrix(codes.to(FP8), stretch * unit)
+    return Matrix(codes.to(FP8), stretch)

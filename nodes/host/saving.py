@@ -1,0 +1,107 @@
+"""Writes a MODEL's weights, fused and quantized, as a file for stock ComfyUI's loader."""
+
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import asdict
+from pathlib import Path, PureWindowsPath
+
+import comfy.model_management
+import folder_paths
+import torch
+from comfy.model_patcher import ModelPatcher
+
+from ...wansprint.errors import WanSprintError, first_line
+from ...wansprint.quantize.plan import Form
+from ...wansprint.save.checkpoint import Checkpoint
+from ...wansprint.save.new_file import new_file
+from . import status
+from .adopt import adopt
+from .patcher import SprintPatcher
+from .patches import Fused
+from .refusals import check_loadable
+from .runtime import Runtime
+
+RECIPE_FORMAT = 1
+MAX_PREFIX = 200
+# One layer's fp32 sum, a copy to measure the error against, and the temporaries of rounding.
+WORK_VRAM = 2 << 30
+
+
+def save(model: ModelPatcher, prefix: str, metadata: Mapping[str, str]) -> dict[str, object]:
+    """Gives the node's entry in `/history`."""
+    if model.injections:
+        key = next(iter(model.injections))
+        raise WanSprintError(f"The patch '{key}' changes no weight, so it cannot be saved. Use a plain LoRA loader.")
+    model, node = adopt(model), status.current_node()
+    check_loadable(model)
+    folder, stem, counter = _place(prefix)
+    model.report_left_out()
+    # A runtime of its own, since the shell's may be serving another branch.
+    runtime = model.prepare(Runtime(model.runtime.source, model.load_device, torch.float32))
+    forms = {layer.key: layer.form(model.recipe) for layer in model.model.linears}
+    outlines = model.model.diffusion_model.state_dict()
+    trips = [runtime.trip(name, forms.get(name, Form.PLAIN).dtype(outlines[name].dtype)) for name in outlines]
+    checkpoint = Checkpoint(trips, {**metadata, **_metadata(model)})
+    if runtime.device.type != "cpu":
+        comfy.model_management.free_memory(WORK_VRAM, runtime.device)
+
+    with status.progress(node) as update, new_file(folder, stem, counter, checkpoint.size) as target:
+
+        def on_progress(fraction: float) -> None:
+            comfy.model_management.throw_exception_if_processing_interrupted()
+            update(fraction, f"Saving, {fraction:.0%}")
+
+        errors = checkpoint.write(target.file, runtime.device, runtime.pinned, on_progress)
+    saved = target.path.relative_to(folder_paths.get_output_directory())
+    text = "\n".join([f"Saved {saved.as_posix()}, {checkpoint.size / 2**30:.2f} GiB.", *_remarks(model, errors, forms)])
+    status.say(node, text)
+    subfolder = "/".join(saved.parts[:-1])
+    return {"text": [text], "files": [{"filename": saved.name, "subfolder": subfolder, "type": "output"}]}
+
+
+def _place(prefix: str) -> tuple[Path, str, int]:
+    """The folder, the start of the name, and the first free number. Both kinds of slash part folders everywhere."""
+    output, path = Path(folder_paths.get_output_directory()), PureWindowsPath(prefix)
+    if not path.name.strip() or len(prefix) > MAX_PREFIX or any(c in '<>"|?*' or c < " " for c in prefix):
+        raise WanSprintError(f'filename_prefix needs a name of up to {MAX_PREFIX} characters, without < > " | ? *.')
+    if path.anchor or ":" in prefix or ".." in path.parts:
+        raise WanSprintError("filename_prefix must stay inside the output folder. Write it like diffusion_models/wan.")
+    try:
+        if not (output / path.as_posix()).parent.resolve().is_relative_to(output.resolve()):
+            raise WanSprintError("filename_prefix leads out of the output folder through a link. Choose another.")
+        folder, stem, counter, *_ = folder_paths.get_save_image_path(path.as_posix(), os.fspath(output))
+    except OSError as error:
+        raise WanSprintError(f"The folder for filename_prefix cannot be made: {first_line(error)}") from None
+    return Path(folder), stem, counter
+
+
+def _metadata(model: SprintPatcher) -> dict[str, str]:
+    recipe, config = model.recipe, model.model.model_config
+    record = {
+        "format": RECIPE_FORMAT,
+        "loras": [{"name": name, "strength": strength} for name, strength in sorted(recipe.loras)],
+        "weights_patched_by_other_nodes": sum(
+            any(not isinstance(patch[1], Fused) for patch in patches) for patches in model.patches.values()
+        ),
+        "quantize": recipe.quantization and {"format": "fp8", "keep_blocks": sorted(recipe.quantization.keep_blocks)},
+        "compile": recipe.compilation and {**asdict(recipe.compilation), "options": dict(recipe.compilation.options)},
+        "attention": recipe.attention and asdict(recipe.attention),
+    }
+    # What the loader cannot tell from the shapes, such as a causal model.
+    settings = {**{name: config.unet_config[name] for name in ("eps", "num_heads")}, **type(config).unet_config}
+    return {"wansprint": json.dumps(record), "config": json.dumps({"transformer": settings})}
+
+
+def _remarks(model: SprintPatcher, errors: Mapping[str, float], forms: Mapping[str, Form]) -> list[str]:
+    if errors:
+        worst = max(errors, key=errors.__getitem__)
+        lines = [
+            f"{len(errors)} layers are FP8, with one scale each. Relative error against the fp32 sum: "
+            f"{sum(errors.values()) / len(errors):.4f} on average, at most {errors[worst]:.4f} ({worst})."
+        ]
+    else:
+        lines = ["No layer is FP8. Put WanSprint Quantize before this node for a smaller file."]
+    if Form.PACKED in forms.values():
+        lines.append("Layers that the source holds in codes of its own, such as GGUF's, are saved decoded.")
+    return [*lines, "The file holds weights only: keep nodes for shift, guidance, attention and compiling."]

@@ -1,0 +1,38 @@
+"""Likely mistakes in choosing LoRAs for Wan 2.2. Only names tell: the experts and their LoRAs have the same shapes."""
+
+import re
+from collections.abc import Iterator
+
+WORDS = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
+WAN_22 = re.compile(r"wan[ _-]?2[._-]?2|a14b", re.IGNORECASE)
+EXPERTS = ("high", "low")
+# From here on, a strength looks like the 3.0 that Wan 2.1's Lightx2v file needs.
+TOO_STRONG = 2.0
+
+
+def expert_of(file: str) -> str | None:
+    """`high` or `low`, where the name of the file, else of its folder, says so."""
+    *folders, name = re.split(r"[/\\]", file)
+    return next(filter(None, map(_expert_in, [name.rpartition(".")[0] or name, *folders[-1:]])), None)
+
+
+def slips(lora: str, strength: float, expert: str | None) -> Iterator[str]:
+    """`expert` is the one that the LoRA is added to, if that is known."""
+    made_for = expert_of(lora)
+    if strength and expert and made_for not in (None, expert):
+        yield f"{lora} is named for the {made_for}-noise expert, and is added to the {expert}-noise one. Swapped?"
+    if abs(strength) >= TOO_STRONG and (made_for or WAN_22.search(re.split(r"[/\\]", lora)[-1])):
+        yield (
+            f"{lora} seems to be made for Wan 2.2, whose LoRAs want strength 1.0, not {strength:g}. "
+            "3.0 is for the Wan 2.1 Lightx2v file."
+        )
+
+
+def _expert_in(name: str) -> str | None:
+    words = [word.lower() for word in WORDS.findall(name)]
+    found = {expert for expert in EXPERTS if re.search(rf"\b{expert} ?noise", " ".join(words))}
+    if not found:
+        # A lone word may be the LoRA's subject, as in high_heels.
+        candidates = words if WAN_22.search(name) else words[-1:]
+        found = {expert for expert in EXPERTS if expert in candidates or expert.upper() in WORDS.findall(name)}
+    return found.pop() if len(found) == 1 else None

@@ -1,0 +1,62 @@
+"""Wan's own names for its layers and parameters, which ComfyUI keeps, and diffusers' names for them."""
+
+import re
+from collections.abc import Iterable
+
+BLOCK = re.compile(r"(?:vace_)?blocks\.\d+\.")
+
+ATTENTION = {
+    "q": "to_q",
+    "k": "to_k",
+    "v": "to_v",
+    "o": "to_out.0",
+    "k_img": "add_k_proj",
+    "v_img": "add_v_proj",
+    "norm_q": "norm_q",
+    "norm_k": "norm_k",
+    "norm_k_img": "norm_added_k",
+}
+IN_BLOCKS = {
+    **{f"self_attn.{native}": f"attn1.{theirs}" for native, theirs in ATTENTION.items()},
+    **{f"cross_attn.{native}": f"attn2.{theirs}" for native, theirs in ATTENTION.items()},
+    "ffn.0": "ffn.net.0.proj",
+    "ffn.2": "ffn.net.2",
+    "norm3": "norm2",
+    "modulation": "scale_shift_table",
+    "before_proj": "proj_in",
+    "after_proj": "proj_out",
+}
+OUTSIDE_BLOCKS = {
+    "text_embedding.0": "condition_embedder.text_embedder.linear_1",
+    "text_embedding.2": "condition_embedder.text_embedder.linear_2",
+    "time_embedding.0": "condition_embedder.time_embedder.linear_1",
+    "time_embedding.2": "condition_embedder.time_embedder.linear_2",
+    "time_projection.1": "condition_embedder.time_proj",
+    "img_emb.proj.0": "condition_embedder.image_embedder.norm1",
+    "img_emb.proj.1": "condition_embedder.image_embedder.ff.net.0.proj",
+    "img_emb.proj.3": "condition_embedder.image_embedder.ff.net.2",
+    "img_emb.proj.4": "condition_embedder.image_embedder.norm2",
+    "img_emb.emb_pos": "condition_embedder.image_embedder.pos_embed",
+    "head.head": "proj_out",
+    "head.modulation": "scale_shift_table",
+}
+
+
+def to_diffusers(name: str) -> str:
+    block, rest = _split(name)
+    return block + _renamed(rest, (IN_BLOCKS if block else OUTSIDE_BLOCKS).items())
+
+
+def from_diffusers(name: str) -> str:
+    block, rest = _split(name)
+    table = IN_BLOCKS if block else OUTSIDE_BLOCKS
+    return block + _renamed(rest, zip(table.values(), table, strict=True))
+
+
+def _split(name: str) -> tuple[str, str]:
+    end = found.end() if (found := BLOCK.match(name)) else 0
+    return name[:end], name[end:]
+
+
+def _renamed(name: str, table: Iterable[tuple[str, str]]) -> str:
+    return next((new + name[len(old) :] for old, new in table if f"{name}.".startswith(f"{old}.")), name)

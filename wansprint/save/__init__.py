@@ -1,0 +1,1 @@
+"""Writing a fused, quantized model to one file."""
