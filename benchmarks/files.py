@@ -1,38 +1,83 @@
-"""The benchmark's model files: two fp8_scaled experts and a rank-128 LoRA for each."""
+"""The benchmarks' model files. Each is one random block, many times over. A file that is there already is kept."""
 
+import json
+import re
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 from harness import random_wan
+from harness.formats import write_gguf
 from harness.random_wan import Size, Tensors
+from harness.tiny_files import write_tiny_files
 
 EXPERTS = ("high", "low")
 
 
 def write_files(models: Path, size: Size, device: str) -> None:
-    one_block, files = replace(size, blocks=1), {}
-    for seed, expert in enumerate(EXPERTS):
-        model = random_wan.model(one_block, seed, torch.float16, device=device)
+    """Two fp8_scaled experts, and a rank-128 LoRA for each."""
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(lambda seed: write_expert(models, EXPERTS[seed], size, seed, device), range(len(EXPERTS))))
+
+
+def write_expert(models: Path, name: str, size: Size, seed: int, device: str) -> None:
+    write_lora(models / "loras" / f"{name}.safetensors", size, seed, rank=128)
+    if _is_missing(path := models / "diffusion_models" / f"{name}.safetensors"):
+        model = random_wan.model(replace(size, blocks=1), seed, torch.float16, device=device)
         # Without dynamic VRAM, stock ComfyUI 0.30 cannot change the LoRA of an fp8_scaled model after /free.
         model = model if device == "cpu" else random_wan.fp8_scaled(model)
-        files[models / "diffusion_models" / f"{expert}.safetensors"] = {name: t.cpu() for name, t in model.items()}
+        _save(_repeated({name: tensor.cpu() for name, tensor in model.items()}, size.blocks), path)
+
+
+def write_lora(path: Path, size: Size, seed: int, rank: int) -> None:
+    if _is_missing(path):
         # At 3.0 and 1.0 this moves the weights by 6% and 2%, so both kinds of rounding are timed.
-        lora = random_wan.lightx2v(one_block, seed, rank=128, change=0.02, modulation=False)
-        files[models / "loras" / f"{expert}.safetensors"] = lora
-    with ThreadPoolExecutor() as pool:
-        list(pool.map(lambda path: _write_repeated(path, files[path], size.blocks), files))
+        lora = random_wan.lightx2v(replace(size, blocks=1), seed, rank, change=0.02, modulation=False)
+        _save(_repeated(lora, size.blocks), path)
 
 
-def _write_repeated(path: Path, tensors: Tensors, blocks: int) -> None:
-    """The one block, many times over."""
+def write_q4(models: Path, name: str, size: Size) -> None:
+    write_lora(models / "loras" / f"{name}.safetensors", size, 0, rank=128)
+    if _is_missing(path := models / "diffusion_models" / f"{name}.gguf"):
+        model = random_wan.model(replace(size, blocks=1), 0, torch.float16)
+        write_gguf(path, _repeated(model, size.blocks), "Q4_K", decode=False)
+
+
+def write_encoder(models: Path, full_size: bool) -> Path:
+    """UMT5-XXL in fp16: the tiny encoder's keys and tokenizer, at the real sizes."""
+    with tempfile.TemporaryDirectory() as folder:
+        write_tiny_files(Path(folder))
+        tiny = {name: t.clone() for name, t in load_file(Path(folder, "text_encoders/tiny_umt5.safetensors")).items()}
+    inner, heads, layers, words = (10240, 64, 24, 256_384) if full_size else (32, 2, 1, 320)
+    tensors = dict(tiny)
+    for name in tiny.keys() - {"spiece_model"}:
+        shape = tuple(tiny[name].shape)
+        if "relative_attention_bias" in name:
+            shape = (shape[0], heads)
+        elif len(shape) == 2 and ".block.0." in name:
+            shape = tuple(n if n == 4096 else inner if "Dense" in name else 64 * heads for n in shape)
+        elif name == "shared.weight":
+            shape = (words, 4096)
+        tensors[name] = (tiny[name] if len(shape) == 1 else torch.randn(shape[-1]).repeat(shape[0], 1) / 256).half()
+    config = {"d_ff": inner, "num_heads": heads, "num_layers": layers, "vocab_size": words}
+    path = models / "text_encoders" / "umt5.safetensors"
     path.parent.mkdir(parents=True, exist_ok=True)
-    copies = {
-        name.replace("blocks.0.", f"blocks.{i}."): tensor.clone()
-        for name, tensor in tensors.items()
-        for i in range(blocks if "blocks.0." in name else 1)
-    }
-    save_file(copies, path)
+    _save(tensors | _repeated({k: t for k, t in tensors.items() if ".block.0." in k}, layers), path, json.dumps(config))
+    return path
+
+
+def _is_missing(path: Path) -> bool:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return not path.exists()
+
+
+def _repeated(tensors: Tensors, blocks: int) -> Tensors:
+    return {re.sub(r"(blocks?)\.0\.", rf"\1.{i}.", name): t for i in range(blocks) for name, t in tensors.items()}
+
+
+def _save(tensors: Tensors, path: Path, config: str = "{}") -> None:
+    save_file({name: tensor.clone() for name, tensor in tensors.items()}, path, {"config": config})

@@ -12,7 +12,7 @@ from harness import random_wan
 from harness.environment import OPTIONAL, use_optional_libraries
 from harness.random_wan import TINY
 from harness.server import with_optional_libraries
-from harness.tiny_files import write_tiny_files
+from harness.tiny_files import run_with_comfyui, write_tiny_files
 
 # The tests of the engine have the optional libraries. Of the servers, only those below that ask for them.
 use_optional_libraries()
@@ -56,6 +56,16 @@ def models(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def variants(models):
+    """Adds a model of each kind, and a LoRA that fits them all."""
+    run_with_comfyui("tiny_variants.py", models)
+    lora = random_wan.lightx2v(TINY, 9, rank=16, change=0.1, modulation=False)
+    fitting = {key: tensor for key, tensor in lora.items() if "patch_embedding" not in key and "head" not in key}
+    save_file(fitting, models / "loras/any_variant.safetensors")
+    return models
+
+
+@pytest.fixture(scope="session")
 def cpu(tmp_path_factory, models):
     with Studio(tmp_path_factory.mktemp("cpu"), models, ["--cpu"], {}) as studio:
         yield studio
@@ -86,6 +96,16 @@ def gpu_on_xformers(tmp_path_factory, models):
     environment = {**with_optional_libraries(), "LD_LIBRARY_PATH": os.pathsep.join(filter(None, folders))}
     with Studio(tmp_path_factory.mktemp("gpu"), models, [], environment) as studio:
         assert "Using xformers attention" in studio.log
+        yield studio
+
+
+@pytest.fixture(scope="session", params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
+def with_packs(request, tmp_path_factory, models):
+    """A server that also has the node packs in the folder that OTHER_PACKS names."""
+    if not (packs := os.environ.get("OTHER_PACKS")):
+        pytest.skip("set OTHER_PACKS to a folder with ComfyUI-GGUF, ComfyUI-KJNodes and rgthree-comfy")
+    flags = ["--cpu"] if request.param == "cpu" else ["--use-pytorch-cross-attention"]
+    with Studio(tmp_path_factory.mktemp("packs"), models, flags, with_optional_libraries(), packs) as studio:
         yield studio
 
 

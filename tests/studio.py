@@ -42,6 +42,10 @@ def stock(class_type, **inputs):
     return lambda graph, model: graph.add(class_type, model=model, **inputs)
 
 
+def loader(class_type, output=0, **inputs):
+    return lambda graph: [graph.add(class_type, "loader", **inputs)[0], output]
+
+
 def patch(name):
     return stock("HarnessPatch", patch=name)
 
@@ -65,9 +69,14 @@ class Studio(Server):
         """How far two right answers may be apart: ComfyUI computes Wan in fp32 on a CPU and in fp16 on a GPU."""
         return 1e-5 if "--cpu" in self.flags else 3e-3
 
+    @property
+    def comfyui_version(self):
+        return tuple(map(int, self.request("/system_stats")["system"]["comfyui_version"].split(".")))
+
     def prompt(self, chain, model="fp16", size=(64, 48, 9), cfg=1.0, steps=2, **inputs):
+        """`model` is a file's name, or a function that adds a loader to the graph."""
         graph = Graph()
-        link = graph.load(f"{model}.safetensors", "loader")
+        link = model(graph) if callable(model) else graph.load(f"{model}.safetensors", "loader")
         return self.finish(graph, link, chain, graph.random_inputs(size, **inputs), cfg, steps)
 
     def finish(self, graph, link, chain, conditions, cfg=1.0, steps=2):

@@ -22,6 +22,9 @@ CONTRACT = {
     "WanSprintCompile": (["model", "backend"], ["preset", "options"], ["MODEL"]),
     "WanSprintAttention": (["model", "mode"], ["tolerance"], ["MODEL"]),
     "WanSprintXformers": (["model", "enabled"], ["check_backward"], ["MODEL", "STRING"]),
+    "WanSprintQuantizeTextEncoder": (["clip"], [], ["CLIP"]),
+    "WanSprintSave": (["model", "filename_prefix"], [], []),
+    "WanSprintLoadDiffusers": (["folder"], [], ["MODEL", "MODEL"]),
 }
 
 

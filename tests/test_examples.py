@@ -13,7 +13,14 @@ from harness.examples import EXAMPLES, FIRST, load_example, make_video
 from harness.server import PACK_FOLDER
 from harness.tiny_files import FILE_INPUTS, SIZES, shrink, write_start_image
 
-NAMES = ["wan22_i2v_4step", "wan22_i2v_lightx2v", "wan22_i2v_stock_vs_wansprint", "wan22_t2v_4step"]
+NAMES = [
+    "wan22_5b",
+    "wan22_bake",
+    "wan22_i2v_4step",
+    "wan22_i2v_lightx2v",
+    "wan22_i2v_stock_vs_wansprint",
+    "wan22_t2v_4step",
+]
 
 
 def workflow(name):
@@ -47,6 +54,8 @@ def test_runs_on_the_tiny_model_and_every_node_of_ours_reports(cpu, name):
             "WanSprintQuantize": "FP8",
             "WanSprintCompile": "AOTInductor: ",
             "WanSprintAttention": "Guard: worst error",
+            "WanSprintQuantizeTextEncoder": "INT8 weights",
+            "WanSprintSave": "layers are FP8",
         }
         if entry["class_type"] in said:
             assert said[entry["class_type"]] in result.text(node)

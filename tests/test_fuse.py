@@ -1,5 +1,7 @@
 """The Fuse nodes, on a real server."""
 
+import os
+
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -107,3 +109,45 @@ def test_a_bad_file_fails_on_its_node(cpu, models, name, cause):
     graph.add("PreviewAny", source=graph.fuse(graph.load("fp16.safetensors"), f"{name}.safetensors", node="fuse"))
     with pytest.raises(PromptError, match=f"node fuse: {cause}"):
         cpu.run(graph)
+
+
+def test_a_file_overwritten_in_place_with_its_old_date_is_read_again(cpu, models):
+    path = models / "loras/overwritten.safetensors"
+    for seed in (22, 23):
+        save_file(random_wan.lightning(random_wan.TINY, seed, 0.2), models / f"loras/seed{seed}.safetensors")
+        path.write_bytes((models / f"loras/seed{seed}.safetensors").read_bytes())
+        os.utime(path, (0, 0))
+        assert cpu.sample([fuse("overwritten")]).distance(cpu.sample([stock_lora(f"seed{seed}")])) < cpu.rounding
+
+
+@pytest.mark.parametrize(
+    ("experts", "loras", "strength", "warnings"),
+    [
+        ("high low", "high_noise low_noise", 1.0, []),
+        ("high low", "lightx2v lightx2v", 3.0, []),
+        (
+            "high low",
+            "low_noise high_noise",
+            1.0,
+            ["low-noise expert, and is added", "high-noise expert, and is added"],
+        ),
+        ("low high", "high_noise low_noise", 1.0, ["is on model_high. Swapped?", "is on model_low. Swapped?"]),
+        ("high low", "high_noise low_noise", 3.0, ["made for Wan 2.2, whose LoRAs want strength 1.0, not 3"]),
+    ],
+)
+def test_warns_of_likely_slips(cpu, models, experts, loras, strength, warnings):
+    for name in ("high_noise", "low_noise"):
+        (models / f"loras/{name}.safetensors").write_bytes((models / "loras/lightning.safetensors").read_bytes())
+    graph = Graph()
+    high, low = (graph.load(f"tiny_i2v_{expert}.safetensors") for expert in experts.split())
+    files = dict(zip(("lora_high", "lora_low"), (f"{name}.safetensors" for name in loras.split()), strict=True))
+    settings = {"model_high": high, "model_low": low, "strength_high": strength, "strength_low": 1.0, **files}
+    graph.add("PreviewAny", source=graph.add("WanSprintFuseLightx2v", "both", **settings))
+    lines = [line for line in cpu.run(graph).text("both").splitlines() if line.startswith("Warning")]
+    assert [warning in line for warning, line in zip(warnings, lines, strict=True)] == [True] * len(warnings)
+
+
+def test_the_single_node_knows_the_expert_from_the_models_name(cpu, models):
+    (models / "loras/style_LOW.safetensors").write_bytes((models / "loras/lightning.safetensors").read_bytes())
+    assert "Swapped?" in cpu.sample([fuse("style_LOW", node="fuse")], model="tiny_i2v_high").text("fuse")
+    assert "Warning" not in cpu.sample([fuse("style_LOW", node="fuse")], model="tiny_i2v_low").text("fuse")

@@ -1,5 +1,7 @@
 """Reading LoRA files and matching them to a model."""
 
+import json
+
 import pytest
 import torch
 from safetensors.torch import save, save_file
@@ -8,6 +10,7 @@ from harness import random_wan
 from wansprint.errors import WanSprintError
 from wansprint.lora.file import LoraFile, read_lora
 from wansprint.lora.match import match_lora
+from wansprint.lora.slips import expert_of
 
 SHAPES = random_wan.shapes(random_wan.TINY)
 Q = "blocks.0.self_attn.q"
@@ -74,7 +77,8 @@ def test_skipped_keys_are_counted_and_named():
     extra = {"blocks.7.diff_m": torch.ones(6, 256), "blocks.0.cross_attn.k_img.diff_b": torch.ones(256)}
     assert match_lora(LoraFile("a.safetensors", PAIR | extra), SHAPES).describe(0.5).splitlines() == [
         "a.safetensors at 0.5: 1 layers changed.",
-        "Skipped 1 keys of Wan 2.1's image layers, which this model lacks. That is normal.",
+        "Skipped 1 keys of Wan 2.1's image layers (k_img, v_img, norm_k_img, img_emb), which this model lacks. "
+        "That is normal.",
         "Skipped 1 keys with no layer in this model: blocks.7.diff_m.",
     ]
 
@@ -86,12 +90,17 @@ def test_skipped_keys_are_counted_and_named():
         ({f"{Q}.lora_up.weight": torch.ones(256, 4)}, f"{Q} has no lora_down"),
         (PAIR | {f"{Q}.lora_up.weight": torch.ones(256, 8)}, "256×8 and 4×256, with no one rank"),
         (PAIR | {f"{Q}.alpha": torch.ones(2)}, "alpha of 2 numbers"),
-        (PAIR | {f"{Q}.dora_scale": torch.ones(256, 1)}, "cannot apply .*dora_scale.* stock LoRA loader"),
+        (PAIR | {f"{Q}.lora_mid.weight": torch.ones(4, 4)}, "cannot apply .*lora_mid.* stock LoRA loader"),
+        (PAIR | {f"{Q}.dora_scale": torch.ones(7, 1)}, "DoRA scale of 7×1 for 256×256"),
+        (PAIR | {f"{Q}.lokr_w1": torch.ones(4, 4)}, "two kinds of LoRA"),
+        (PAIR | {f"{Q}.lora_up.weight": torch.ones(256, 4, dtype=torch.int8)}, "as torch.int8"),
+        ({f"{Q}.lokr_w1": torch.ones(4, 4)}, "has no lokr_w2_a"),
+        ({f"{Q}.lokr_w1": torch.ones(4, 4), f"{Q}.lokr_w2": torch.ones(8, 8)}, "32×32 in the file and 256×256"),
+        ({f"{Q}.oft_blocks": torch.ones(4, 64, 64)}, "cannot apply .*oft_blocks"),
+        ({"vace_blocks.0.ffn.0.diff_b": torch.ones(512)}, "matches no layer .* Wan VACE"),
         (PAIR | {f"diffusion_model.{Q}.lora_up.weight": torch.ones(256, 4)}, "twice"),
-        (PAIR | {"blocks.1.ffn.0.lora_A.weight": torch.ones(4, 256)}, "cannot apply blocks.1.ffn.0.lora_A.weight"),
-        ({f"{Q}.diff_b": torch.ones(256), f"{Q}.lora_A.weight": torch.ones(4, 256)}, "cannot apply"),
+        (PAIR | {"blocks.1.ffn.0.lora_A.weight": torch.ones(4, 256)}, "blocks.1.ffn.0 has no lora_up"),
         ({"blocks.0.ffn.0.diff": torch.ones(256, 512)}, "256×512 in the file and 512×256 in this model"),
-        ({f"{Q}.lora_A.weight": torch.ones(4, 256), f"{Q}.alpha": torch.tensor(4)}, "matches no layer .* stock LoRA"),
         ({f"{Q}.weight": torch.ones(256, 256)}, "a whole model"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -99,3 +108,44 @@ def test_skipped_keys_are_counted_and_named():
 def test_a_file_that_would_be_applied_wrongly_is_refused(tensors, cause):
     with pytest.raises(WanSprintError, match=f"^a.safetensors.*{cause}"):
         match_lora(LoraFile("a.safetensors", tensors), SHAPES)
+
+
+def test_skipped_keys_of_many_blocks_are_named_once():
+    extra = {f"vace_blocks.{i}.ffn.0.diff_b": torch.ones(512) for i in range(8)} | {"note": torch.ones(1)}
+    text = match_lora(LoraFile("a.safetensors", PAIR | extra), SHAPES).describe(1)
+    assert text.endswith("Skipped 9 keys with no layer in this model: note, vace_blocks.*.ffn.0.diff_b (8).")
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ("{", "Expecting"),
+        ("[]", "has no attribute"),
+        (json.dumps({"lora_alpha": "many"}), "could not convert"),
+        (json.dumps({"lora_alpha": float("nan")}), "no finite number"),
+        (json.dumps({"lora_alpha": 8, "alpha_pattern": {"(a+)+b": 2}}), "no plain layer name"),
+    ],
+)
+def test_peft_settings_that_cannot_be_read_are_refused(tmp_path, settings, cause):
+    save_file(PAIR, tmp_path / "a.safetensors", {"lora_adapter_metadata": settings})
+    with pytest.raises(WanSprintError, match=f"^a.safetensors: its PEFT settings .*{cause}"):
+        read_lora(tmp_path / "a.safetensors")
+
+
+@pytest.mark.parametrize(
+    ("name", "expert"),
+    [
+        ("wan2.2_i2v_lightx2v_4steps_lora_v1_high_noise.safetensors", "high"),
+        ("Wan2.2-Lightning_I2V-A14B-4steps-lora_LOW_fp16.safetensors", "low"),
+        ("Wan2.2-I2V-A14B-HighNoise-Q4_K_M.gguf", "high"),
+        ("Wan2.2-Lightning\\low_noise_model.safetensors", "low"),
+        ("high/adapter_model.safetensors", "high"),
+        ("high_heels_low_noise.safetensors", "low"),
+        ("high_heels.safetensors", None),
+        ("wan22_slow_motion_highres.safetensors", None),
+        ("lightx2v_I2V_14B_480p_cfg_step_distill_rank128_bf16.safetensors", None),
+        ("", None),
+    ],
+)
+def test_a_files_name_tells_its_expert(name, expert):
+    assert expert_of(name) == expert

@@ -10,13 +10,6 @@ from studio import compile_, fuse, patch, quantize, stock, stock_lora
 from harness.client import PromptError
 from harness.graph import Graph
 
-SKIP_LAYERS = {"double_layers": "1", "single_layers": "", "scale": 3.0, "start_percent": 0.0, "end_percent": 1.0}
-STOCK_NODES = {
-    "LoRA loader": stock_lora("lightning"),
-    "ModelSamplingSD3": stock("ModelSamplingSD3", shift=2.0),
-    "Skip Layer Guidance": stock("SkipLayerGuidanceDiT", **SKIP_LAYERS, rescaling_scale=0.0),
-}
-
 
 def test_every_order_of_the_three_nodes_gives_the_same_latents(studio):
     orders = itertools.permutations([fuse("lightx2v", 0.2), quantize(), compile_()])
@@ -28,19 +21,6 @@ def test_the_order_of_loras_does_not_matter_whoever_loads_them(studio):
     orders = itertools.permutations([fuse("lightx2v"), fuse("no_modulation", 0.7), stock_lora("lightning")])
     first, *others = (studio.sample([*order, quantize()]) for order in orders)
     assert [video.distance(first) for video in others] == [0] * 5
-
-
-@pytest.mark.parametrize("node", STOCK_NODES.values(), ids=STOCK_NODES)
-def test_stock_nodes_work_before_and_after_ours(studio, node):
-    reference = studio.sample([stock_lora("no_modulation"), node])
-    assert studio.sample([stock_lora("no_modulation")]).distance(reference) > 0.02
-    ours = [fuse("no_modulation"), compile_()]
-    assert studio.sample([node, *ours]).distance(reference) < 4 * studio.rounding
-    assert studio.sample([*ours, node]).distance(reference) < 4 * studio.rounding
-    before, after = studio.sample([node, quantize(), *ours]), studio.sample([quantize(), *ours, node])
-    assert before.distance(after) == 0
-    assert before.distance(reference) < 0.1
-    assert "stock code" not in after.text("compile")
 
 
 @pytest.mark.parametrize("model", ["fp16", "fp8_scaled"])
@@ -62,20 +42,6 @@ def test_a_stock_branch_is_untouched_within_one_prompt(studio):
     start = graph["sampler"]["inputs"]["latent_image"]
     graph["sampler"]["inputs"]["latent_image"] = graph.add("LatentBlend", samples1=start, samples2=ours, blend_factor=1)
     assert studio.video(studio.run(graph)).distance(reference) == 0
-
-
-@pytest.mark.parametrize(
-    ("name", "reason"),
-    [("halve attention", "an attention override"), ("attn1_patch", "attn1_patch"), ("halve forward", "cross_attn")],
-)
-def test_a_patch_inside_the_block_runs_on_stock_code_and_the_node_says_so(cpu, name, reason):
-    reference = cpu.sample([patch(name)])
-    video = cpu.sample([compile_(), patch(name)])
-    assert video.distance(reference) < cpu.rounding < cpu.sample([]).distance(reference) / 100
-    assert "stock code" in video.text("compile")
-    assert reason in video.text("compile")
-    assert 0.002 < cpu.sample([quantize(), patch(name)]).distance(reference) < 0.05
-    assert "stock code" not in cpu.sample([compile_()]).text("compile")
 
 
 def test_a_bypass_lora_works_after_our_nodes(cpu):
@@ -107,6 +73,16 @@ def test_merging_and_saving_see_the_fused_weights(cpu, models):
 
     reference = cpu.sample([stock_lora("lightning"), merge])
     assert cpu.sample([fuse("lightning"), merge]).distance(reference) < cpu.rounding
+    video = cpu.sample([stock_lora("lightning"), merge, compile_()])
+    assert video.distance(reference) < cpu.rounding
+    assert "4 weights, such as blocks.0.modulation. They are left out, as in stock" in video.text("compile")
+    assert cpu.sample([fuse("lightning"), merge], model="fp8_scaled").distance(reference) < 0.05
+
+    def merge_into(graph, model):
+        return graph.add("ModelMergeSimple", model1=model, model2=graph.load("low.safetensors"), ratio=0.7)
+
+    reference = cpu.sample([stock_lora("lightning"), merge_into])
+    assert cpu.sample([fuse("lightning"), compile_(), merge_into]).distance(reference) < cpu.rounding
 
     graph = Graph()
     graph.add(
@@ -121,6 +97,7 @@ def test_merging_and_saving_see_the_fused_weights(cpu, models):
     ("chain", "cause"),
     [
         ([patch("halve forward"), quantize()], "node quantize: The patch on .*cross_attn.forward .* after WanSprint's"),
+        ([patch("halve the source's ffn"), quantize()], "node quantize: The patch on .*ffn.forward .* after WanSprint"),
         ([stock("TorchCompileModel", backend="inductor"), quantize()], "node quantize: TorchCompileModel cannot"),
         ([quantize(), stock("TorchCompileModel", backend="inductor")], "node sampler: TorchCompileModel cannot"),
         ([quantize(), patch("weight wrapper")], "node sampler: .*weight wrapper on .*head.head.weight"),

@@ -40,9 +40,9 @@ class OneBlock:
     def program(self, compilation: Compilation | None) -> BlockProgram:
         table = self.weights["modulation"]
         config = BlockConfig(table.shape[-1] // HEAD_SIZE, 1e-6, fp8="ffn.0.scale" in self.weights)
-        halves, site = block_signatures(config, self.weights, table.dtype), Site(table.device, table.dtype, HEAD_SIZE)
-        rung = choose_rung(halves, compilation, table.device, working_kernels(site), lambda _: None)
-        return rung.block_program(config, halves, site._replace(dtype=config.attention_dtype(table.dtype)))
+        graphs, site = block_signatures(config, self.weights, table.dtype), Site(table.device, table.dtype, HEAD_SIZE)
+        rung = choose_rung(graphs[:2], compilation, table.device, working_kernels(site), lambda _: None)
+        return rung.block_program(graphs, site._replace(dtype=config.attention_dtype(table.dtype)))
 
     def inputs(self, tokens: int, batch: int = 1, timesteps: int = 1, prompt: int = 512) -> tuple[Tensor, ...]:
         """x, e, freqs and context."""

@@ -17,6 +17,8 @@ class Size:
     blocks: int
     channels: int = 36
     """36 for image to video, 16 for text to video."""
+    latents: int = 16
+    """48 for the 5B model."""
 
 
 TINY = Size(256, 512, 3)
@@ -32,7 +34,7 @@ def shapes(size: Size, image_layers: bool = False) -> dict[str, Shape]:
         "time_embedding.0": (width, 256),
         "time_embedding.2": (width, width),
         "time_projection.1": (6 * width, width),
-        "head.head": (64, width),
+        "head.head": (4 * size.latents, width),
     }
     layers: dict[str, Shape] = {"patch_embedding": (width, size.channels, 1, 2, 2), **linears}
     others: dict[str, Shape] = {"head.modulation": (1, 2, width)}

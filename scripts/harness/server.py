@@ -1,6 +1,7 @@
 """Starts a real ComfyUI server with the pack and the helper nodes in it."""
 
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -23,9 +24,11 @@ def with_optional_libraries() -> dict[str, str]:
 
 
 class Server(Client):
-    """`base` holds its inputs, outputs and log. As a context manager it runs."""
+    """`base` holds its files and log. It gets a copy of the node packs in `packs`, and runs as a context."""
 
-    def __init__(self, base: Path, models: Path, flags: Sequence[str], environment: Mapping[str, str]) -> None:
+    def __init__(
+        self, base: Path, models: Path, flags: Sequence[str], environment: Mapping[str, str], packs: Path | None = None
+    ) -> None:
         with socket.socket() as free:
             free.bind(("127.0.0.1", 0))
             self.port = free.getsockname()[1]
@@ -34,6 +37,8 @@ class Server(Client):
         self.log_path = base / "server.log"
         for folder in ("custom_nodes", "input", "user"):
             (base / folder).mkdir(parents=True, exist_ok=True)
+        if packs:
+            shutil.copytree(packs, base / "custom_nodes", ignore=shutil.ignore_patterns(".git"), dirs_exist_ok=True)
         links = {f"custom_nodes/{PACK_FOLDER}": ROOT, "custom_nodes/helper_nodes": HELPER_NODES, "models": models}
         for link, target in links.items():
             if not (base / link).exists():

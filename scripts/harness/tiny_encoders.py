@@ -1,4 +1,4 @@
-"""Writes a tiny random VAE and text encoder, built from ComfyUI's own classes, into the given models folder."""
+"""Writes tiny random VAEs and a text encoder, built from ComfyUI's own classes, into the given models folder."""
 
 import io
 import json
@@ -18,7 +18,7 @@ def filled(module: torch.nn.Module) -> dict[str, torch.Tensor]:
     tensors = {}
     for name, tensor in module.state_dict().items():
         noise = torch.randn(tensor.shape)
-        if name.endswith(("gamma", "norm.weight")):
+        if name.endswith("gamma") or (name.endswith(".weight") and tensor.ndim == 1):
             tensors[name] = 1 + 0.1 * noise
         else:
             tensors[name] = 0.1 * noise if tensor.ndim == 1 else noise / tensor[0].numel() ** 0.5
@@ -46,12 +46,16 @@ def tokenizer() -> torch.Tensor:
 def main(models: Path) -> None:
     args.cpu = True  # before ComfyUI looks for a GPU
     import comfy.ops
+    from comfy.ldm.wan import vae2_2
     from comfy.ldm.wan.vae import WanVAE
     from comfy.text_encoders import t5
 
     torch.manual_seed(0)
     vae = WanVAE(dim=4, z_dim=16, temperal_downsample=[False, True, True])
     save_file(filled(vae), models / "vae" / "tiny_vae.safetensors")
+    sizes = {"dim": 4, "dec_dim": 4}
+    vae = vae2_2.WanVAE(**sizes, z_dim=48, temperal_downsample=[False, True, True])
+    save_file(filled(vae), models / "vae" / "tiny_vae_22.safetensors", {"sizes": json.dumps(sizes)})
 
     config = json.loads(Path(t5.__file__).with_name("umt5_config_xxl.json").read_text()) | TEXT_CONFIG
     encoder = filled(t5.T5(config, torch.float32, "cpu", comfy.ops.manual_cast)) | {"spiece_model": tokenizer()}

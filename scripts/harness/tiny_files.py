@@ -24,13 +24,15 @@ STAND_INS = {
     "i2v_low": "tiny_i2v_low",
     "t2v_high": "tiny_t2v_high",
     "t2v_low": "tiny_t2v_low",
+    "ti2v_5B": "tiny_ti2v",
+    "wan2.2_vae": "tiny_vae_22",
     "vae": "tiny_vae",
     "umt5": "tiny_umt5",
 }
 
 
 def shrink(prompt: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
-    """The same prompt with other files and sizes. Only the text encoder's file needs another loader."""
+    """The same prompt with other files and sizes. Only the text encoder and Wan 2.2's VAE need other loaders."""
     prompt = copy.deepcopy(prompt)
     for node in prompt.values():
         inputs = node["inputs"]
@@ -39,6 +41,8 @@ def shrink(prompt: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
             inputs[name] = next(f"{tiny}.safetensors" for word, tiny in STAND_INS.items() if word in inputs[name])
         if node["class_type"] == "CLIPLoader":
             node["class_type"] = "HarnessTinyTextEncoder"
+        if inputs.get("vae_name") == "tiny_vae_22.safetensors":
+            node["class_type"] = "HarnessTinyVae"
     return prompt
 
 
@@ -47,6 +51,7 @@ def write_tiny_files(models: Path) -> None:
     files = {
         "loras/tiny_lightx2v": random_wan.lightx2v(size, 0, rank=16, change=0.02),
         "loras/tiny_4steps": random_wan.lightning(size, 1, change=0.02),
+        "diffusion_models/tiny_ti2v": random_wan.model(replace(size, channels=48, latents=48), 2, torch.float16),
     }
     for task, channels in (("i2v", 36), ("t2v", 16)):
         for seed, expert in enumerate(("high", "low")):
@@ -56,8 +61,12 @@ def write_tiny_files(models: Path) -> None:
         (models / folder).mkdir(parents=True, exist_ok=True)
     for name, tensors in files.items():
         save_file(tensors, models / f"{name}.safetensors")
-    # In a process of its own, since it imports ComfyUI.
-    command = [sys.executable, str(Path(__file__).with_name("tiny_encoders.py")), str(models.resolve())]
+    run_with_comfyui("tiny_encoders.py", models)
+
+
+def run_with_comfyui(script: str, models: Path) -> None:
+    """In a process of its own, since it imports ComfyUI."""
+    command = [sys.executable, str(Path(__file__).with_name(script)), str(models.resolve())]
     path = os.pathsep.join(filter(None, [os.environ["COMFYUI_DIR"], os.environ.get("PYTHONPATH")]))
     subprocess.run(command, env={**os.environ, "PYTHONPATH": path}, check=True)
 

@@ -1,0 +1,152 @@
+"""Changes a MODEL in the ways that other packs do."""
+
+import time
+from collections.abc import Callable
+from types import MethodType
+from typing import Any
+
+import comfy.model_management
+import torch
+from comfy.ldm.modules.attention import attention_pytorch
+from comfy.model_patcher import ModelPatcher
+from comfy.patcher_extension import WrappersMP
+from comfy_api.latest import io
+from torch import Tensor
+
+STEPS: list[float] = []
+
+
+def _time_step(run: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+    comfy.model_management.synchronize()
+    start = time.perf_counter()
+    result = run(*args, **kwargs)
+    comfy.model_management.synchronize()
+    STEPS.append(time.perf_counter() - start)
+    return result
+
+
+def _with_static_shapes(run: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+    with torch._dynamo.config.patch(automatic_dynamic_shapes=False, recompile_limit=64):
+        return run(*args, **kwargs)
+
+
+def _on_cudnn(_: object, q: Tensor, k: Tensor, v: Tensor, heads: int, **__: object) -> Tensor:
+    q, k, v = (t.unflatten(-1, (heads, -1)).transpose(1, 2) for t in (q, k, v))
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.CUDNN_ATTENTION):
+        return torch.nn.functional.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2)
+
+
+def _on_kitchen(_: object, q: Tensor, k: Tensor, v: Tensor, heads: int, **__: object) -> Tensor:
+    from comfy_kitchen import int8_attention
+
+    return int8_attention(*(t.unflatten(-1, (heads, -1)).transpose(1, 2) for t in (q, k, v))).transpose(1, 2).flatten(2)
+
+
+def _halved(attend: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+    return attend(*args, **kwargs) / 2
+
+
+def _halve_forward(model: ModelPatcher) -> None:
+    layer = model.get_model_object("diffusion_model.blocks.1.cross_attn")
+    model.add_object_patch(
+        "diffusion_model.blocks.1.cross_attn.forward", lambda *a, **k: type(layer).forward(layer, *a, **k) / 2
+    )
+
+
+def _guide(model: ModelPatcher) -> None:
+    """As Wan NAG does: embeds a second prompt at once, and binds a method of its own to each cross-attention."""
+    net, device = model.get_model_object("diffusion_model"), comfy.model_management.get_torch_device()
+    prompt = torch.randn(1, 512, 4096, generator=torch.Generator().manual_seed(3))
+    other = net.text_embedding.to(device)(prompt.to(device, comfy.model_management.unet_dtype()))
+
+    def forward(layer: torch.nn.Module, x: Tensor, context: Tensor, **kwargs: Any) -> Tensor:
+        plain, away = (type(layer).forward(layer, x, c, **kwargs) for c in (context, other.to(x).expand_as(context)))
+        return 2 * plain - away
+
+    for i, block in enumerate(net.blocks):
+        model.add_object_patch(f"diffusion_model.blocks.{i}.cross_attn.forward", MethodType(forward, block.cross_attn))
+
+
+def _halve_ffn(model: ModelPatcher, through_self: bool) -> None:
+    ffn = model.get_model_object("diffusion_model.blocks.1.ffn")
+    held = {"layer": None if through_self else ffn}
+    forward = MethodType(lambda self, x: torch.nn.Sequential.forward(held["layer"] or self, x) / 2, ffn)
+    model.add_object_patch("diffusion_model.blocks.1.ffn.forward", forward)
+
+
+def _override_while_sampling(run: Callable[..., Tensor], x: Tensor, sigma: Tensor, options: Any, *args: Any) -> Tensor:
+    late = {**options["transformer_options"], "optimized_attention_override": _halved}
+    return run(x, sigma, {**options, "transformer_options": late}, *args)
+
+
+def _cancel_at_last_block(model: ModelPatcher) -> None:
+    """Presses Cancel when that weight is worked on."""
+
+    def cancel(change: Tensor) -> Tensor:
+        comfy.model_management.interrupt_current_processing()
+        return change
+
+    model.add_patches({("diffusion_model.blocks.2.ffn.0.weight", None, cancel): (torch.zeros(512, 256),)})
+
+
+def _load_short_by(missing: int) -> Callable[[ModelPatcher], None]:
+    """As ComfyUI's manager loads a model onto a card with that many bytes too few."""
+
+    def load(run: Callable[..., Any], model: ModelPatcher, *args: Any, **kwargs: Any) -> Any:
+        prepared, budget = run(model, *args, **kwargs), model.model_size() - missing
+        model.partially_unload(model.offload_device, model.loaded_size())
+        model.partially_load(model.load_device, budget - model.loaded_size())
+        assert 0 < model.loaded_size() <= budget
+        return prepared
+
+    return lambda model: model.add_wrapper(WrappersMP.PREPARE_SAMPLING, load)
+
+
+def _override(attention: Callable[..., Tensor]) -> Callable[[ModelPatcher], None]:
+    return lambda model: model.model_options["transformer_options"].update(optimized_attention_override=attention)
+
+
+def _budget(fraction: float) -> Callable[[ModelPatcher], None]:
+    """ComfyUI sets no budget on a CPU. This asks for memory back, as its manager does on a small card."""
+
+    def squeeze(run: Callable[..., Any], model: ModelPatcher, *args: Any, **kwargs: Any) -> Any:
+        prepared = run(model, *args, **kwargs)
+        model.partially_unload(model.offload_device, model.loaded_size() - fraction * model.model_size())
+        return prepared
+
+    return lambda model: model.add_wrapper(WrappersMP.PREPARE_SAMPLING, squeeze)
+
+
+PATCHES: dict[str, Callable[[ModelPatcher], None]] = {
+    "time steps": lambda model: model.add_wrapper(WrappersMP.PREDICT_NOISE, _time_step),
+    "static shapes": lambda model: model.add_wrapper(WrappersMP.PREDICT_NOISE, _with_static_shapes),
+    "cudnn attention": _override(_on_cudnn),
+    "kitchen attention": _override(_on_kitchen),
+    "own attention": _override(lambda _, *args, **kwargs: attention_pytorch(*args, **kwargs)),
+    "halve attention": _override(_halved),
+    "halve forward": _halve_forward,
+    "guide": _guide,
+    "halve ffn": lambda model: _halve_ffn(model, through_self=True),
+    "halve the source's ffn": lambda model: _halve_ffn(model, through_self=False),
+    "late override": lambda model: model.add_wrapper(WrappersMP.PREDICT_NOISE, _override_while_sampling),
+    "attn1_patch": lambda model: model.set_model_attn1_patch(lambda c: c["x"] / 2 + (c["q"] - c["k"]).flatten(2) / 8),
+    "attn2_patch": lambda model: model.set_model_attn2_patch(lambda call: call["x"] / 2),
+    "cancel": _cancel_at_last_block,
+    "weight wrapper": lambda model: model.add_weight_wrapper("diffusion_model.head.head.weight", lambda w: w / 2),
+    "half the memory": _budget(0.5),
+    "half a MiB short": _load_short_by(1 << 19),
+    "1.5 MiB short": _load_short_by(3 << 19),
+}
+
+
+class Patch(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        inputs = [io.Model.Input("model"), io.Combo.Input("patch", options=list(PATCHES))]
+        return io.Schema(node_id="HarnessPatch", inputs=inputs, outputs=[io.Model.Output()])
+
+    @classmethod
+    def execute(cls, model: ModelPatcher, patch: str) -> io.NodeOutput:
+        model = model.clone()
+        PATCHES[patch](model)
+        return io.NodeOutput(model)

@@ -1,0 +1,162 @@
+"""Every format of model file goes through Fuse, Quantize and Compile."""
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from studio import compile_, fuse, loader, patch, quantize, stock_lora
+
+from harness.formats import by_kitchen, in_comfy_format, older_fp8, write_gguf
+from harness.graph import Graph
+
+E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
+PREFIX = "model.diffusion_model."
+INT8 = {"format": "int8_tensorwise", "convrot": True, "convrot_groupsize": 256}
+
+
+def cast(dtype, prefix=""):
+    return lambda tensors: ({prefix + name: tensor.to(dtype) for name, tensor in tensors.items()}, {})
+
+
+def older(*settings, prefix=""):
+    return lambda tensors: ({prefix + name: t for name, t in older_fp8(tensors, *settings).items()}, {})
+
+
+# How to write the file, and the loader's weight_dtype.
+FORMATS = {
+    "fp32": (cast(torch.float32), "default"),
+    "bf16 with a prefix": (cast(torch.bfloat16, PREFIX), "default"),
+    "fp16 with a prefix": (cast(torch.float16, PREFIX), "default"),
+    "fp16 loaded as e4m3": (cast(torch.float16), "fp8_e4m3fn"),
+    "plain e4m3": (cast(E4M3), "default"),
+    "plain e5m2 with a prefix": (cast(E5M2, PREFIX), "fp8_e5m2"),
+    "fp8_scaled": (older(E4M3, (), False), "default"),
+    "fp8_scaled with input scales": (older(E4M3, (1,), True), "default"),
+    "fp8_scaled in e5m2": (older(E5M2, (1,), False), "default"),
+    "fp8_scaled with a prefix": (older(E4M3, (), False, prefix=PREFIX), "default"),
+    "comfy_quant": (lambda t: in_comfy_format(t, {"format": "float8_e4m3fn"}, False), "default"),
+    "_quantization_metadata": (lambda t: in_comfy_format(t, {"format": "float8_e4m3fn"}, True), "default"),
+    "INT8 ConvRot": (lambda t: in_comfy_format(t, INT8, False), "default"),
+    "NVFP4": (lambda t: in_comfy_format(t, {"format": "nvfp4"}, True), "default"),
+}
+
+
+def loaded_bytes(studio, model, *chain):
+    graph = Graph()
+    link = model(graph)
+    for step in chain:
+        link = step(graph, link)
+    graph.add("HarnessLoadedBytes", "bytes", model=link)
+    announced, loaded = studio.run(graph).output("bytes")["bytes"]
+    assert announced == loaded
+    return loaded
+
+
+@pytest.fixture(scope="module")
+def fp16(models):
+    return load_file(models / "diffusion_models/fp16.safetensors")
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_format_goes_through_fuse_quantize_and_compile(studio, models, fp16, name):
+    write, weight_dtype = FORMATS[name]
+    if "INT8" in name and studio.comfyui_version < (0, 30):
+        pytest.skip("this ComfyUI is older than that format")
+    tensors, metadata = write(fp16)
+    save_file(tensors, models / f"diffusion_models/{name}.safetensors", metadata)
+    model = loader("UNETLoader", unet_name=f"{name}.safetensors", weight_dtype=weight_dtype)
+    # Stock may round the activations of a quantized layer too. The next test has the exact reference.
+    rounding = 0.02 if "INT8" in name else studio.rounding * (16 if "bf16" in name else 4)
+    assert studio.sample([compile_()], model=model).distance(studio.sample([], model=model)) < rounding
+
+    # Stock rounds a LoRA into the file's own codes. Its bypass loader adds it exactly, beside them.
+    def bypass(graph, link):
+        return graph.add("LoraLoaderBypassModelOnly", model=link, lora_name="lightning.safetensors", strength_model=2)
+
+    reference = studio.sample([bypass], model=model)
+    assert studio.sample([], model=model).distance(reference) > 0.15
+    for chain in ([compile_()], [quantize(), compile_()]):
+        assert studio.sample([fuse("lightning", 2.0), *chain], model=model).distance(reference) < 0.06
+
+
+@pytest.mark.parametrize(("name", "format", "bits"), [("INT8 ConvRot", INT8["format"], 8), ("NVFP4", "nvfp4", 4.5)])
+def test_rotated_and_packed_codes_keep_their_values_and_their_size(studio, models, fp16, name, format, bits):
+    if "INT8" in name and studio.comfyui_version < (0, 30):
+        pytest.skip("this ComfyUI is older than that format")
+    tensors, metadata = FORMATS[name][0](fp16)
+    save_file(tensors, models / f"diffusion_models/small {name}.safetensors", metadata)
+    model = loader("UNETLoader", unet_name=f"small {name}.safetensors", weight_dtype="default")
+    assert_blocks_take(bits, studio, model, fp16)
+    decoded = {key: weight.dequantize().contiguous() for key, weight in by_kitchen(fp16, format).items()}
+    save_file(fp16 | decoded, models / f"diffusion_models/decoded {name}.safetensors")
+    reference = studio.sample([stock_lora("lightning")], model=f"decoded {name}")
+    assert studio.sample([fuse("lightning"), compile_()], model=model).distance(reference) < 4 * studio.rounding
+
+
+def assert_blocks_take(bits, studio, model, fp16):
+    weights = sum(t.numel() for name, t in fp16.items() if name.startswith("blocks") and t.ndim == 2)
+    saved = loaded_bytes(studio, model, quantize()) - loaded_bytes(studio, model, fuse("lightning"), compile_())
+    assert 8 - 8 * saved / weights == pytest.approx(bits, abs=0.15)
+
+
+def gguf_file(models, fp16, kind):
+    """Also writes what it decodes to, for stock ComfyUI."""
+    path = models / f"diffusion_models/{kind}.gguf"
+    if not path.exists():
+        save_file(write_gguf(path, fp16, kind), path.with_suffix(".safetensors"))
+    return path.name
+
+
+def check_gguf(studio, loader_node, models, fp16, kind):
+    model = loader(loader_node, unet_name=gguf_file(models, fp16, kind))
+    reference = studio.sample([stock_lora("no_modulation")], model=kind)
+    # ComfyUI-GGUF decodes in fp16.
+    rounding = 4 * max(studio.rounding, 5e-4 * (loader_node == "UnetLoaderGGUF"))
+    assert studio.sample([fuse("no_modulation")], model=model).distance(reference) < rounding
+    assert studio.sample([fuse("no_modulation"), compile_()], model=model).distance(reference) < rounding
+    assert studio.sample([fuse("no_modulation"), quantize(), compile_()], model=model).distance(reference) < 0.06
+    assert studio.sample([], model=kind).distance(reference) > 0.1
+
+
+GGUF_KINDS = ["Q8_0", "Q5_1", "Q4_0", "Q4_K", "Q6_K", "BF16"]
+
+
+@pytest.mark.parametrize("kind", GGUF_KINDS)
+def test_gguf_goes_through_fuse_quantize_and_compile(studio, models, fp16, kind):
+    check_gguf(studio, "HarnessLoadGguf", models, fp16, kind)
+
+
+@pytest.mark.parametrize("kind", GGUF_KINDS)
+def test_gguf_from_the_real_pack(with_packs, models, fp16, kind):
+    check_gguf(with_packs, "UnetLoaderGGUF", models, fp16, kind)
+    model = loader("UnetLoaderGGUF", unet_name=f"{kind}.gguf")
+    plain = with_packs.sample([], model=model)
+    theirs = with_packs.sample([stock_lora("lightning")], model=model)  # which leaves its LoRA on the tensors
+    assert with_packs.sample([compile_()], model=model).distance(plain) < 4 * with_packs.rounding + 1e-3
+    assert with_packs.sample([stock_lora("lightning"), compile_()], model=model).distance(theirs) < 0.015
+    assert with_packs.sample([], model=model).distance(plain) == 0
+
+
+def test_gguf_keeps_its_size_without_quantize(studio, models, fp16):
+    assert_blocks_take(4.5, studio, loader("HarnessLoadGguf", unet_name=gguf_file(models, fp16, "Q4_K")), fp16)
+
+
+def test_gguf_layers_without_room_for_fp8_stay_packed_and_give_the_same_latents(studio, models, fp16):
+    model = loader("HarnessLoadGguf", unet_name=gguf_file(models, fp16, "Q4_K"))
+    chain = [fuse("lightx2v"), quantize(), compile_()]
+    whole = studio.sample(chain, model=model)
+    assert "decoded in each step" not in whole.text("quantize")
+    short, shorter = (studio.sample([*chain, patch(f"{n} MiB short")], model=model) for n in ("half a", "1.5"))
+    assert (short.distance(whole), shorter.distance(whole)) == (0, 0)
+    assert "layers stay in the file's own codes there" in short.text("quantize")
+    assert "do not fit" not in short.text("quantize")
+    assert "do not fit" in shorter.text("quantize")
+    assert studio.sample(chain, model=model).distance(whole) == 0
+
+
+def test_a_gguf_model_can_be_merged(cpu, models, fp16):
+    def merge(graph, model):
+        return graph.add("ModelMergeSimple", model1=graph.load("low.safetensors"), model2=model, ratio=0.3)
+
+    model = loader("HarnessLoadGguf", unet_name=gguf_file(models, fp16, "Q4_0"))
+    reference = cpu.sample([stock_lora("lightning"), merge], model="Q4_0")
+    assert cpu.sample([fuse("lightning"), merge], model=model).distance(reference) < cpu.rounding
