@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from studio import attention, compile_, fuse, patch, quantize, stock, stock_lora
+from studio import attention, compile_, fuse, patch, quantize, stock
 
 from harness.client import PromptError
 
@@ -83,8 +83,8 @@ def test_a_backend_that_is_wrong_only_on_long_inputs_does_not_reach_the_latents(
 
 
 def test_it_reaches_blocks_that_run_on_stock_code(studio):
-    video = studio.sample([compile_(), attention("8bit"), stock_lora("lightning")], model="wan21")
-    assert 1e-5 < video.distance(studio.sample([stock_lora("lightning")], model="wan21")) < 0.02
+    video = studio.sample([compile_(), attention("8bit"), patch("halve ffn")])
+    assert 1e-5 < video.distance(studio.sample([patch("halve ffn")])) < 0.02
     assert fell_back(video) == (0, 12)
 
 

@@ -5,6 +5,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from studio import compile_, fuse, loader, patch, quantize, stock_lora
 
+from harness.client import PromptError
 from harness.formats import by_kitchen, in_comfy_format, older_fp8, write_gguf
 from harness.graph import Graph
 
@@ -66,6 +67,9 @@ def test_a_format_goes_through_fuse_quantize_and_compile(studio, models, fp16, n
     model = loader("UNETLoader", unet_name=f"{name}.safetensors", weight_dtype=weight_dtype)
     # Stock may round the activations of a quantized layer too. The next test has the exact reference.
     rounding = 0.02 if "INT8" in name else studio.rounding * (16 if "bf16" in name else 4)
+    if "loaded as" in name:  # with dynamic VRAM, stock and WanSprint each round the file in their own way
+        rounding = 0.06
+        assert_blocks_take(8, studio, model, fp16)
     assert studio.sample([compile_()], model=model).distance(studio.sample([], model=model)) < rounding
 
     # Stock rounds a LoRA into the file's own codes. Its bypass loader adds it exactly, beside them.
@@ -90,6 +94,16 @@ def test_rotated_and_packed_codes_keep_their_values_and_their_size(studio, model
     save_file(fp16 | decoded, models / f"diffusion_models/decoded {name}.safetensors")
     reference = studio.sample([stock_lora("lightning")], model=f"decoded {name}")
     assert studio.sample([fuse("lightning"), compile_()], model=model).distance(reference) < 4 * studio.rounding
+
+
+def test_a_smoothed_file_is_refused(cpu, models, fp16):
+    if cpu.comfyui_version < (0, 30):
+        pytest.skip("this ComfyUI is older than that format")
+    tensors, metadata = FORMATS["NVFP4"][0](fp16)
+    tensors["blocks.1.ffn.0.pre_quant_scale"] = torch.full((256,), 2.0)
+    save_file(tensors, models / "diffusion_models/smoothed.safetensors", metadata)
+    with pytest.raises(PromptError, match=r"node quantize: blocks.1.ffn.0 has a pre_quant_scale"):
+        cpu.sample([quantize()], model="smoothed")
 
 
 def assert_blocks_take(bits, studio, model, fp16):

@@ -1,7 +1,7 @@
 """The Compile node, on a real server with AOTInductor really running."""
 
 import pytest
-from studio import compile_, fuse, quantize, stock, stock_lora
+from studio import compile_, fuse, quantize, stock
 
 from harness.client import PromptError
 
@@ -75,13 +75,6 @@ def test_the_max_preset_compiles_its_own_packages_and_matches_stock(cpu):
     assert video.distance(cpu.sample([])) < cpu.rounding
     for fact in ("compiled 3 of 3", "max_autotune=True", "epilogue_fusion=False", "max_autotune_gemm_backends=ATEN"):
         assert fact in video.text("compile")
-
-
-def test_a_block_with_no_graph_runs_on_stock_code_and_says_so(cpu):
-    video = cpu.sample([fuse("no_modulation"), compile_()], model="wan21")
-    reference = cpu.sample([stock_lora("no_modulation")], model="wan21")
-    assert video.distance(reference) < cpu.rounding
-    assert "3 blocks run on stock code" in video.text("compile")
 
 
 @pytest.mark.gpu

@@ -99,12 +99,18 @@ def test_an_fp8_file_takes_the_lora_without_quantize(studio):
     [
         ("for_1.3b", r"for_1.3b.safetensors is for Wan 1.3B: blocks.0.self_attn.q.weight is 1536×1536 .* 256×256"),
         ("cut", r"cut.safetensors is cut off"),
+        ("page", r"page.safetensors is a web page"),
+        ("pointer", r"pointer.safetensors is a Git LFS pointer"),
+        ("nan", r"nan.safetensors is damaged: head.diff_m holds NaN"),
         ("flux", r"flux.safetensors matches no layer .* Flux"),
     ],
 )
 def test_a_bad_file_fails_on_its_node(cpu, models, name, cause):
     (models / "loras/cut.safetensors").write_bytes((models / "loras/lightning.safetensors").read_bytes()[:-9])
     save_file({"double_blocks.0.img_attn.qkv.lora_up.weight": torch.ones(4, 2)}, models / "loras/flux.safetensors")
+    (models / "loras/page.safetensors").write_text("<!DOCTYPE html><html></html>")
+    (models / "loras/pointer.safetensors").write_text("version https://git-lfs.github.com/spec/v1")
+    save_file({"head.diff_m": torch.full((2, 256), torch.nan)}, models / "loras/nan.safetensors")
     graph = Graph()
     graph.add("PreviewAny", source=graph.fuse(graph.load("fp16.safetensors"), f"{name}.safetensors", node="fuse"))
     with pytest.raises(PromptError, match=f"node fuse: {cause}"):
@@ -151,3 +157,15 @@ def test_the_single_node_knows_the_expert_from_the_models_name(cpu, models):
     (models / "loras/style_LOW.safetensors").write_bytes((models / "loras/lightning.safetensors").read_bytes())
     assert "Swapped?" in cpu.sample([fuse("style_LOW", node="fuse")], model="tiny_i2v_high").text("fuse")
     assert "Warning" not in cpu.sample([fuse("style_LOW", node="fuse")], model="tiny_i2v_low").text("fuse")
+
+
+def test_ram_stays_flat_over_fifty_prompts_with_changing_loras(cpu):
+    def private_ram_after(prompts):
+        for i in prompts:
+            cpu.sample([fuse(("lightning", "lightx2v")[i % 2], 1 + i / 100), quantize()], steps=1, prompt_tokens=8)
+        memory = cpu.process.memory_info()
+        return memory.rss - memory.shared
+
+    settled = private_ram_after(range(10))
+    # Each prompt loads 8 MB of weights, so keeping them would take 400 MB.
+    assert private_ram_after(range(10, 60)) - settled < 60 << 20

@@ -1,6 +1,7 @@
 """The Quantize node, on a real server."""
 
 import pytest
+from safetensors.torch import load_file, save_file
 from studio import compile_, fuse, patch, quantize
 
 from harness.client import PromptError
@@ -64,3 +65,13 @@ def test_a_block_that_the_model_lacks_fails_on_the_node(cpu):
 def test_a_second_node_with_other_settings_is_refused(cpu):
     with pytest.raises(PromptError, match=r"node second: .*Quantize \(node quantize\) with other settings"):
         cpu.sample([quantize(), quantize("second", keep_blocks="0")])
+
+
+def test_pruned_rows_give_zeros_and_no_nan(studio, models):
+    tensors = load_file(models / "diffusion_models/fp16.safetensors")
+    for layer in ("blocks.0.ffn.0", "blocks.1.self_attn.v"):
+        tensors[f"{layer}.weight"], tensors[f"{layer}.bias"] = (0 * tensors[f"{layer}.{n}"] for n in ("weight", "bias"))
+    save_file(tensors, models / "diffusion_models/pruned.safetensors")
+    reference = studio.sample([], model="pruned")
+    for chain in ([quantize()], [quantize(), compile_()]):
+        assert studio.sample(chain, model="pruned").distance(reference) < 0.05

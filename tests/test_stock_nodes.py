@@ -40,6 +40,7 @@ def test_stock_nodes_work_before_and_after_ours(studio, node):
     assert before.distance(after) == 0
     assert before.distance(reference) < 0.15
     assert "stock code" not in after.text("compile")
+    assert "Warning" not in before.text("quantize")
 
 
 @pytest.mark.parametrize(
@@ -75,6 +76,13 @@ def test_a_patch_on_one_block_leaves_the_others_whole(cpu):
     video = cpu.sample([compile_(), patch("halve forward")])
     assert video.distance(cpu.sample([patch("halve forward")])) < cpu.rounding
     assert "In 1 blocks, attention runs on stock code" in video.text("compile")
+
+
+def test_a_wrapper_that_holds_the_models_layers_works_after_ours_and_is_named_before(cpu):
+    wrapper = patch("swap while running")
+    assert cpu.sample([compile_(), wrapper]).distance(cpu.sample([wrapper])) < cpu.rounding
+    text = cpu.sample([wrapper, compile_()]).text("compile")
+    assert "Another node's model_function_wrapper holds the original layers" in text
 
 
 def test_a_prompt_that_a_node_embeds_does_not_depend_on_what_is_loaded(studio):

@@ -1,5 +1,6 @@
 """From a stock MODEL or CLIP to one of ours."""
 
+import logging
 import weakref
 from collections.abc import Callable
 from typing import TypeVar
@@ -7,8 +8,9 @@ from typing import TypeVar
 import torch
 from comfy.model_patcher import ModelPatcher
 
+from .notes import Role
 from .patcher import SprintPatcher
-from .rebind import rebound_patches
+from .rebind import rebound_patches, tied_functions
 from .refusals import check_adoptable
 from .shell import make_shell
 from .shell_patcher import ShellPatcher
@@ -43,6 +45,9 @@ def adopt(model: ModelPatcher) -> SprintPatcher:
     check_adoptable(model)
     adopted = over_shell(model, SprintPatcher, lambda: make_shell(Source(model)))
     adopted.object_patches = rebound_patches(model, adopted.model)
+    for name in tied_functions(model):
+        text = f"Another node's {name} holds the original layers, and may have no effect here."
+        adopted.note(Role.FIRST, f"Warning: {text} Put that node after WanSprint's nodes.", logging.WARNING)
     return adopted
 
 

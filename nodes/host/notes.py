@@ -15,6 +15,7 @@ class Role(Enum):
     QUANTIZE = "Quantize"
     COMPILE = "Compile"
     ATTENTION = "Attention"
+    FIRST = "the first of our nodes"
 
 
 @dataclass(frozen=True)

@@ -36,6 +36,7 @@ def save(model: ModelPatcher, prefix: str, metadata: Mapping[str, str]) -> dict[
     model, node = adopt(model), status.current_node()
     check_loadable(model)
     folder, stem, counter = _place(prefix)
+    model.notes.repeat()
     model.report_left_out()
     # A runtime of its own, since the shell's may be serving another branch.
     runtime = model.prepare(Runtime(model.runtime.source, model.load_device, torch.float32))

@@ -39,14 +39,15 @@ class Source:
         return found
 
     def form(self, layer: str) -> tuple[Form, int]:
-        """How the file holds a linear layer's weight, and in how many bytes."""
+        """How the loader holds a linear layer's weight, and in how many bytes."""
         if getattr(self._attribute(self.prefix + layer), "pre_quant_scale", None) is not None:
             raise WanSprintError(
                 f"{layer} has a pre_quant_scale, which WanSprint cannot apply. Use another model file."
             )
         trip = self.trip(f"{layer}.weight", torch.float32)
         parts = trip.source.state_dict("").values() if isinstance(trip.source, QuantizedTensor) else [trip.source]
-        form = Form.PACKED if trip.decode else Form.FP8_STORED if trip.source.dtype in FP8_DTYPES else Form.PLAIN
+        is_fp8 = trip.source.dtype in FP8_DTYPES or self._was_asked_for_fp8
+        form = Form.PACKED if trip.decode else Form.FP8_STORED if is_fp8 else Form.PLAIN
         return form, sum(part.nbytes for part in parts)
 
     def trip(self, name: str, dtype: torch.dtype) -> Trip:
@@ -76,6 +77,12 @@ class Source:
         labels = {"tensor_type": vars(tensor)["tensor_type"], "tensor_shape": tensor.shape}
         decode = partial(_from_gguf, self._gguf_decoder, type(tensor), labels)
         return Trip(name, plain, dtype, decode=decode, decoded_shape=tuple(tensor.shape))
+
+    @cached_property
+    def _was_asked_for_fp8(self) -> bool:
+        """By the loader's weight_dtype. With dynamic VRAM, the module holds the file's 16-bit tensors all the same."""
+        config = getattr(self.patcher.model, "model_config", None)
+        return config is not None and not config.quant_config and config.unet_config["dtype"] in FP8_DTYPES
 
     @cached_property
     def _gguf_decoder(self) -> Callable[[Tensor, torch.dtype], Tensor]:

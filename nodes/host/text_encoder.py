@@ -1,4 +1,4 @@
-"""A CLIP whose T5 encoder gets INT8 weights as it loads. It is a shell too, so the input CLIP is only ever read."""
+"""A CLIP whose UMT5 encoder gets INT8 weights as it loads. It is a shell too, so the input CLIP is only ever read."""
 
 import copy
 import uuid

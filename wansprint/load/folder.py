@@ -43,7 +43,7 @@ def find_folders(root: Path, depth: int = MAX_DEPTH) -> Iterator[tuple[str, Path
         for folder in (path for path in root.iterdir() if path.is_dir()):
             if any((folder / part / "config.json").is_file() for part in (*EXPERTS, ".")):
                 yield folder.name, folder
-            elif depth > 1:
+            elif depth > 1 and not (folder / "model_index.json").exists():
                 yield from ((f"{folder.name}/{name}", path) for name, path in find_folders(folder, depth - 1))
 
 

@@ -74,6 +74,17 @@ def _halve_ffn(model: ModelPatcher, through_self: bool) -> None:
     model.add_object_patch("diffusion_model.blocks.1.ffn.forward", forward)
 
 
+def _swap_while_running(model: ModelPatcher) -> None:
+    """As TeaCache does: changes the module that it was given, around each call."""
+    head = model.get_model_object("diffusion_model").head
+
+    def wrapper(run: Callable[..., Tensor], call: dict[str, Any]) -> Tensor:
+        with head.register_forward_hook(lambda _, __, result: result / 2):
+            return run(call["input"], call["timestep"], **call["c"])
+
+    model.set_model_unet_function_wrapper(wrapper)
+
+
 def _override_while_sampling(run: Callable[..., Tensor], x: Tensor, sigma: Tensor, options: Any, *args: Any) -> Tensor:
     late = {**options["transformer_options"], "optimized_attention_override": _halved}
     return run(x, sigma, {**options, "transformer_options": late}, *args)
@@ -126,6 +137,7 @@ PATCHES: dict[str, Callable[[ModelPatcher], None]] = {
     "halve attention": _override(_halved),
     "halve forward": _halve_forward,
     "guide": _guide,
+    "swap while running": _swap_while_running,
     "halve ffn": lambda model: _halve_ffn(model, through_self=True),
     "halve the source's ffn": lambda model: _halve_ffn(model, through_self=False),
     "late override": lambda model: model.add_wrapper(WrappersMP.PREDICT_NOISE, _override_while_sampling),
