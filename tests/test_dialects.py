@@ -70,6 +70,7 @@ def assert_fuses_as_merged(studio, models, name, merged):
     expected, video = studio.sample([], model=reference), studio.sample([fuse(name, node="fuse")])
     assert video.distance(expected) < 2 * studio.rounding < studio.sample([]).distance(expected) / 2
     assert "Nothing skipped." in video.text("fuse")
+    assert "Warning" not in video.text("fuse")
 
 
 @pytest.mark.parametrize("dialect", SPELLINGS)
@@ -185,6 +186,13 @@ def test_a_stack_of_all_kinds_does_not_depend_on_its_order(studio, others):
     video = studio.sample([*stack, quantize()], model="fp8_scaled")
     assert studio.sample([quantize(), *reversed(stack)], model="fp8_scaled").distance(video) == 0
     assert video.distance(studio.sample(stack)) < 0.06 < video.distance(studio.sample([]))
+
+
+def test_a_peft_file_without_its_settings_gets_a_warning(cpu, models):
+    layer = "base_model.model.blocks.0.attn1.to_q"
+    pair = {f"{layer}.lora_A.weight": torch.zeros(4, 256), f"{layer}.lora_B.weight": torch.zeros(256, 4)}
+    save_file(pair, models / "loras/moved.safetensors")
+    assert "is from PEFT and has no alpha" in cpu.sample([fuse("moved", node="fuse")]).text("fuse")
 
 
 def test_a_changed_adapter_config_is_read_again(cpu, models):

@@ -131,6 +131,7 @@ def test_a_file_overwritten_in_place_with_its_old_date_is_read_again(cpu, models
     [
         ("high low", "high_noise low_noise", 1.0, []),
         ("high low", "lightx2v lightx2v", 3.0, []),
+        ("high low", "lightning lightning", 3.0, ["lightning.safetensors seems to be made for Wan 2.2"]),
         (
             "high low",
             "low_noise high_noise",
@@ -157,6 +158,12 @@ def test_the_single_node_knows_the_expert_from_the_models_name(cpu, models):
     (models / "loras/style_LOW.safetensors").write_bytes((models / "loras/lightning.safetensors").read_bytes())
     assert "Swapped?" in cpu.sample([fuse("style_LOW", node="fuse")], model="tiny_i2v_high").text("fuse")
     assert "Warning" not in cpu.sample([fuse("style_LOW", node="fuse")], model="tiny_i2v_low").text("fuse")
+
+
+def test_an_image_to_video_lora_works_on_a_text_to_video_model_as_in_stock(cpu, variants):
+    video = cpu.sample([fuse("no_modulation", node="fuse")], model="t2v")
+    assert video.distance(cpu.sample([stock_lora("no_modulation")], model="t2v")) < cpu.rounding
+    assert "Skipped 1 keys with no place in this model: diffusion_model.patch_embedding.diff." in video.text("fuse")
 
 
 def test_ram_stays_flat_over_fifty_prompts_with_changing_loras(cpu):

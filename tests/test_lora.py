@@ -79,7 +79,7 @@ def test_skipped_keys_are_counted_and_named():
         "a.safetensors at 0.5: 1 layers changed.",
         "Skipped 1 keys of Wan 2.1's image layers (k_img, v_img, norm_k_img, img_emb), which this model lacks. "
         "That is normal.",
-        "Skipped 1 keys with no layer in this model: blocks.7.diff_m.",
+        "Skipped 1 keys with no place in this model: blocks.7.diff_m.",
     ]
 
 
@@ -113,7 +113,7 @@ def test_a_file_that_would_be_applied_wrongly_is_refused(tensors, cause):
 def test_skipped_keys_of_many_blocks_are_named_once():
     extra = {f"vace_blocks.{i}.ffn.0.diff_b": torch.ones(512) for i in range(8)} | {"note": torch.ones(1)}
     text = match_lora(LoraFile("a.safetensors", PAIR | extra), SHAPES).describe(1)
-    assert text.endswith("Skipped 9 keys with no layer in this model: note, vace_blocks.*.ffn.0.diff_b (8).")
+    assert text.endswith("Skipped 9 keys with no place in this model: note, vace_blocks.*.ffn.0.diff_b (8).")
 
 
 @pytest.mark.parametrize(

@@ -34,7 +34,7 @@ def fuse(model: ModelPatcher, lora: LoraFile, strength: float, expert: str | Non
 
     model_file = _file_of(out.runtime.source.patcher)
     named_for = expert_of(model_file)
-    warnings = list(slips(lora.name, strength, expert or named_for))
+    warnings = list(slips(lora, strength, expert or named_for))
     if expert and named_for not in (None, expert):
         warnings.append(f"{model_file} is named as the {named_for}-noise expert, and is on model_{expert}. Swapped?")
     for warning in warnings:

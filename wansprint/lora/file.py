@@ -27,7 +27,8 @@ def read_lora(path: Path, name: str | None = None) -> LoraFile:
         for key, tensor in tensors.items():
             if not _is_finite(tensor):
                 raise WanSprintError(f"{name} is damaged: {key} holds NaN or infinity. Get a good copy of the file.")
-    return LoraFile(name, tensors, read_config(path, name, metadata))
+    has_alphas = any(key.endswith(".alpha") for key in tensors)
+    return LoraFile(name, tensors, Config() if has_alphas else read_config(path, name, metadata))
 
 
 def _is_finite(tensor: Tensor) -> bool:

@@ -50,7 +50,7 @@ class Match:
             kinds = "Wan 2.1's image layers (k_img, v_img, norm_k_img, img_emb)"
             lines.append(f"Skipped {expected} keys of {kinds}, which this model lacks. That is normal.")
         if others:
-            lines.append(f"Skipped {len(others)} keys with no layer in this model: {_named(others)}.")
+            lines.append(f"Skipped {len(others)} keys with no place in this model: {_named(others)}.")
         return "\n".join(lines if self.skipped else [*lines, "Nothing skipped."])
 
 
@@ -61,7 +61,7 @@ def match_lora(lora: LoraFile, shapes: Shapes) -> Match:
     for name, tensor in sorted(lora.tensors.items()):
         key = parse_key(name)
         layer = key and layers.find(key.layer)
-        if not key or not layer or parameter_of(layer, key.part) not in shapes:
+        if not key or not layer or not _has_place(layer, key.part, tensor, shapes):
             skipped.append(name)
         elif key.part in parts[layer]:
             raise WanSprintError(f"{lora.name} holds {name} twice, under two names. Get a good copy of the file.")
@@ -78,6 +78,14 @@ def match_lora(lora: LoraFile, shapes: Shapes) -> Match:
             deltas[parameter].append(delta)
     _check_shapes(lora.name, deltas, shapes)
     return Match(lora.name, dict(deltas), skipped)
+
+
+def _has_place(layer: str, part: Part, tensor: Tensor, shapes: Shapes) -> bool:
+    """People use text-to-video LoRAs on image-to-video models and back, whose first layers take other channels."""
+    shape = shapes.get(parameter_of(layer, part))
+    if shape is not None and layer == "patch_embedding" and part is Part.DIFF and tensor.ndim == len(shape):
+        return tensor.shape[1] == shape[1] or len(tensor) != shape[0]  # another width is an error, further on
+    return shape is not None
 
 
 def _named(keys: list[str]) -> str:

@@ -1,7 +1,9 @@
-"""Likely mistakes in choosing LoRAs for Wan 2.2. Only names tell: the experts and their LoRAs have the same shapes."""
+"""Likely mistakes in choosing LoRAs. Mostly names tell, since Wan 2.2's experts have the same shapes."""
 
 import re
 from collections.abc import Iterator
+
+from .file import LoraFile
 
 WORDS = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 WAN_22 = re.compile(r"wan[ _-]?2[._-]?2|a14b", re.IGNORECASE)
@@ -16,16 +18,24 @@ def expert_of(file: str) -> str | None:
     return next(filter(None, map(_expert_in, [name.rpartition(".")[0] or name, *folders[-1:]])), None)
 
 
-def slips(lora: str, strength: float, expert: str | None) -> Iterator[str]:
+def slips(file: LoraFile, strength: float, expert: str | None) -> Iterator[str]:
     """`expert` is the one that the LoRA is added to, if that is known."""
-    made_for = expert_of(lora)
+    lora, made_for = file.name, expert_of(file.name)
     if strength and expert and made_for not in (None, expert):
         yield f"{lora} is named for the {made_for}-noise expert, and is added to the {expert}-noise one. Swapped?"
-    if abs(strength) >= TOO_STRONG and (made_for or WAN_22.search(re.split(r"[/\\]", lora)[-1])):
+    if abs(strength) >= TOO_STRONG and (made_for or WAN_22.search(re.split(r"[/\\]", lora)[-1]) or _is_lightning(file)):
         yield (
             f"{lora} seems to be made for Wan 2.2, whose LoRAs want strength 1.0, not {strength:g}. "
             "3.0 is for the Wan 2.1 Lightx2v file."
         )
+    if file.config.alpha.default is None and all(key.startswith("base_model.") for key in file.tensors):
+        yield f"{lora} is from PEFT and has no alpha, so the factor is 1. Put it back beside its adapter_config.json."
+
+
+def _is_lightning(file: LoraFile) -> bool:
+    """Wan2.2-Lightning's files have an alpha of 8 as an integer. Trainers write floats."""
+    alphas = [tensor for key, tensor in file.tensors.items() if key.endswith(".alpha")]
+    return bool(alphas) and all(not alpha.is_floating_point() and bool((alpha == 8).all()) for alpha in alphas)
 
 
 def _expert_in(name: str) -> str | None:
