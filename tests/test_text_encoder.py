@@ -123,6 +123,8 @@ def test_a_lora_on_the_encoder_applies_before_and_after(studio, models, umt5):
 
 
 def test_stock_clip_save_writes_its_weights(cpu, models, umt5):
+    if cpu.comfyui_version < (0, 30):
+        pytest.skip("this ComfyUI's CLIPSave reads the module, and not the patcher")
     graph = Graph()
     clip = graph.add("HarnessTinyTextEncoder", clip_name="umt5 fp16.safetensors", type="wan", device="default")
     graph.add("CLIPSave", clip=int8(graph, clip), filename_prefix="clip")
