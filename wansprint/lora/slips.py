@@ -26,7 +26,7 @@ def slips(file: LoraFile, strength: float, expert: str | None) -> Iterator[str]:
     if abs(strength) >= TOO_STRONG and (made_for or WAN_22.search(re.split(r"[/\\]", lora)[-1]) or _is_lightning(file)):
         yield (
             f"{lora} seems to be made for Wan 2.2, whose LoRAs want strength 1.0, not {strength:g}. "
-            "3.0 is for the Wan 2.1 Lightx2v file."
+            "Only the Wan 2.1 Lightx2v file needs 3.0."
         )
     if file.config.alpha.default is None and all(key.startswith("base_model.") for key in file.tensors):
         yield f"{lora} is from PEFT and has no alpha, so the factor is 1. Put it back beside its adapter_config.json."
