@@ -46,6 +46,18 @@ def loader(class_type, output=0, **inputs):
     return lambda graph: [graph.add(class_type, "loader", **inputs)[0], output]
 
 
+def through(chain, graph, link):
+    """Adds the steps after `link`, and gives the last one's output."""
+    for step in chain:
+        link = step(graph, link)
+    return link
+
+
+def load(graph, model):
+    """`model` is a file's name, or a function that adds a loader to the graph."""
+    return model(graph) if callable(model) else graph.load(f"{model}.safetensors", "loader")
+
+
 def patch(name):
     return stock("HarnessPatch", patch=name)
 
@@ -74,15 +86,12 @@ class Studio(Server):
         return tuple(map(int, self.request("/system_stats")["system"]["comfyui_version"].split(".")))
 
     def prompt(self, chain, model="fp16", size=(64, 48, 9), cfg=1.0, steps=2, **inputs):
-        """`model` is a file's name, or a function that adds a loader to the graph."""
         graph = Graph()
-        link = model(graph) if callable(model) else graph.load(f"{model}.safetensors", "loader")
-        return self.finish(graph, link, chain, graph.random_inputs(size, **inputs), cfg, steps)
+        return self.finish(graph, load(graph, model), chain, graph.random_inputs(size, **inputs), cfg, steps)
 
     def finish(self, graph, link, chain, conditions, cfg=1.0, steps=2):
         """Adds the chain to the MODEL at `link`, samples, and saves the latents."""
-        for step in chain:
-            link = step(graph, link)
+        link = through(chain, graph, link)
         latent = graph.sampler(link, conditions, range(steps), steps, seed=1, cfg=cfg, node="sampler")
         # The sampler stops at the last step anyway. A new value keeps ComfyUI from answering out of its cache.
         graph["sampler"]["inputs"]["end_at_step"] += next(RUNS)

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from studio import compile_, fuse, loader, patch, quantize, stock_lora
+from studio import compile_, fuse, loader, patch, quantize, stock_lora, through
 
 from harness.client import PromptError
 from harness.formats import by_kitchen, in_comfy_format, older_fp8, write_gguf
@@ -43,10 +43,7 @@ FORMATS = {
 
 def loaded_bytes(studio, model, *chain):
     graph = Graph()
-    link = model(graph)
-    for step in chain:
-        link = step(graph, link)
-    graph.add("HarnessLoadedBytes", "bytes", model=link)
+    graph.add("HarnessLoadedBytes", "bytes", model=through(chain, graph, model(graph)))
     announced, loaded = studio.run(graph).output("bytes")["bytes"]
     assert announced == loaded
     return loaded

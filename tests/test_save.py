@@ -10,7 +10,7 @@ import pytest
 import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
-from studio import Studio, attention, compile_, fuse, loader, patch, quantize, stock, stock_lora
+from studio import Studio, attention, compile_, fuse, load, loader, patch, quantize, stock, stock_lora, through
 
 from harness import random_wan
 from harness.client import PromptError
@@ -25,10 +25,7 @@ Q = "blocks.1.self_attn.q"
 
 def prompt(chain, prefix, model="fp16"):
     graph = Graph()
-    link = model(graph) if callable(model) else graph.load(f"{model}.safetensors")
-    for step in chain:
-        link = step(graph, link)
-    graph.add("WanSprintSave", "save", model=link, filename_prefix=prefix)
+    graph.add("WanSprintSave", "save", model=through(chain, graph, load(graph, model)), filename_prefix=prefix)
     return graph
 
 

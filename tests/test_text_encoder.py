@@ -8,6 +8,7 @@ import torch
 from huggingface_hub import hf_hub_download
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
+from studio import through
 
 from harness.client import PromptError
 from harness.graph import Graph
@@ -71,10 +72,8 @@ def encode(studio, name, chain, text=PROMPTS[0]):
     """The tokens' embeddings, without the padding, and the result."""
     graph = Graph()
     clip = graph.add("HarnessTinyTextEncoder", "loader", clip_name=f"{name}.safetensors", type="wan", device="default")
-    for step in chain:
-        clip = step(graph, clip)
     path = studio.base / f"embedding {len(list(studio.base.glob('embedding *')))}"
-    graph.add("HarnessEncode", "encode", clip=clip, text=text, file=str(path))
+    graph.add("HarnessEncode", "encode", clip=through(chain, graph, clip), text=text, file=str(path))
     result, [embedding] = studio.run(graph), load_file(path)["embedding"]
     return embedding[embedding.any(1)], result
 

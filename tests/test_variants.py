@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import pytest
 import torch
 from safetensors.torch import save_file
-from studio import attention, compile_, fuse, quantize, stock_lora
+from studio import attention, compile_, fuse, quantize, stock_lora, through
 
 from harness import random_wan
 from harness.client import PromptError
@@ -133,9 +133,7 @@ def test_causal_wan_runs_on_stock_blocks_and_says_so(studio, variants):
     def sample(chain):
         graph = Graph()
         positive, negative, latent = graph.random_inputs((64, 64, 9))
-        model = graph.load("causal.safetensors")
-        for step in chain:
-            model = step(graph, model)
+        model = through(chain, graph, graph.load("causal.safetensors"))
         sigmas = graph.add("BasicScheduler", model=model, scheduler="simple", steps=2, denoise=1.0)
         inputs = {"positive": positive, "negative": negative, "latent_image": latent, "sigmas": sigmas}
         inputs |= {"add_noise": True, "noise_seed": 1, "cfg": 1.0}

@@ -39,7 +39,7 @@ def load(name: str) -> tuple[ModelPatcher, ModelPatcher]:
 
 def _load(transformer: Transformer, disable_dynamic: bool = False) -> ModelPatcher:
     tensors = transformer.native_tensors(lambda shard: comfy.utils.load_torch_file(str(shard)))
-    shapes = {name: tensor.shape for name, tensor in tensors.items()}
+    found = set(tensors)  # loading empties the dictionary
     metadata = {"config": json.dumps({"transformer": transformer.settings})}
     try:
         model = comfy.sd.load_diffusion_model_state_dict(tensors, metadata=metadata, disable_dynamic=disable_dynamic)
@@ -51,8 +51,8 @@ def _load(transformer: Transformer, disable_dynamic: bool = False) -> ModelPatch
     if model is None:
         raise WanSprintError(f"{transformer.name} holds no Wan model that this ComfyUI knows.")
     # ComfyUI only logs these, and then samples with uninitialised layers.
-    wanted = model.model.diffusion_model.state_dict().keys()
-    for fault, names in (("lacks", wanted - shapes.keys()), ("has no place in ComfyUI for", shapes.keys() - wanted)):
+    wanted = set(model.model.diffusion_model.state_dict())
+    for fault, names in (("lacks", wanted - found), ("has no place in ComfyUI for", found - wanted)):
         if names:
             raise WanSprintError(
                 f"{transformer.name} {fault} {len(names)} tensors, such as {to_diffusers(min(names))}."

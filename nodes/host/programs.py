@@ -8,7 +8,7 @@ from dataclasses import replace
 import comfy.model_management
 
 from ...wansprint.attention.choice import fastest_kernels, working_kernels
-from ...wansprint.attention.exact import on_kernels
+from ...wansprint.attention.exact import Attention, on_kernels
 from ...wansprint.attention.probe import Site
 from ...wansprint.compile.children import Progress
 from ...wansprint.compile.ladder import Rung, choose_rung
@@ -69,20 +69,24 @@ def install_programs(shell: Shell, options: Options) -> None:
         stem.graph = rung.graphs[stem.signature()]
     for kind, found in kinds.items():
         _, config, is_open = kind
-        for block in found:
-            if is_open:
-                _open(block, rung, graphs[kind])
-                block.self_attention = on_kernels(fastest_kernels(sites[config]), attentions[config])
-            else:
-                program = rung.block_program(graphs[kind], sites[config])
-                block.program = replace(program, self_attention=attentions[config])
+        install = _install_open if is_open else _install_whole
+        install(found, rung, graphs[kind], sites[config], attentions[config])
 
 
-def _open(block: Block, rung: Rung, signatures: BlockSignatures) -> None:
-    block.open_program = rung.open_program(signatures, block.runtime.device)
-    for name, layer in block.linears.items():
-        if rung.compiled and name.startswith("cross_attn"):
-            layer.graph = rung.graphs.get(signatures.product)
+def _install_whole(blocks: list[Block], rung: Rung, graphs: BlockSignatures, site: Site, attention: Attention) -> None:
+    program = replace(rung.block_program(graphs, site), self_attention=attention)
+    for block in blocks:
+        block.program = program
+
+
+def _install_open(blocks: list[Block], rung: Rung, graphs: BlockSignatures, site: Site, attention: Attention) -> None:
+    program, attention = rung.open_program(graphs, site.device), on_kernels(fastest_kernels(site), attention)
+    product = rung.graphs.get(graphs.product) if rung.compiled else None
+    for block in blocks:
+        block.open_program, block.self_attention = program, attention
+        for name, layer in block.linears.items():
+            if name.startswith("cross_attn"):
+                layer.graph = product
 
 
 def _on_stock_code(shell: Shell, options: Options) -> Iterator[tuple[str, int]]:

@@ -38,14 +38,14 @@ def save(model: ModelPatcher, prefix: str, metadata: Mapping[str, str]) -> dict[
     folder, stem, counter = _place(prefix)
     model.notes.repeat()
     model.report_left_out()
+    if model.load_device.type != "cpu":  # before the trips, which would hold a loaded source on the card
+        comfy.model_management.free_memory(WORK_VRAM, model.load_device)
     # A runtime of its own, since the shell's may be serving another branch.
     runtime = model.prepare(Runtime(model.runtime.source, model.load_device, torch.float32))
     forms = {layer.key: layer.form(model.recipe) for layer in model.model.linears}
     outlines = model.model.diffusion_model.state_dict()
     trips = [runtime.trip(name, forms.get(name, Form.PLAIN).dtype(outlines[name].dtype)) for name in outlines]
     checkpoint = Checkpoint(trips, {**metadata, **_metadata(model)})
-    if runtime.device.type != "cpu":
-        comfy.model_management.free_memory(WORK_VRAM, runtime.device)
 
     with status.progress(node) as update, new_file(folder, stem, counter, checkpoint.size) as target:
 

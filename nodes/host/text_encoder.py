@@ -1,7 +1,6 @@
 """A CLIP whose UMT5 encoder gets INT8 weights as it loads. It is a shell too, so the input CLIP is only ever read."""
 
 import copy
-import uuid
 from typing import Any
 
 import comfy.ops
@@ -41,7 +40,6 @@ def quantize_text_encoder(clip: CLIP) -> CLIP:
     if not isinstance(clip.patcher, EncoderPatcher):
         _check(clip)
         out.patcher = over_shell(clip.patcher, EncoderPatcher, lambda: _make_shell(Source(clip.patcher, prefix="")))
-        out.patcher.patches_uuid = uuid.uuid4()
         out.cond_stage_model = out.patcher.model
     out.patcher.note(Role.QUANTIZE, _describe(out.patcher.model.linears))
     return out
