@@ -4,10 +4,12 @@ from comfy_api.latest import ComfyExtension, io
 
 from .attention import Attention
 from .compile import Compile
+from .executor import Executor
 from .fuse_lightx2v import FuseLightx2v
 from .fuse_lora import FuseLora
-from .host import status, templates
+from .host import history, templates
 from .load_diffusers import LoadDiffusers
+from .profile import Profile
 from .quantize import Quantize
 from .quantize_text_encoder import QuantizeTextEncoder
 from .save import Save
@@ -16,7 +18,7 @@ from .xformers import Xformers
 
 class WanSprint(ComfyExtension):
     async def on_load(self) -> None:
-        status.write_to_history()
+        history.keep_history()
         templates.serve_examples()
 
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
@@ -30,4 +32,6 @@ class WanSprint(ComfyExtension):
             QuantizeTextEncoder,
             Save,
             LoadDiffusers,
+            Profile,
+            Executor,
         ]

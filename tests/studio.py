@@ -38,6 +38,10 @@ def xformers(enabled=True, node="xformers", **inputs):
     return lambda graph, model: graph.add("WanSprintXformers", node, model=model, enabled=enabled, **inputs)
 
 
+def executor(mode, node="executor", **inputs):
+    return lambda graph, model: graph.add("WanSprintExecutor", node, model=model, mode=mode, **inputs)
+
+
 def stock(class_type, **inputs):
     return lambda graph, model: graph.add(class_type, model=model, **inputs)
 

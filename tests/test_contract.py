@@ -25,6 +25,12 @@ CONTRACT = {
     "WanSprintQuantizeTextEncoder": (["clip"], [], ["CLIP"]),
     "WanSprintSave": (["model", "filename_prefix"], [], []),
     "WanSprintLoadDiffusers": (["folder"], [], ["MODEL", "MODEL"]),
+    "WanSprintProfile": (
+        ["model", "token_counts"],
+        ["sm_counts", "warmup", "runs", "seconds_per_cell"],
+        ["IMAGE", "STRING"],
+    ),
+    "WanSprintExecutor": (["model", "mode"], ["plan", "plan_json", "profile"], ["MODEL"]),
 }
 
 
@@ -44,7 +50,7 @@ import importlib, pkgutil, sys, wansprint
 for module in pkgutil.walk_packages(wansprint.__path__, "wansprint."):
     if ".kernels." not in module.name:
         importlib.import_module(module.name)
-print([name for name in ("comfy", "torchao", "diffusers", "triton", "torch._inductor") if name in sys.modules])
+print([name for name in ("comfy", "torchao", "diffusers", "triton", "torch._inductor", "matplotlib") if name in sys.modules])
 """
     environment = {**os.environ, "PYTHONPATH": str(ROOT)}
     assert subprocess.check_output([sys.executable, "-c", code], env=environment, text=True).strip() == "[]"

@@ -19,6 +19,7 @@ NAMES = [
     "wan22_i2v_4step",
     "wan22_i2v_lightx2v",
     "wan22_i2v_stock_vs_wansprint",
+    "wan22_profile",
     "wan22_t2v_4step",
 ]
 
@@ -56,6 +57,8 @@ def test_runs_on_the_tiny_model_and_every_node_of_ours_reports(cpu, name):
             "WanSprintAttention": "Guard: worst error",
             "WanSprintQuantizeTextEncoder": "INT8 weights",
             "WanSprintSave": "layers are FP8",
+            "WanSprintFuseLora": "layers changed",
+            "WanSprintProfile": "so a step takes",
         }
         if entry["class_type"] in said:
             assert said[entry["class_type"]] in result.text(node)

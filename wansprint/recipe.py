@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from .attention.choice import AttentionPlan
 from .compile.options import Compilation
+from .graph.run.execution import Execution
 from .quantize.plan import Quantization
 
 
@@ -14,8 +15,9 @@ class Recipe:
     attention: AttentionPlan | None = None
     loras: tuple[tuple[str, float], ...] = ()
     """The name and strength of each fused file, for the record. The host holds their tensors."""
+    execution: Execution | None = None
 
     @property
     def replaces_blocks(self) -> bool:
         """Fusing changes only weights, and attention can be swapped in the stock blocks."""
-        return self.quantization is not None or self.compilation is not None
+        return any(step is not None for step in (self.quantization, self.compilation, self.execution))

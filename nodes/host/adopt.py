@@ -7,6 +7,7 @@ from typing import TypeVar
 
 import torch
 from comfy.model_patcher import ModelPatcher
+from comfy.patcher_extension import WrappersMP
 
 from .notes import Role
 from .patcher import SprintPatcher
@@ -15,6 +16,7 @@ from .refusals import check_adoptable
 from .shell import make_shell
 from .shell_patcher import ShellPatcher
 from .source import Source
+from .step_time import time_steps
 
 Ours = TypeVar("Ours", bound=ShellPatcher)
 
@@ -45,6 +47,7 @@ def adopt(model: ModelPatcher) -> SprintPatcher:
     check_adoptable(model)
     adopted = over_shell(model, SprintPatcher, lambda: make_shell(Source(model)))
     adopted.object_patches = rebound_patches(model, adopted.model)
+    adopted.add_wrapper(WrappersMP.SAMPLER_SAMPLE, time_steps)
     for name in tied_functions(model):
         text = f"Another node's {name} holds the original layers, and may have no effect here."
         adopted.note(Role.FIRST, f"Warning: {text} Put that node after WanSprint's nodes.", logging.WARNING)

@@ -90,7 +90,7 @@ def sample_and_report(run: WrapperExecutor, *args: Any, **kwargs: Any) -> Any:
     tally.clear()
     result = run(*args, **kwargs)
     if tally.heads:
-        say(tally.describe())
+        say(tally.describe(), logging.WARNING if tally.recomputed else logging.INFO)
         if tally.recomputed > WASTEFUL_SHARE * tally.heads:
             say("With so many heads computed twice, mode exact is likely to be faster.", logging.WARNING)
     elif not tally.short_calls:
@@ -109,7 +109,7 @@ def _guarded(runtime: Runtime, site: Site) -> Attention:
         with runtime.notes.failing_on(Role.ATTENTION), status.progress(node) as update:
             update(0, "Trying the attention kernels")
             choice = choose(plan, site, runtime.tally, runtime.toggle is None or runtime.toggle.allows(site))
-        status.say(node, choice.text)
+        status.say(node, choice.text, logging.WARNING if choice.fell_back else logging.INFO)
         runtime.attention[site] = choice.attend
     return runtime.attention[site]
 

@@ -20,7 +20,7 @@ from ...wansprint.quantize.fp8 import FP8, Matrix
 from ...wansprint.quantize.plan import Form
 from .linear import Linear, fetch
 from .notes import Role
-from .runtime import Runtime
+from .runtime import Runtime, Shell
 from .toggle import foreign_override
 
 Options = dict[str, Any]
@@ -198,6 +198,12 @@ def why_no_graph(block: torch.nn.Module) -> str | None:
     if type(block.cross_attn) not in CROSS_ATTENTIONS:
         return type(block.cross_attn).__name__
     return None if block.qk_norm and block.cross_attn_norm else "a block without norms"
+
+
+def why_no_graph_in(shell: Shell) -> str | None:
+    """None if any of its blocks has a stand-in."""
+    blocks = shell.diffusion_model.blocks
+    return None if any(isinstance(block, Block) for block in blocks) else why_no_graph(blocks[0])
 
 
 def take_over(block: torch.nn.Module, runtime: Runtime) -> None:

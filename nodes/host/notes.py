@@ -15,6 +15,7 @@ class Role(Enum):
     QUANTIZE = "Quantize"
     COMPILE = "Compile"
     ATTENTION = "Attention"
+    EXECUTOR = "Executor"
     FIRST = "the first of our nodes"
 
 
@@ -23,6 +24,7 @@ class Note:
     role: Role
     node: str
     text: str
+    level: int
 
 
 @dataclass(frozen=True)
@@ -31,19 +33,22 @@ class Notes:
 
     def add(self, role: Role, text: str, level: int = logging.INFO) -> "Notes":
         """For the node that is running."""
-        note = Note(role, status.current_node(), text)
+        note = Note(role, status.current_node(), text, level)
         status.say(note.node, text, level)
         return Notes((*self.entries, note))
 
     def repeat(self) -> None:
         """A cached node does not run again, but still shaped this video."""
         for note in self.entries:
-            status.say(note.node, note.text, logging.DEBUG)
+            status.say(note.node, note.text, note.level, logged=False)
+
+    @property
+    def last_node(self) -> str:
+        """The last of ours, else the one that is running."""
+        return self.entries[-1].node if self.entries else status.current_node()
 
     def node(self, role: Role) -> str:
-        """The node in that role, else the last of ours, else the one that is running."""
-        nodes = [note.node for note in self.entries if note.role is role] or [note.node for note in self.entries[-1:]]
-        return nodes[0] if nodes else status.current_node()
+        return next((note.node for note in self.entries if note.role is role), self.last_node)
 
     def say(self, role: Role, text: str, level: int = logging.INFO) -> None:
         status.say(self.node(role), text, level)

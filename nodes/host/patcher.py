@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...wansprint.graph.run.lanes import lanes_on
 from .programs import install_programs
 from .shell_patcher import ShellPatcher
 from .toggle import TOGGLE
@@ -26,6 +27,15 @@ class SprintPatcher(ShellPatcher):
         return (
             super().patch_model(device_to, lowvram_model_memory, True, force_patch_weights) if load_weights else model
         )
+
+    def cleanup(self) -> None:
+        """ComfyUI calls this when a sampler ends, also by an error."""
+        super().cleanup()
+        lanes_on(self.load_device).release()
+
+    def unpatch_model(self, *args: Any, **kwargs: Any) -> None:
+        super().unpatch_model(*args, **kwargs)
+        lanes_on(self.load_device).release()
 
     def state_dict_for_saving(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
         """For ModelSave."""

@@ -19,6 +19,7 @@ from .attention import program_attention
 from .blocks import Block, Options, Stem, is_intercepted, why_no_graph
 from .notes import Role
 from .runtime import Runtime, Shell
+from .scheduling import schedule_open, schedule_whole
 
 # What the compiling processes take from the card, together.
 COMPILE_VRAM = 6 << 30
@@ -75,12 +76,14 @@ def install_programs(shell: Shell, options: Options) -> None:
 
 def _install_whole(blocks: list[Block], rung: Rung, graphs: BlockSignatures, site: Site, attention: Attention) -> None:
     program = replace(rung.block_program(graphs, site), self_attention=attention)
+    program = schedule_whole(blocks[0].runtime, rung, graphs, program)
     for block in blocks:
         block.program = program
 
 
 def _install_open(blocks: list[Block], rung: Rung, graphs: BlockSignatures, site: Site, attention: Attention) -> None:
-    program, attention = rung.open_program(graphs, site.device), on_kernels(fastest_kernels(site), attention)
+    program = schedule_open(blocks[0].runtime, rung, graphs, rung.open_program(graphs, site.device))
+    attention = on_kernels(fastest_kernels(site), attention)
     product = rung.graphs.get(graphs.product) if rung.compiled else None
     for block in blocks:
         block.open_program, block.self_attention = program, attention

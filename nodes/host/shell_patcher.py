@@ -216,4 +216,4 @@ class ShellPatcher(ModelPatcher):
         if absent := [layer for layer in layers if layer.held.hold is Hold.NOTHING]:
             rest = sum(layer.options(self.recipe, self.runtime.dtype)[0].size for layer in absent) / 2**30
             text += f" The other {rest:.2f} GiB do not fit, and are loaded again in each step."
-        self.notes.say(Role.QUANTIZE, text)
+        self.notes.say(Role.QUANTIZE, text, logging.WARNING if absent else logging.INFO)

@@ -1,7 +1,7 @@
-"""Each node's text, on the canvas, in the log and in `/history`.
+"""Each node's text, on the canvas and in the log.
 
 Most of the work is done later, inside a sampler, when ComfyUI has already taken our nodes' outputs or has them cached.
-So the text is collected for each prompt, and joins the history when the prompt ends.
+So the text is collected for each prompt, and `history` adds it to the prompt's entry at the end.
 """
 
 import logging
@@ -18,7 +18,10 @@ log = logging.getLogger(__name__)
 
 EVENT = "wansprint.status"
 
-_lines: dict[str, dict[str, list[str]]] = {}
+Report = dict[str, Any]
+"""A node's `lines`, each with its `text` and `level`, and its facts."""
+
+_reports: dict[str, dict[str, Report]] = {}
 """By prompt and node."""
 
 
@@ -27,14 +30,19 @@ def current_node() -> str:
     return "" if context is None else context.node_id
 
 
-def say(node: str, text: str, level: int = logging.INFO) -> None:
-    """Adds to the node's text, once in a prompt."""
-    context = get_executing_context()
-    lines = [] if context is None else _lines.setdefault(context.prompt_id, {}).setdefault(node, [])
-    if text not in lines:
-        lines.append(text)
-        log.log(level, "WanSprint: %s", text)
+def say(node: str, text: str, level: int = logging.INFO, logged: bool = True) -> None:
+    """Adds to the node's text, once in a prompt. A warning or an error stands out on the canvas."""
+    lines = _report(node)["lines"]
+    if all(line["text"] != text for line in lines):
+        lines.append({"text": text, "level": logging.getLevelName(level).lower()})
+        log.log(level if logged else logging.DEBUG, "WanSprint: %s", text)
         _show(node)
+
+
+def record(node: str, kind: str, fact: object) -> None:
+    """For API clients, as data, once in a prompt."""
+    if fact not in (facts := _report(node).setdefault(kind, [])):
+        facts.append(fact)
 
 
 @contextmanager
@@ -54,26 +62,34 @@ def progress(node: str) -> Iterator[Callable[[float, str], None]]:
         yield update
     finally:
         if shown is not None:
-            get_progress_state().finish_progress(node)
+            if node != current_node():
+                get_progress_state().finish_progress(node)
             _show(node)
 
 
-def write_to_history() -> None:
-    queue = PromptServer.instance.prompt_queue
-    task_done = queue.task_done
+def take_reports(prompt_id: str) -> dict[str, Report]:
+    return {node: report for node, report in _reports.pop(prompt_id, {}).items() if report["lines"]}
 
-    def task_done_with_text(item_id: int, history_result: dict[str, Any], *args: Any, **kwargs: Any) -> None:
-        prompt_id = queue.currently_running[item_id][1]
-        outputs = dict(history_result.get("outputs", {}))
-        for node, lines in _lines.pop(prompt_id, {}).items():
-            outputs[node] = {**outputs.get(node, {}), "text": ["\n".join(lines)]}
-        task_done(item_id, {**history_result, "outputs": outputs}, *args, **kwargs)
 
-    queue.task_done = task_done_with_text
+def send(event: str, prompt_id: str, detail: dict[str, Any]) -> None:
+    """To the client that queued the prompt. With the workflow's id, it can tell which of its tabs that was."""
+    server = PromptServer.instance
+    if server.client_id is not None:
+        extra = next((item[3] for item in server.prompt_queue.currently_running.values() if item[1] == prompt_id), {})
+        for key in ("extra_pnginfo", "workflow", "id"):
+            extra = extra.get(key) if isinstance(extra, dict) else None
+        server.send_sync(event, {**detail, "prompt_id": prompt_id, "workflow": extra}, server.client_id)
+
+
+def _report(node: str) -> Report:
+    context = get_executing_context()
+    reports = {} if context is None else _reports.setdefault(context.prompt_id, {})
+    return reports.setdefault(node, {"lines": []})
 
 
 def _show(node: str, *passing: str) -> None:
-    context, server = get_executing_context(), PromptServer.instance
-    if context is not None and server.client_id is not None:
-        lines = [*_lines.get(context.prompt_id, {}).get(node, []), *passing]
-        server.send_sync(EVENT, {"node": node, "text": "\n".join(lines)}, server.client_id)
+    if (context := get_executing_context()) is not None:
+        lines = [*_report(node)["lines"], *({"text": text, "level": "progress"} for text in passing)]
+        send(
+            EVENT, context.prompt_id, {"node": node, "text": "\n".join(line["text"] for line in lines), "lines": lines}
+        )

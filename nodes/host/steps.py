@@ -1,5 +1,6 @@
 """What the nodes do: check the input at once, and return a clone with one more entry in its recipe."""
 
+import logging
 import uuid
 from dataclasses import replace
 
@@ -11,10 +12,14 @@ from ...wansprint.attention.choice import AttentionPlan
 from ...wansprint.attention.probe import Site, probe
 from ...wansprint.compile.options import Compilation, resolve_options
 from ...wansprint.errors import WanSprintError
+from ...wansprint.graph.run.execution import PLANS, Execution
 from ...wansprint.quantize.fp8 import ALIGNMENT, why_no_fp8
 from ...wansprint.quantize.plan import Form, Quantization, parse_blocks
+from ...wansprint.units import size_text
 from .adopt import adopt
 from .attention import SelfAttention, sample_and_report
+from .blocks import why_no_graph_in
+from .linear import Linear
 from .notes import Role
 from .patcher import SprintPatcher
 from .shell_patcher import RECIPE
@@ -38,10 +43,11 @@ def quantize(model: ModelPatcher, format: str, keep_blocks: str) -> SprintPatche
     if obstacle and format == "fp8":
         raise WanSprintError(f"FP8 cannot run: {obstacle}. Set format to auto to go on without it.")
     if obstacle:
-        return _noted(out, Role.QUANTIZE, f"Not quantized: {obstacle}.")
+        return _noted(out, Role.QUANTIZE, f"Not quantized: {obstacle}.", logging.WARNING)
     out.set_attachments(RECIPE, replace(out.recipe, quantization=quantization))
     out.patches_uuid = uuid.uuid4()  # the weights change
     text = f"FP8 weights and activations, scaled per row, in {len(layers)} layers."
+    text += f" {_sizes_text(out, layers)}"
     if format == "auto":
         text += f" auto chose FP8, since it works on {out.load_device}."
     if any(layer.in_file is Form.PACKED for layer in layers):
@@ -79,6 +85,27 @@ def set_attention(model: ModelPatcher, mode: str, tolerance: float) -> SprintPat
     return _noted(out, Role.ATTENTION, f"Mode {mode}, tolerance {plan.tolerance:g}.")
 
 
+def set_executor(model: ModelPatcher, mode: str, plan: str, plan_json: str, profile: str) -> SprintPatcher:
+    execution, out = Execution.of(mode, plan, plan_json, profile), adopt(model)
+    execution.check_device(out.load_device)
+    _refuse_second(out, Role.EXECUTOR, out.recipe.execution, execution)
+    if reason := why_no_graph_in(out.model):
+        raise WanSprintError(f"WanSprint has no graph for this model's {reason}. Take the Executor node out.")
+    out.set_attachments(RECIPE, replace(out.recipe, execution=execution))
+    out.note(Role.EXECUTOR, f"Mode {mode}" + f", {PLANS[execution.plan]}" * (mode == "staged") + ".")
+    for name, text, used in (("plan_json", plan_json, execution.stages), ("profile", profile, execution.costs)):
+        if text.strip() and not used:
+            out.note(Role.EXECUTOR, f"{name} is not used with this mode and plan.", logging.WARNING)
+    return out
+
+
+def _sizes_text(model: SprintPatcher, layers: list[Linear]) -> str:
+    size = sum(layer.options(model.recipe, compute_dtype(model))[-1].size for layer in layers)
+    in_file, plain = sum(layer.file_size for layer in layers), sum(2 * layer.weight.numel() for layer in layers)
+    text = f"They take {size_text(size)}, which saves {size_text(plain - size)} against 16 bits"
+    return text + (f"; the file has them in {size_text(in_file)}." if in_file < plain else ".")
+
+
 def _refuse_second(model: SprintPatcher, role: Role, earlier: object, wanted: object) -> None:
     """Whichever of two nodes won, the other would be ignored."""
     if earlier not in (None, wanted):
@@ -88,6 +115,6 @@ def _refuse_second(model: SprintPatcher, role: Role, earlier: object, wanted: ob
         )
 
 
-def _noted(model: SprintPatcher, role: Role, text: str) -> SprintPatcher:
-    model.note(role, text)
+def _noted(model: SprintPatcher, role: Role, text: str, level: int = logging.INFO) -> SprintPatcher:
+    model.note(role, text, level)
     return model

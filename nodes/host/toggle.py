@@ -33,27 +33,30 @@ class Toggle:
     head_sizes: frozenset[int]
     node: str
     text: str
+    level: int
 
     def allows(self, site: Site) -> bool:
         return self.enabled and why_no_xformers(site, self.backward) is None
 
 
 def toggle_xformers(model: ModelPatcher, enabled: bool, backward: bool) -> tuple[ModelPatcher, str]:
-    sizes = list(attention_layers(model.model).values())
+    sizes, level = list(attention_layers(model.model).values()), logging.INFO
     if enabled:
         site = partial(Site, model.load_device, compute_dtype(model))
-        text = describe(((size, why_no_xformers(site(size), backward)) for size in sizes), backward)
+        verdicts = [(size, why_no_xformers(site(size), backward)) for size in sizes]
+        text = describe(verdicts, backward)
+        level = logging.INFO if verdicts and not any(reason for _, reason in verdicts) else logging.WARNING
     elif _is_xformers(attention.optimized_attention):
         text = "xformers is off for this model, which takes PyTorch's attention in its place."
     else:
         text = "xformers is off for this model."
     if earlier := model.attachments.get(TOGGLE):
         text += f"\nThis replaces the setting of node {earlier.node}."
-    toggle, out = Toggle(enabled, backward, frozenset(sizes), status.current_node(), text), model.clone()
+    toggle, out = Toggle(enabled, backward, frozenset(sizes), status.current_node(), text, level), model.clone()
     out.set_attachments(TOGGLE, toggle)
     out.remove_wrappers_with_key(WrappersMP.APPLY_MODEL, TOGGLE)
     out.add_wrapper_with_key(WrappersMP.APPLY_MODEL, TOGGLE, partial(_apply_model, toggle))
-    status.say(toggle.node, text)
+    status.say(toggle.node, text, level)
     return out, text
 
 
@@ -110,14 +113,19 @@ class Router:
         return out.transpose(1, 2) if kw.get("skip_output_reshape") else out.flatten(2)
 
 
+def router_for(toggle: Toggle, device: torch.device, dtype: torch.dtype, options: dict[str, Any]) -> Router | None:
+    """None where the toggle changes nothing."""
+    passed = frozenset((dtype, size) for size in toggle.head_sizes if toggle.allows(Site(device, dtype, size)))
+    needed = passed if toggle.enabled else _is_xformers(attention.optimized_attention)
+    return Router(toggle.enabled, passed, options.get(OVERRIDE)) if needed else None
+
+
 def _apply_model(toggle: Toggle, run: WrapperExecutor, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    status.say(toggle.node, toggle.text, logging.DEBUG)  # the node may be cached
+    status.say(toggle.node, toggle.text, toggle.level, logged=False)  # the node may be cached
     model, (*inputs, options) = run.class_obj, args
-    dtype = model.manual_cast_dtype or model.get_dtype()
-    passed = frozenset((dtype, size) for size in toggle.head_sizes if toggle.allows(Site(x.device, dtype, size)))
-    if not (passed if toggle.enabled else _is_xformers(attention.optimized_attention)):
+    router = router_for(toggle, x.device, model.manual_cast_dtype or model.get_dtype(), options)
+    if router is None:
         return run(x, *args, **kwargs)
-    router = Router(toggle.enabled, passed, options.get(OVERRIDE))
     result = run(x, *inputs, {**options, OVERRIDE: router}, **kwargs)
     if router.foreign:
         status.say(toggle.node, "Another node overrides attention too, and has the last word.", logging.WARNING)

@@ -14,7 +14,7 @@ from safetensors.torch import save_file
 
 from . import random_wan
 
-SIZES = {"width": 96, "height": 64, "length": 9}
+SIZES = {"width": 96, "height": 64, "length": 9, "token_counts": "96x64x1, 96x64x9", "runs": 3, "warmup": 1}
 FILE_INPUTS = ("unet_name", "lora_name", "lora_high", "lora_low", "vae_name", "clip_name")
 # A word in the real file's name, and the stand-in. The first match counts.
 STAND_INS = {

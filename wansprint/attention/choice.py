@@ -43,6 +43,8 @@ class Choice:
     backend: Backend
     attend: Attention
     text: str
+    fell_back: bool = False
+    """`auto` found no 8-bit kernel that works on this GPU."""
 
 
 def working_kernels(site: Site) -> tuple[str, ...]:
@@ -83,7 +85,8 @@ def choose(plan: AttentionPlan, site: Site, tally: Tally, xformers: bool = True)
 
     guard = guarded(best, site, plan.tolerance, tally)
     if plan.mode != "auto" or best.kind is Kind.EXACT:
-        return Choice(best, guard, "\n".join(lines))
+        fell_back = kinds == MODES["auto"] and all(row.kind is Kind.EXACT for row in within)
+        return Choice(best, guard, "\n".join(lines), fell_back)
     lines.append(f"Exact below {SHORTEST} tokens, where that is faster.")
     return Choice(best, _by_length(guard.fallback, guard, tally), "\n".join(lines))
 

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from ..errors import WanSprintError
 from ..quantize.fp8 import FP8, FP8_MAX
+from .constants import lasting
 
 HEAD_SIZE = 128
 TILE = 128
@@ -53,7 +54,7 @@ def rotation(device: torch.device) -> Tensor:
     while len(matrix) < HEAD_SIZE:
         matrix = torch.kron(matrix, torch.tensor([[1.0, 1.0], [1.0, -1.0]]))
     signs = torch.randint(2, (HEAD_SIZE, 1), generator=torch.Generator().manual_seed(0)) * 2 - 1
-    return (matrix * signs).to(device, torch.bfloat16)
+    return lasting((matrix * signs).bfloat16(), device)
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, heads: int, variant: Variant = WITH_FP8) -> Tensor:

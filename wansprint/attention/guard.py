@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from .constants import lasting
 from .exact import Attention
 
 SAMPLE_ROWS, LAST_ROWS = 128, 16
@@ -85,8 +86,8 @@ class Guard:
 def sample_rows(tokens: int, device: torch.device) -> Tensor:
     """The last rows, and one from each equal stretch before them, at a place that follows no tile or frame."""
     if tokens <= SAMPLE_ROWS:
-        return torch.arange(tokens, device=device)
+        return lasting(torch.arange(tokens), device)
     count, golden = SAMPLE_ROWS - LAST_ROWS, (5**0.5 - 1) / 2
     edges = [i * (tokens - LAST_ROWS) // count for i in range(count + 1)]
     spread = [edges[i] + int(i * golden % 1 * (edges[i + 1] - edges[i])) for i in range(count)]
-    return torch.tensor([*spread, *range(tokens - LAST_ROWS, tokens)], device=device)
+    return lasting(torch.tensor([*spread, *range(tokens - LAST_ROWS, tokens)]), device)

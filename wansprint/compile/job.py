@@ -15,7 +15,15 @@ from .cache import installed_versions, key_of
 from .options import Options
 
 # The code that a package is made from.
-SOURCES = ("model/graphs.py", "quantize/fp8.py", "attention/exact.py", "compile/worker.py", "compile/torch_private.py")
+SOURCES: tuple[str, ...] = (
+    "model/graphs.py",
+    "model/parts.py",
+    "model/export.py",
+    "quantize/fp8.py",
+    "attention/exact.py",
+    "compile/worker.py",
+    "compile/torch_private.py",
+)
 LIBRARIES = ("torchao", "triton", "triton-windows")
 
 

@@ -1,4 +1,4 @@
-"""Every use of AOTInductor's private parts. Written against torch 2.11."""
+"""Every use of AOTInductor's and CUDA's private parts in torch. Written against torch 2.11."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -21,6 +21,11 @@ def open_package(path: Path, device: torch.device) -> Runner:
 
         model = aoti_load_package(str(path), device_index=index)
         return lambda tensors: model(*tensors)
+
+
+def drop_cublas_workspaces() -> None:
+    """torch keeps one for every stream that ran a product, and makes it again when needed."""
+    torch._C._cuda_clearCublasWorkspaces()
 
 
 def prepare_inductor(device: torch.device) -> dict[str, object]:

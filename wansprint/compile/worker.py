@@ -5,7 +5,6 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -15,29 +14,17 @@ from torch import Tensor
 
 from ..attention.exact import preferring
 from ..errors import WanSprintError, first_line
-from ..model.signature import Axis, Input, Signature
+from ..model.export import EXPORT_SIZES, Flat, export, shape_at
+from ..model.signature import Input
 from ..numerics import relative_error
 from ..quantize.fp8 import FP8
 from .children import ERROR_FILE, JOB_FILE, PACKAGE_FILE, STAGE_FILE, kill_tree
 from .job import Job
 from .torch_private import open_package, prepare_inductor
 
-# A size of 1 would be baked in, and two equal sizes could be taken for one. Kernels are tuned at these.
-EXPORT_SIZES = {"batch": 2, "frames": 3, "height": 10, "width": 14, "tokens": 8190, "timesteps": 5}
-EXPORT_SIZES |= {"prompt": 512, "image": 257}
 CHECK_SIZES = {"batch": 1, "frames": 2, "height": 6, "width": 4, "tokens": 77, "timesteps": 2, "prompt": 33, "image": 9}
 # FP8 turns last-bit differences into a few percent. A wrong kernel is off by far more.
 TOLERANCE = 0.1
-
-
-class Flat(torch.nn.Module):
-    def __init__(self, signature: Signature) -> None:
-        super().__init__()
-        self.signature = signature
-
-    def forward(self, *tensors: Tensor) -> Sequence[Tensor]:
-        names = [weight.name for weight in self.signature.weights]
-        return self.signature.eager(dict(zip(names, tensors, strict=False)), *tensors[len(names) :])
 
 
 def main(folder: Path, parent: int) -> None:
@@ -59,8 +46,7 @@ def build(job: Job, folder: Path) -> None:
     module, package = Flat(job.signature), folder / PACKAGE_FILE
     with preferring(job.kernels):
         (folder / STAGE_FILE).write_text("exporting")
-        examples = tuple(_examples(job, EXPORT_SIZES))
-        program = torch.export.export(module, examples, dynamic_shapes=(_dynamic_shapes(job.signature),), strict=False)
+        program = export(job.signature, _examples(job, EXPORT_SIZES))
         (folder / STAGE_FILE).write_text("compiling")
         torch._inductor.aoti_compile_and_package(program, package_path=str(package), inductor_configs=options)
         (folder / STAGE_FILE).write_text("checking")
@@ -71,15 +57,6 @@ def build(job: Job, folder: Path) -> None:
     (folder / STAGE_FILE).write_text("done")
 
 
-def _dynamic_shapes(signature: Signature) -> tuple[dict[int, object], ...]:
-    axes = {axis for wanted in signature.inputs for axis in wanted.shape if isinstance(axis, Axis)}
-    dims = {axis: torch.export.Dim(axis.name, min=1, max=axis.most // axis.step) for axis in axes}
-    dims = {axis: dim if axis.step == 1 else axis.step * dim for axis, dim in dims.items()}
-    return tuple(
-        {i: dims[axis] for i, axis in enumerate(wanted.shape) if isinstance(axis, Axis)} for wanted in signature.inputs
-    )
-
-
 def _examples(job: Job, sizes: dict[str, int]) -> list[Tensor]:
     torch.manual_seed(0)
     return [_example(wanted, sizes, job.device) for wanted in job.signature.inputs]
@@ -87,7 +64,7 @@ def _examples(job: Job, sizes: dict[str, int]) -> list[Tensor]:
 
 def _example(wanted: Input, sizes: dict[str, int], device: torch.device) -> Tensor:
     """Random values that keep every activation near 1."""
-    shape = [sizes[axis.name] if isinstance(axis, Axis) else axis for axis in wanted.shape]
+    shape = shape_at(wanted, sizes)
     if not wanted.dtype.is_floating_point:
         return torch.randint(sizes["timesteps"], shape, dtype=wanted.dtype, device=device)
     values = torch.randn(shape, device=device)

@@ -19,9 +19,12 @@ from torch import Tensor
 
 from ..attention.exact import attend
 from ..quantize.fp8 import Matrix, linear, quantize_rows
+from .parts import for_compiler, part
 
 Weights = Mapping[str, Tensor]
 LOWEST_GELU = -0.171
+# What ends the names of a context's layers, and what its two parts are called.
+CONTEXTS = (("", "prompt", "cross-attention"), ("_img", "image", "image attention"))
 
 
 @dataclass(frozen=True)
@@ -45,11 +48,12 @@ def stem(_: None, w: Weights, video: Tensor) -> tuple[Tensor]:
 def before(config: BlockConfig, w: Weights, x: Tensor, e: Tensor, rows: Tensor, freqs: Tensor) -> tuple[Tensor, ...]:
     """Up to self-attention: Q, K and V, each [L, C]."""
     dtype = config.attention_dtype(x.dtype)
-    shift, scale = (_modulation(w, e, rows, i) for i in (0, 1))
-    h = _operand(config, torch.addcmul(shift, _layer_norm(config, x), 1 + scale), x.dtype)
-    q = _rope(_rms_norm(config, _project(w, "self_attn.q", h), w["self_attn.norm_q.weight"]), freqs).to(dtype)
-    k = _rope(_rms_norm(config, _project(w, "self_attn.k", h), w["self_attn.norm_k.weight"]), freqs).to(dtype)
-    return q, k, _project(w, "self_attn.v", h).to(dtype)
+    with part("self-attention norm"):
+        shift, scale = (_modulation(w, e, rows, i) for i in (0, 1))
+        h = _operand(config, torch.addcmul(shift, _layer_norm(config, x), 1 + scale), x.dtype)
+    q, k = (_rotated(config, w, h, letter, freqs, dtype) for letter in "qk")
+    with part("self-attention V"):
+        return q, k, _project(w, "self_attn.v", h).to(dtype)
 
 
 def after(
@@ -57,23 +61,29 @@ def after(
 ) -> tuple[Tensor]:
     """From self-attention's result [L, C] to the block's."""
     x = _add_attended(config, w, x, attended, e, rows)
-    return feed(config, w, _stored((x + _cross_attention(config, w, x, contexts)).to(x.dtype)), e, rows)
+    return feed(config, w, _add_cross_attention(config, w, x, contexts), e, rows)
 
 
 def middle(config: BlockConfig, w: Weights, x: Tensor, attended: Tensor, e: Tensor, rows: Tensor) -> tuple[Tensor, ...]:
     """`after` up to cross-attention: the tokens, and cross-attention's input."""
     x = _add_attended(config, w, x, attended, e, rows)
-    return x, _norm3(config, w, x).to(x.dtype)
+    with part("cross-attention norm"):
+        return x, _norm3(config, w, x).to(x.dtype)
 
 
 def feed(config: BlockConfig, w: Weights, x: Tensor, e: Tensor, rows: Tensor) -> tuple[Tensor]:
     """`after` from cross-attention on."""
     dtype = x.dtype
-    h = torch.addcmul(_modulation(w, e, rows, 3), _layer_norm(config, x), 1 + _modulation(w, e, rows, 4))
-    h = _project(w, "ffn.0", _operand(config, h, dtype))
-    # The scale comes from a bound on GELU, which spares computing it once more only to find each row's largest.
-    y = _project(w, "ffn.2", _operand(config, _gelu(h), dtype, bound=h.clamp_min(LOWEST_GELU) if config.fp8 else None))
-    return (torch.addcmul(x, y, _modulation(w, e, rows, 5)).to(dtype),)
+    with part("feed-forward norm"):
+        h = torch.addcmul(_modulation(w, e, rows, 3), _layer_norm(config, x), 1 + _modulation(w, e, rows, 4))
+        operand = _operand(config, h, dtype)
+    with part("feed-forward up"):
+        h = _project(w, "ffn.0", operand)
+    with part("feed-forward GELU"):
+        # The scale comes from a bound on GELU, which spares computing it once more only to find each row's largest.
+        operand = _operand(config, _gelu(h), dtype, bound=h.clamp_min(LOWEST_GELU) if config.fp8 else None)
+    with part("feed-forward down"):
+        return (torch.addcmul(x, _project(w, "ffn.2", operand), _modulation(w, e, rows, 5)).to(dtype),)
 
 
 def product(config: BlockConfig, w: Weights, x: Tensor) -> tuple[Tensor]:
@@ -81,25 +91,41 @@ def product(config: BlockConfig, w: Weights, x: Tensor) -> tuple[Tensor]:
     return (_project(w, "layer", _operand(config, x, x.dtype)).to(x.dtype),)
 
 
+def _rotated(config: BlockConfig, w: Weights, h: Matrix, letter: str, freqs: Tensor, dtype: torch.dtype) -> Tensor:
+    with part(f"self-attention {letter.upper()}"):
+        y = _project(w, f"self_attn.{letter}", h)
+    with part(f"{letter.upper()} norm and RoPE"):
+        y = _rms_norm(config, y, w[f"self_attn.norm_{letter}.weight"])
+        return _rope(y, freqs).to(dtype)
+
+
 def _add_attended(config: BlockConfig, w: Weights, x: Tensor, attended: Tensor, e: Tensor, rows: Tensor) -> Tensor:
-    y = _project(w, "self_attn.o", _operand(config, attended, x.dtype))
-    return _stored(torch.addcmul(x, y, _modulation(w, e, rows, 2)).to(x.dtype))
+    with part("self-attention output"):
+        y = _project(w, "self_attn.o", _operand(config, attended, x.dtype))
+        return _stored(torch.addcmul(x, y, _modulation(w, e, rows, 2)).to(x.dtype))
 
 
 def _norm3(config: BlockConfig, w: Weights, x: Tensor) -> Tensor:
     return torch.addcmul(w["norm3.bias"], _layer_norm(config, x), w["norm3.weight"])
 
 
-def _cross_attention(config: BlockConfig, w: Weights, x: Tensor, contexts: Sequence[Tensor]) -> Tensor:
+def _add_cross_attention(config: BlockConfig, w: Weights, x: Tensor, contexts: Sequence[Tensor]) -> Tensor:
     dtype = x.dtype
-    h = _operand(config, _norm3(config, w, x), dtype)
-    q = _rms_norm(config, _project(w, "cross_attn.q", h), w["cross_attn.norm_q.weight"]).to(dtype)
+    with part("cross-attention norm"):
+        h = _operand(config, _norm3(config, w, x), dtype)
+    with part("cross-attention Q"):
+        q = _rms_norm(config, _project(w, "cross_attn.q", h), w["cross_attn.norm_q.weight"]).to(dtype)
     results = []
-    for kind, context in zip(("", "_img"), contexts, strict=False):
-        h = _operand(config, context, dtype)
-        k = _rms_norm(config, _project(w, f"cross_attn.k{kind}", h), w[f"cross_attn.norm_k{kind}.weight"]).to(dtype)
-        results.append(attend(q, k, _project(w, f"cross_attn.v{kind}", h).to(dtype), config.heads))
-    return _project(w, "cross_attn.o", _operand(config, reduce(torch.add, results), dtype))
+    for (kind, source, name), context in zip(CONTEXTS, contexts, strict=False):
+        with part(f"{source} K and V"):
+            h = _operand(config, context, dtype)
+            k = _rms_norm(config, _project(w, f"cross_attn.k{kind}", h), w[f"cross_attn.norm_k{kind}.weight"]).to(dtype)
+            v = _project(w, f"cross_attn.v{kind}", h).to(dtype)
+        with part(name):
+            results.append(attend(q, k, v, config.heads))
+    with part("cross-attention output"):
+        y = _project(w, "cross_attn.o", _operand(config, reduce(torch.add, results), dtype))
+        return _stored((x + y).to(dtype))
 
 
 def _operand(config: BlockConfig, x: Tensor, dtype: torch.dtype, bound: Tensor | None = None) -> Matrix:
@@ -109,7 +135,7 @@ def _operand(config: BlockConfig, x: Tensor, dtype: torch.dtype, bound: Tensor |
 
 def _stored(x: Tensor) -> Tensor:
     """The same tensor. Inductor writes it to memory once, where it would compute it again for each reader."""
-    return x.as_strided(x.shape, x.stride())
+    return x.as_strided(x.shape, x.stride()) if for_compiler() else x
 
 
 def _project(w: Weights, layer: str, x: Matrix) -> Tensor:
@@ -122,7 +148,7 @@ def _modulation(w: Weights, e: Tensor, rows: Tensor, index: int) -> Tensor:
 
 def _layer_norm(config: BlockConfig, x: Tensor) -> Tensor:
     x = x.float()
-    if not torch.compiler.is_compiling():
+    if not for_compiler():
         return F.layer_norm(x, x.shape[-1:], eps=config.eps)
     # Two plain sums. Inductor's own one-pass variance divides at every element, and is slower.
     x = x - x.mean(-1, keepdim=True)
@@ -134,7 +160,7 @@ def _rms_norm(config: BlockConfig, x: Tensor, weight: Tensor) -> Tensor:
 
 
 def _gelu(x: Tensor) -> Tensor:
-    if not torch.compiler.is_compiling():
+    if not for_compiler():
         return F.gelu(x, approximate="tanh")
     # The same function, by 1 + tanh(u) = 2 sigmoid(2u). A GPU has an instruction for exp, and none for exact tanh.
     x = x.float()

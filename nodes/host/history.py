@@ -1,0 +1,85 @@
+"""Adds our nodes' reports and every node's time to `/history`, for a prompt that holds one of our nodes.
+
+ComfyUI has no way to add to a finished node's output, and drops its progress handlers before each prompt. So the two
+calls that start and end a prompt are wrapped.
+"""
+
+import time
+from collections.abc import Mapping
+from typing import Any
+
+import execution
+from comfy_execution.progress import ProgressHandler, ProgressRegistry, get_progress_state
+from server import PromptServer
+
+from . import status
+
+KEY, EVENT = "wansprint", "wansprint.job"
+
+
+class Clock(ProgressHandler):
+    """A node that a workflow's node expands to counts for that one."""
+
+    def __init__(self, registry: ProgressRegistry) -> None:
+        super().__init__(KEY)
+        self.prompt, self.began = registry.dynprompt, time.perf_counter()
+        self.running: dict[str, float] = {}
+        self.seconds: dict[str, float] = {}
+
+    def start_handler(self, node_id: str, *_: Any) -> None:
+        self.stop()  # one that waits for a lazy input or for its expansion never says that it paused
+        self.running[node_id] = time.perf_counter()
+
+    def finish_handler(self, node_id: str, *_: Any) -> None:
+        if node_id in self.running:
+            self.stop()
+
+    def stop(self) -> None:
+        for node_id, started in self.running.items():
+            node = self.prompt.get_real_node_id(node_id)
+            self.seconds[node] = self.seconds.get(node, 0) + time.perf_counter() - started
+        self.running.clear()
+
+
+def keep_history() -> None:
+    queue = PromptServer.instance.prompt_queue
+    task_done, reset_progress = queue.task_done, execution.reset_progress_state
+
+    def reset_with_clock(*args: Any, **kwargs: Any) -> None:
+        reset_progress(*args, **kwargs)
+        get_progress_state().register_handler(Clock(get_progress_state()))
+
+    def task_done_with_reports(item_id: int, history_result: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+        _, prompt_id, prompt, *_ = queue.currently_running[item_id]
+        messages = getattr(kwargs.get("status") or next(iter(args), None), "messages", ())
+        cached = [node for name, data in messages if name == "execution_cached" for node in data["nodes"]]
+        task_done(item_id, _extended(history_result, prompt_id, prompt, cached), *args, **kwargs)
+
+    queue.task_done, execution.reset_progress_state = task_done_with_reports, reset_with_clock
+
+
+def _extended(result: dict[str, Any], prompt_id: str, prompt: Mapping[str, Any], cached: list[str]) -> dict[str, Any]:
+    reports, outputs = status.take_reports(prompt_id), dict(result.get("outputs", {}))
+    ours = [node for node, entry in prompt.items() if str(entry.get("class_type")).startswith("WanSprint")]
+    if not reports and not ours:
+        return result
+    for node, report in reports.items():
+        outputs[node] = {**outputs.get(node, {}), "text": ["\n".join(line["text"] for line in report["lines"])]}
+    job = _job(prompt_id, prompt, cached)
+    status.send(EVENT, prompt_id, {**job, "outputs": {node: outputs[node] for node in ours if node in outputs}})
+    return {**result, "outputs": outputs, KEY: {"nodes": reports, **job}}
+
+
+def _job(prompt_id: str, prompt: Mapping[str, Any], cached: list[str]) -> dict[str, Any]:
+    registry = get_progress_state()
+    clock = registry.handlers.get(KEY) if registry.prompt_id == prompt_id else None
+    if clock is None:
+        return {"seconds": 0, "times": []}
+    clock.stop()
+    times = []
+    for node, seconds in (dict.fromkeys(cached, 0.0) | clock.seconds).items():
+        kind, meta = (prompt.get(node, {}).get(key) for key in ("class_type", "_meta"))
+        title = str(meta.get("title", kind) if isinstance(meta, dict) else kind)
+        entry = {"node": node, "class_type": kind, "title": title, "seconds": seconds}
+        times.append({**entry, "cached": node not in clock.seconds})
+    return {"seconds": time.perf_counter() - clock.began, "times": times}

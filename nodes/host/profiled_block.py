@@ -1,0 +1,179 @@
+"""A MODEL's block as the profiler takes it: its graphs with its real weights, and the block itself as it runs."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import comfy.model_management
+import torch
+from comfy.ldm.wan import model as wan
+from comfy.model_patcher import ModelPatcher
+from torch import Tensor
+
+from ...wansprint.attention.choice import fastest_kernels
+from ...wansprint.attention.exact import Attention, attend, on_kernels
+from ...wansprint.attention.probe import Site
+from ...wansprint.compile.cache import key_of
+from ...wansprint.errors import WanSprintError
+from ...wansprint.graph.profile.inputs import check_room
+from ...wansprint.graph.profile.profiler import Subject, Whole
+from ...wansprint.graph.wan import block_programs
+from ...wansprint.model.block import BlockProgram, chunk_tokens
+from ...wansprint.model.graphs import BlockConfig
+from ...wansprint.model.signature import block_signatures
+from ...wansprint.quantize.fp8 import Matrix
+from ...wansprint.quantize.plan import Form
+from .adopt import adopt
+from .attention import program_attention
+from .blocks import Block, Options, why_no_graph_in
+from .patcher import SprintPatcher
+from .runtime import Runtime
+from .shell import ACTIVATIONS
+from .toggle import OVERRIDE, TOGGLE, router_for
+
+PROMPT_TOKENS, IMAGE_TOKENS = 512, 257
+
+
+@dataclass(frozen=True)
+class ProfiledBlock:
+    model: ModelPatcher
+    ours: SprintPatcher
+    """The same MODEL over a shell, which is only read."""
+    index: int
+    runtime: Runtime
+    """Its own, since the shell's may be serving another branch."""
+
+    @staticmethod
+    def of(model: ModelPatcher) -> "ProfiledBlock":
+        """The first block of the most common kind, since Quantize may keep some as they are."""
+        ours = adopt(model)
+        blocks = ours.model.diffusion_model.blocks
+        forms = {i: b.linears["self_attn.q"].form(ours.recipe) for i, b in enumerate(blocks) if isinstance(b, Block)}
+        if reason := why_no_graph_in(ours.model):
+            raise WanSprintError(f"This model cannot be profiled: WanSprint has no graph for its {reason}.")
+        [(usual, _)] = Counter(forms.values()).most_common(1)
+        runtime = ours.prepare(Runtime(ours.runtime.source, ours.load_device, torch.float32))
+        runtime.toggle = ours.attachments.get(TOGGLE)
+        return ProfiledBlock(model, ours, next(i for i, form in forms.items() if form is usual), runtime)
+
+    @property
+    def block(self) -> Block:
+        return self.ours.model.diffusion_model.blocks[self.index]
+
+    @property
+    def form(self) -> Form:
+        return self.block.linears["self_attn.q"].form(self.runtime.recipe)
+
+    def subject(self, fewest_tokens: int) -> Subject:
+        self._load(fewest_tokens)  # here, so that a failure to compile or load is an error and not a cell's
+        block, device, dtype = self.block, self.runtime.device, self.runtime.dtype
+        config, weights = BlockConfig(block.num_heads, block.eps, self.form is Form.FP8), self._weights()
+        site = Site(device, config.attention_dtype(dtype), block.dim // block.num_heads)
+        graphs, attention = block_signatures(config, weights, dtype), self._attention(site)
+        chunk = chunk_tokens(device, compiled=False)
+        kernels = fastest_kernels(site) if self.runtime.recipe.replaces_blocks else ()
+        eager = BlockProgram(graphs.before.eager, graphs.after.eager, config.heads, chunk, kernels, attention)
+        count = len(self.ours.model.blocks)
+        return Subject(
+            block_programs(
+                graphs, weights, attention, {"timesteps": 1, "prompt": PROMPT_TOKENS, "image": IMAGE_TOKENS}
+            ),
+            [
+                Whole("the real block", self._as_it_runs, count),
+                Whole("the uncompiled graph", partial(self._eager, eager, weights)),
+            ],
+            self._about(count),
+            self._notes(count),
+            kernels=kernels,
+            make_room=partial(comfy.model_management.free_memory, device=device),
+            cancels=(comfy.model_management.InterruptProcessingException,),
+        )
+
+    def _load(self, tokens: int) -> None:
+        """With the room that a sampler would ask for."""
+        latent = [1, self.model.model.latent_format.latent_channels, 1, 2, 2 * tokens]
+        comfy.model_management.load_models_gpu([self.model], memory_required=self.model.memory_required(latent))
+        self.model.pre_run()
+
+    def _weights(self) -> dict[str, Tensor]:
+        """One more copy of the block, fused and quantized as the recipe says."""
+        prefix, runtime = f"blocks.{self.index}.", self.runtime
+        small = {
+            name: table[key].dtype for name, table, key in self.ours.model.small_tensors if name.startswith(prefix)
+        }
+        layers = self.block.linears
+        wanted = {layer.key: layer.form(runtime.recipe).dtype(runtime.dtype) for layer in layers.values()}
+        weights = {}
+        for name, matrix in zip(small | wanted, runtime.bring((small | wanted).items()), strict=True):
+            values, scale = (
+                Matrix(matrix.dense(runtime.dtype)) if name in wanted and self.form is not Form.FP8 else matrix
+            )
+            weights[name.removeprefix(prefix)] = values
+            if scale is not None:
+                weights[name.removeprefix(prefix).removesuffix("weight") + "scale"] = scale
+        return weights
+
+    def _options(self) -> Options:
+        options, runtime = dict(self.model.model_options.get("transformer_options", {})), self.runtime
+        router = runtime.toggle and router_for(runtime.toggle, runtime.device, runtime.dtype, options)
+        return {**options, OVERRIDE: router} if router else options
+
+    def _attention(self, site: Site) -> Attention:
+        options, recipe = self._options(), self.runtime.recipe
+        call: Callable[..., Tensor]
+        if recipe.attention or recipe.replaces_blocks:
+            chosen = on_kernels(fastest_kernels(site), program_attention(self.ours.runtime, site))
+            call = partial(self.block.self_attn.attend, chosen, options)
+        else:
+            call = partial(wan.optimized_attention, heads=self.block.num_heads, transformer_options=options)
+        return lambda q, k, v, _: call(q[None], k[None], v[None])[0]
+
+    def _inputs(self, tokens: int) -> tuple[Tensor, ...]:
+        """x, e, freqs, the prompt, and the image's tokens where the block takes them."""
+        runtime, width = self.runtime, self.block.dim
+        check_room(ACTIVATIONS * tokens * width * runtime.dtype.itemsize, runtime.device)
+        normal = partial(torch.randn, device=runtime.device, dtype=runtime.dtype)
+        angles = normal(1, tokens, width // self.block.num_heads // 2).float()
+        freqs = torch.stack([angles.cos(), -angles.sin(), angles.sin(), angles.cos()], -1).unflatten(-1, (2, 2))
+        images = [normal(1, IMAGE_TOKENS, width)] if "cross_attn.k_img" in self.block.linears else []
+        return normal(1, tokens, width), normal(1, 1, 6, width) / 2, freqs, normal(1, PROMPT_TOKENS, width), *images
+
+    def _as_it_runs(self, tokens: int) -> Callable[[], Tensor]:
+        self._load(tokens)
+        x, e, freqs, prompt, *images = self._inputs(tokens)
+        arguments = {"e": e, "freqs": freqs[:, :, None], "context": torch.cat([*images, prompt], 1)}
+        others = {"context_img_len": IMAGE_TOKENS if images else None, "transformer_options": self._options()}
+        return partial(self.model.model.diffusion_model.blocks[self.index], x, **arguments, **others)
+
+    def _eager(self, program: BlockProgram, weights: dict[str, Tensor], tokens: int) -> Callable[[], Tensor]:
+        return partial(program, weights, *self._inputs(tokens))
+
+    def _about(self, count: int) -> dict[str, Any]:
+        recipe, block, options = self.runtime.recipe, self.block, self._options()
+        dtype = str(self.runtime.dtype).removeprefix("torch.")
+        code = "compiled" if recipe.compilation else "uncompiled" if recipe.replaces_blocks else "stock code"
+        facts = [
+            f"Wan block {self.index} of {count}, {block.dim} wide",
+            dtype if self.form is Form.PLAIN else self.form.value,
+            code,
+        ]
+        facts += [f"attention {recipe.attention.mode}"] if recipe.attention else []
+        facts += [f"executor {recipe.execution.mode}"] if recipe.execution else []
+        return {
+            "title": "; ".join(facts),
+            "block": self.index,
+            "blocks": count,
+            "recipe": key_of(recipe),
+            "patched_weights": len(self.model.patches),
+            "patches": sorted({*self.model.object_patches, *options, *options.get("patches", {})}),
+        }
+
+    def _notes(self, count: int) -> list[str]:
+        notes = [f"A step is {count} such blocks, and twice that with cfg above 1."]
+        if not self.runtime.recipe.replaces_blocks:
+            notes.append("The block runs on stock code. The nodes are WanSprint's form of the same arithmetic.")
+        elif self.runtime.recipe.compilation:
+            notes.append("The nodes are those of the uncompiled block. Compiling fuses most memory-bound ones.")
+        return notes

@@ -1,0 +1,93 @@
+"""What the Profile node does: measures a MODEL's block, reports it, and draws it."""
+
+import json
+import logging
+from collections import Counter
+from pathlib import Path
+from typing import NamedTuple
+
+import comfy.model_management
+import folder_paths
+import numpy as np
+import torch
+from comfy.model_patcher import ModelPatcher
+from PIL import Image
+from torch import Tensor
+
+from ...wansprint.graph.green import sm_count
+from ...wansprint.graph.profile.charts import check_charts, save_charts
+from ...wansprint.graph.profile.grid import Grid, parse_sms, parse_tokens
+from ...wansprint.graph.profile.profiler import Profiler
+from ...wansprint.graph.profile.results import FILE, Profile
+from ...wansprint.graph.profile.summary import plain_table, tokens_text, whole_texts
+from . import status
+from .profiled_block import ProfiledBlock
+
+log = logging.getLogger(__name__)
+
+FOLDER = "wansprint_profiles"
+MOST_REASONS = 3
+
+
+class Result(NamedTuple):
+    images: Tensor
+    text: str
+    ui: dict[str, object]
+
+
+def profile(model: ModelPatcher, token_counts: str, sm_counts: str, warmup: int, runs: int, seconds: float) -> Result:
+    block, node = ProfiledBlock.of(model), status.current_node()
+    tokens = parse_tokens(token_counts, 2 * model.model.latent_format.spacial_downscale_ratio)
+    grid = Grid(tokens, parse_sms(sm_counts, sm_count(model.load_device)), warmup, runs, seconds)
+    check_charts()
+    output = Path(folder_paths.get_output_directory())
+    with status.progress(node) as update:
+
+        def on_progress(fraction: float, text: str) -> None:
+            comfy.model_management.throw_exception_if_processing_interrupted()
+            update(0.95 * fraction, f"Timing {text}")
+
+        try:
+            profiler = Profiler(block.subject(tokens[0]), grid, output / FOLDER, on_progress)
+            folder = profiler.folder.relative_to(output).as_posix()
+            resumed = profiler.profile["resumed"]
+            where = f"Results: {folder}." + f" Resumed with {resumed} of them." * bool(resumed)
+            status.say(node, where)
+            found = profiler.run()
+        finally:
+            model.cleanup()
+        update(0.95, "Drawing the charts")
+        charts = list(save_charts(found, profiler.folder))
+    lines = _lines(found)
+    for text, level in lines:
+        status.say(node, text, level)
+    log.info("WanSprint: %s", plain_table(found))
+    files = [{"filename": name, "subfolder": folder, "type": "output"} for name in (FILE, *(c.name for c in charts))]
+    ui: dict[str, object] = {"text": ["\n".join([where, *(text for text, _ in lines)])], "files": files}
+    return Result(torch.stack([_pixels(chart) for chart in charts]), json.dumps(found), ui)
+
+
+def _lines(found: Profile) -> list[tuple[str, int]]:
+    lines = [
+        (f"{tokens_text(tokens)}: {texts[0]}.", logging.INFO)
+        for tokens in found["grid"]["token_counts"]
+        if (texts := whole_texts(found, tokens))
+    ]
+    if found["no_partitions"]:
+        lines.append((found["no_partitions"], logging.WARNING))
+    else:
+        counts = ", ".join(f"{row['granted']} (asked for {row['asked']})" for row in found["partitions"])
+        lines.append((f"SMs: {counts}.", logging.INFO))
+    reasons = Counter(row["failure"].split(": it needs")[0] for row in found["cells"] if "failure" in row)
+    lines += [
+        (f"{count} cells failed: {reason}", logging.WARNING) for reason, count in reasons.most_common(MOST_REASONS)
+    ]
+    for row in found["wholes"]:
+        if "failure" in row:
+            lines.append((f"{row['name']} failed at {tokens_text(row['tokens'])}: {row['failure']}", logging.WARNING))
+    return [*lines, *((note, logging.INFO) for note in found["notes"])]
+
+
+def _pixels(path: Path) -> Tensor:
+    with Image.open(path) as image:
+        return torch.from_numpy(np.array(image.convert("RGB"))) / 255

@@ -1,0 +1,40 @@
+"""What API clients find in `/history`."""
+
+from studio import attention, compile_, fuse, patch, quantize
+
+from harness.random_wan import TINY
+
+
+def test_has_each_nodes_lines_the_steps_and_the_time_of_every_node(studio):
+    chain = [fuse("lightx2v", node="fuse"), quantize(), compile_(), attention("exact")]
+    studio.sample(chain)
+    result = studio.sample(chain, steps=3).result
+    job = result.entry["wansprint"]
+    for node, report in job["nodes"].items():
+        assert "\n".join(line["text"] for line in report["lines"]) == result.text(node)
+        assert {line["level"] for line in report["lines"]} == {"info"}
+    weights = TINY.blocks * (8 * TINY.width**2 + 2 * TINY.width * TINY.feed_forward)
+    scales = 4 * TINY.blocks * (9 * TINY.width + TINY.feed_forward)
+    assert f"saves {(weights - scales) / 2**20:.1f} MiB" in result.text("quantize")
+
+    [sampler], times = job["nodes"]["attention"]["samplers"], {row["node"]: row for row in job["times"]}
+    assert (sampler["node"], len(sampler["steps_s"])) == ("sampler", 3)
+    assert "s a step in node sampler" in result.text("attention")
+    assert times.keys() == result.entry["prompt"][2].keys()
+    assert {node for node, row in times.items() if not row["cached"]} == {"sampler", "saved"}
+    assert sum(sampler["steps_s"]) < times["sampler"]["seconds"] < job["seconds"]
+
+
+def test_a_fallback_is_a_warning_and_a_failure_an_error(cpu):
+    lines = cpu.sample([compile_(), patch("halve ffn")]).result.entry["wansprint"]["nodes"]["compile"]["lines"]
+    assert [line["level"] for line in lines if "stock code" in line["text"]] == ["warning"]
+    prompt = cpu.prompt(
+        [lambda graph, model: graph.add("WanSprintExecutor", "x", model=model, mode="staged", plan_json='["a"]')]
+    )
+    job = cpu.wait(cpu.queue(prompt)).entry["wansprint"]
+    assert job["nodes"]["x"]["lines"][-1]["level"] == "error"
+    assert job["times"][-1]["node"] == "sampler"
+
+
+def test_a_prompt_without_our_nodes_is_left_alone(cpu):
+    assert "wansprint" not in cpu.sample([]).result.entry

@@ -1,0 +1,1 @@
+"""Profiles and runs any FX graph, node by node."""

@@ -1,0 +1,100 @@
+"""Streams on disjoint sets of a GPU's SMs, through CUDA green contexts.
+
+torch's own GreenContext always takes the first SMs, so two of them overlap, and it does not say how many it got. This
+asks the driver, through NVIDIA's cuda-bindings.
+"""
+
+import functools
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+
+from ..compile.torch_private import drop_cublas_workspaces
+from ..errors import WanSprintError, first_line
+
+
+class Partition:
+    """One stream for each count. No tensor that was made on one of them may outlive `close`."""
+
+    def __init__(self, device: torch.device, counts: Sequence[int]) -> None:
+        from cuda.bindings import driver
+
+        self.device = device
+        self.streams: list[torch.cuda.Stream] = []
+        self.granted: list[int] = []
+        torch.cuda.synchronize(device)  # makes the primary context, which the green ones share
+        [card] = _call("cuDeviceGet", torch.cuda.current_device() if device.index is None else device.index)
+        sm = driver.CUdevResourceType.CU_DEV_RESOURCE_TYPE_SM
+        [whole] = _call("cuDeviceGetDevResource", card, sm)
+        # The smallest groups that the driver makes. Only the pieces of one split are sure not to overlap.
+        groups, count, rest = _call("cuDevSmResourceSplitByCount", whole.sm.smCount, whole, 0, 1)
+        shares, with_rest = share_out(counts, groups[0].sm.smCount, count, rest.sm.smCount)
+        with ExitStack() as stack:
+            for index, share in enumerate(shares):
+                pieces = groups[sum(shares[:index]) :][:share] + [rest] * (index == with_rest)
+                [description] = _call("cuDevResourceGenerateDesc", pieces, len(pieces))
+                flags = driver.CUgreenCtxCreate_flags.CU_GREEN_CTX_DEFAULT_STREAM
+                [context] = _call("cuGreenCtxCreate", description, card, flags)
+                stack.callback(_call, "cuGreenCtxDestroy", context)
+                [stream] = _call("cuGreenCtxStreamCreate", context, driver.CUstream_flags.CU_STREAM_NON_BLOCKING, 0)
+                stack.callback(_call, "cuStreamDestroy", stream)
+                self.streams.append(torch.cuda.ExternalStream(int(stream), device))
+                self.granted.append(_call("cuGreenCtxGetDevResource", context, sm)[0].sm.smCount)
+            self._undo = stack.pop_all()
+
+    def close(self) -> None:
+        free_stream_memory(self.device)
+        self._undo.close()
+
+
+def free_stream_memory(device: torch.device) -> None:
+    """torch keeps freed blocks and a cuBLAS workspace for each stream that it has seen."""
+    with torch.cuda.device(device):
+        torch.cuda.synchronize()
+        drop_cublas_workspaces()
+        torch.cuda.empty_cache()
+
+
+def share_out(counts: Sequence[int], size: int, groups: int, rest: int) -> tuple[list[int], int | None]:
+    """How many of the equal groups each count gets, and which one also gets the `rest` of the SMs."""
+    if len(counts) > groups:
+        raise WanSprintError(f"This card splits into at most {groups} lanes, not {len(counts)}.")
+    largest = max(range(len(counts)), key=counts.__getitem__)
+
+    def shares_with(extra: int) -> tuple[int, list[int]]:
+        wanted = [count - extra * (index == largest) for index, count in enumerate(counts)]
+        shares = [max(1, round(count / size)) for count in wanted]
+        while sum(shares) > groups:
+            shares[shares.index(max(shares))] -= 1
+        return sum(abs(share * size - count) for share, count in zip(shares, wanted, strict=True)), shares
+
+    (miss, shares), (miss_with_rest, shares_with_rest) = shares_with(0), shares_with(rest)
+    return (shares_with_rest, largest) if miss_with_rest < miss else (shares, None)
+
+
+def sm_count(device: torch.device) -> int | None:
+    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else None
+
+
+@functools.cache
+def why_no_partitions(device: torch.device) -> str | None:
+    if device.type != "cuda" or torch.version.hip:
+        return f"{device} is no NVIDIA card"
+    try:
+        Partition(device, [1]).close()
+    except ImportError:
+        return "cuda-bindings is not installed (python -m pip install cuda-bindings)"
+    except (WanSprintError, RuntimeError, AttributeError) as error:  # the last two are from old drivers and bindings
+        return first_line(error).rstrip(".")
+    return None
+
+
+def _call(name: str, *arguments: Any) -> list[Any]:
+    from cuda.bindings import driver
+
+    status, *results = getattr(driver, name)(*arguments)
+    if status != driver.CUresult.CUDA_SUCCESS:
+        raise WanSprintError(f"the driver refused a green context ({name}: {status.name})")
+    return results

@@ -1,0 +1,73 @@
+"""A profile's file, which is written as the results come. docs/profiling.md has the format."""
+
+import itertools
+import json
+import os
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ...errors import WanSprintError, first_line
+
+FORMAT, VERSION = "wansprint-profile", 1
+FILE = "profile.json"
+MAX_TEXT = 50_000_000
+
+Profile = dict[str, Any]
+
+
+def read_profile(text: str) -> Profile:
+    try:
+        profile = json.loads(text) if len(text) <= MAX_TEXT else None
+    except (ValueError, RecursionError):
+        profile = None
+    if not isinstance(profile, dict) or profile.get("format") != FORMAT:
+        raise WanSprintError("The profile is not the JSON of WanSprint Profile. Wire or paste that node's text.")
+    if profile.get("version") != VERSION:
+        raise WanSprintError(f"The profile has version {profile.get('version')!r}, and this WanSprint reads {VERSION}.")
+    return profile
+
+
+def open_run(root: Path, key: str) -> tuple[Path, Profile | None]:
+    """The folder of an unfinished run with this key, with its profile. Else a new folder: none is written over."""
+    root = root if (rank := _rank()) is None else root / f"rank_{rank}"
+    for folder in sorted(root.glob(f"*_{key}"), reverse=True):
+        with suppress(OSError, ValueError, WanSprintError):
+            earlier = read_profile((folder / FILE).read_text(encoding="utf-8"))
+            if earlier.get("complete") is False and isinstance(earlier.get("cells"), list):
+                return folder, earlier
+    try:
+        root.mkdir(parents=True, exist_ok=True)
+        last = max((int(path.name[:5]) for path in root.glob("[0-9]" * 5 + "_*")), default=0)
+        for number in itertools.count(last + 1):
+            with suppress(FileExistsError):
+                (folder := root / f"{number:05}_{key}").mkdir()
+                break
+    except OSError as error:
+        raise unwritable(error) from None
+    return folder, None
+
+
+def write_profile(folder: Path, profile: Profile) -> None:
+    """By rename, so that a kill leaves the last whole file."""
+    draft = folder / f".{os.getpid()}.partial"
+    try:
+        draft.write_text(json.dumps(profile), encoding="utf-8")
+        draft.replace(folder / FILE)
+    except OSError as error:
+        with suppress(OSError):
+            draft.unlink()
+        raise unwritable(error) from None
+
+
+def unwritable(error: OSError) -> WanSprintError:
+    return WanSprintError(f"The profile cannot be written: {error.strerror or first_line(error)}. Check the disk.")
+
+
+def _rank() -> int | None:
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return torch.distributed.get_rank()
+    rank = os.environ.get("RANK", "")  # torchrun's, before there is a process group
+    return int(rank) if rank.isdecimal() and os.environ.get("WORLD_SIZE", "1") != "1" else None

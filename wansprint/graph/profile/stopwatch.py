@@ -1,0 +1,87 @@
+"""Times one call many times over, and counts its work."""
+
+import statistics
+import time
+from collections.abc import Callable
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..node import tensors_in
+from .grid import Grid
+
+FEWEST_RUNS = 3
+# A call that takes this many budgets is run once.
+LONG_CALL = 5
+
+
+def timed(
+    call: Callable[[], object], grid: Grid, device: torch.device, check: Callable[[], None], budgets: int = 1
+) -> dict[str, Any]:
+    """The call has run before, so its kernels are loaded. A third of the budget is for the warm-up."""
+    [once] = _milliseconds(call, 1, device)
+    budget = 1000 * grid.seconds * budgets
+    if once > LONG_CALL * budget:
+        check()
+        times = _milliseconds(call, 1, device) if grid.warmup else [once]
+    else:
+        fitting = int(budget / max(once, 1e-3))
+        warmup, runs = min(grid.warmup, fitting // 3), min(grid.runs, max(FEWEST_RUNS, 2 * fitting // 3))
+        # In batches of about half a second, so that a cancel is seen.
+        batch, times = max(1, int(500 / max(once, 1e-3))), []
+        while len(times) < warmup + runs:
+            check()
+            times += _milliseconds(call, min(batch, warmup + runs - len(times)), device)
+        times = times[warmup:]
+    low, _, high = statistics.quantiles(times, method="inclusive") if len(times) > 1 else (0, 0, 0)
+    return {
+        "median_ms": statistics.median(times),
+        "spread_ms": high - low if len(times) > 1 else None,
+        "runs": len(times),
+    }
+
+
+def _milliseconds(call: Callable[[], object], count: int, device: torch.device) -> list[float]:
+    if device.type != "cuda":
+        marks = [_now(device)]
+        for _ in range(count):
+            call()
+            marks.append(_now(device))
+        return [1000 * (end - start) for start, end in pairwise(marks)]
+    stream, events = torch.cuda.current_stream(device), [torch.cuda.Event(enable_timing=True) for _ in range(count + 1)]
+    stream.record_event(events[0])
+    for event in events[1:]:
+        call()
+        stream.record_event(event)
+    stream.synchronize()
+    return [start.elapsed_time(end) for start, end in pairwise(events)]
+
+
+def _now(device: torch.device) -> float:
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
+    return time.perf_counter()
+
+
+def counted(call: Callable[[], Any], read: Any, flops: int | None = None) -> dict[str, int]:
+    """Runs it once. Products and attention count as arithmetic, and each tensor as read or written once."""
+    from torch.utils import flop_counter  # imports Triton
+
+    def attention(q: Any, k: Any, v: Any, *_: Any, **__: Any) -> int:
+        return flop_counter.sdpa_flop_count(q, k, v)
+
+    if flops is None:
+        on_cpu = {torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: attention}
+        with flop_counter.FlopCounterMode(display=False, custom_mapping=on_cpu) as counter:
+            result = call()
+        flops = counter.get_total_flops()
+    else:
+        result = call()
+    return {"flops": flops, "bytes": sum(map(_bytes, tensors_in([read, result])))}
+
+
+def _bytes(tensor: Tensor) -> int:
+    """A broadcast axis is read once."""
+    return tensor[tuple(slice(None if step else 1) for step in tensor.stride())].nbytes

@@ -1,0 +1,96 @@
+"""What follows from a profile's cells: shares, rates, the parts' sums, and a plain table."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+from ...units import figure
+from ..program import AS_GIVEN
+from .results import Profile
+
+Row = dict[str, Any]
+
+
+def summarize(profile: Profile) -> None:
+    """A share is of all that was measured at that token count and SM count. A part with a gap has no row."""
+    members = {entry["name"]: entry["nodes"] for entry in profile["operations"]}
+    places: dict[tuple[int, int | None], list[Row]] = defaultdict(list)
+    for cell in profile["cells"]:
+        if "median_ms" in cell:
+            places[cell["tokens"], cell["sms"]].append(cell)
+    profile["parts"], profile["totals"] = [], []
+    for (tokens, sms), cells in places.items():
+        by_name = {cell["name"]: cell for cell in cells}
+        total = sum(cell["median_ms"] * len(members[cell["name"]]) for cell in cells)
+        for cell in cells:
+            cell.update(_rates(cell), share=cell["median_ms"] * len(members[cell["name"]]) / (total or 1))
+        parts: dict[str, list[Any]] = defaultdict(list)
+        for name, nodes in members.items():
+            for node in nodes:
+                parts[node["part"]].append(by_name.get(name))
+        for part, found in parts.items():
+            if all(found):
+                row = {key: sum(cell[key] for cell in found) for key in ("median_ms", "flops", "bytes")}
+                spreads = [cell["spread_ms"] for cell in found]
+                row |= {
+                    "spread_ms": None if None in spreads else sum(spreads),
+                    "share": row["median_ms"] / (total or 1),
+                }
+                profile["parts"].append({"part": part, "tokens": tokens, "sms": sms, **row, **_rates(row)})
+        profile["totals"].append({"tokens": tokens, "sms": sms, "ms": total, "missing": len(members) - len(cells)})
+
+
+def _rates(row: Row) -> Row:
+    seconds = max(row["median_ms"], 1e-9) / 1000
+    return {"tflops": row["flops"] / seconds / 1e12, "gbps": row["bytes"] / seconds / 1e9}
+
+
+def compute_bound(rows: Sequence[Row]) -> dict[str, bool]:
+    """For the parts at one size. At the best rates that any of them reached, would its arithmetic take at least half
+    as long as its memory traffic?
+    """
+    best_flops, best_bytes = (
+        max((row[key] / row["median_ms"] for row in rows), default=0) for key in ("flops", "bytes")
+    )
+    return {row["part"]: 2 * row["flops"] * best_bytes > row["bytes"] * best_flops for row in rows}
+
+
+def headline(profile: Profile) -> Row | None:
+    """The total that matters most: one with no gap, at the most tokens, on the most SMs."""
+    return max(profile["totals"], key=lambda row: (not row["missing"], row["tokens"], row["sms"] or 0), default=None)
+
+
+def parts_at(profile: Profile, place: Row) -> list[Row]:
+    """The slowest first."""
+    rows = [row for row in profile["parts"] if (row["tokens"], row["sms"]) == (place["tokens"], place["sms"])]
+    return sorted(rows, key=lambda row: -row["median_ms"])
+
+
+def tokens_text(tokens: int) -> str:
+    return "the given sizes" if tokens == AS_GIVEN else f"{tokens:,} tokens"
+
+
+def place_text(place: Row) -> str:
+    return tokens_text(place["tokens"]) + (f" on {place['sms']} SMs" if place["sms"] else "")
+
+
+def whole_texts(profile: Profile, tokens: int) -> list[str]:
+    texts = []
+    for row in profile["wholes"]:
+        if row["tokens"] == tokens and "median_ms" in row:
+            step = f", so a step takes {figure(row['step_s'])} s" if "step_s" in row else ""
+            texts.append(f"{row['name']} takes {figure(row['median_ms'])} ms{step}")
+    return texts
+
+
+def plain_table(profile: Profile) -> str:
+    if (place := headline(profile)) is None:
+        return "Nothing could be measured."
+    rows: list[Sequence[str]] = [("part", "median ms", "spread ms", "share", "TFLOP/s", "GB/s")]
+    for row in parts_at(profile, place):
+        times, rates = (map(figure, (row[a], row[b])) for a, b in (("median_ms", "spread_ms"), ("tflops", "gbps")))
+        rows.append((row["part"], *times, f"{row['share']:.1%}", *rates))
+    rows.append(("all nodes", figure(place["ms"])))
+    width = max(len(row[0]) for row in rows)
+    lines = [name.ljust(width) + "".join(text.rjust(11) for text in rest) for name, *rest in rows]
+    return "\n".join([f"{profile['device']['name']}, {place_text(place)}", *lines])

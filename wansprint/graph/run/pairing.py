@@ -1,0 +1,76 @@
+"""A stage plan from a profile, which runs memory-bound parts beside a compute-bound one."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from ...errors import WanSprintError
+from ..profile.summary import compute_bound
+from .flow import Parts
+from .plan import Lane, Plan, Stage
+
+
+@dataclass(frozen=True)
+class Cost:
+    part: str
+    compute_bound: bool
+    times: tuple[tuple[float, float], ...]
+    """A fraction of the device's SMs, and the milliseconds on it."""
+
+    def on(self, fraction: float) -> float:
+        """Linear in 1 / fraction between the measured points. Below them it slows in proportion."""
+        (low, slow), *rest = self.times
+        if fraction <= low:
+            return slow * low / fraction
+        for high, fast in rest:
+            if fraction <= high:
+                return fast + (slow - fast) * (1 / fraction - 1 / high) / (1 / low - 1 / high)
+            low, slow = high, fast
+        return slow
+
+
+def costs_of(profile: Mapping[str, Any]) -> tuple[Cost, ...]:
+    """At the profile's largest token count."""
+    try:
+        tokens = max(row["tokens"] for row in profile["parts"])
+        rows = [row for row in profile["parts"] if row["tokens"] == tokens and row["median_ms"] > 0]
+        total = profile["device"]["sms"] or 1
+        times, bound = defaultdict(list), compute_bound(rows)
+        for row in rows:
+            times[row["part"]].append((max(1, row["sms"] or total) / total, float(row["median_ms"])))
+    except (KeyError, TypeError, ValueError):
+        raise WanSprintError("The profile holds no measured parts. Take the text of a finished profile.") from None
+    return tuple(Cost(part, bound[part], tuple(sorted(points))) for part, points in times.items())
+
+
+def paired(parts: Parts, costs: tuple[Cost, ...], total_sms: int | None) -> Plan:
+    """Without a count of SMs, the lanes have none. A part that the profile lacks runs alone."""
+    known, left = {cost.part: cost for cost in costs}, dict(parts)
+    plan: list[Stage] = []
+    while left:
+        ready = [name for name, needs in left.items() if not needs & left.keys()]
+        heavy = [known[name] for name in ready if name in known and known[name].compute_bound]
+        pairs = [pair for cost in heavy for pair in _pairs(cost, left, known, total_sms)]
+        alone: Stage = (Lane((heavy[0].part if heavy else ready[0],)),)
+        stage = max(pairs, key=lambda pair: pair[0])[1] if pairs else alone
+        for name in (name for lane in stage for name in lane.nodes):
+            del left[name]
+        if len(stage) == 1 and plan and len(plan[-1]) == 1:
+            stage = (Lane(plan.pop()[0].nodes + stage[0].nodes),)
+        plan.append(stage)
+    return tuple(plan)
+
+
+def _pairs(heavy: Cost, left: Parts, known: Mapping[str, Cost], total: int | None) -> Iterator[tuple[float, Stage]]:
+    """Each run of light parts that can go beside `heavy`, at each split, with the milliseconds that it should save."""
+    light: list[str] = []
+    for name, needs in left.items():
+        if name in known and not known[name].compute_bound and needs & left.keys() <= set(light):
+            light.append(name)
+            in_turn = heavy.on(1) + sum(known[name].on(1) for name in light)
+            for share in (0.25, 0.5, 0.75):
+                together = max(heavy.on(1 - share), sum(known[name].on(share) for name in light))
+                sms = total and math.ceil(share * total)
+                yield in_turn - together, (Lane((heavy.part,), total and sms and total - sms), Lane(tuple(light), sms))
