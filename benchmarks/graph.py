@@ -40,7 +40,8 @@ def profile(server: Server, side: Side, sizes: list[VideoSize], sm_counts: str, 
     failed = [row["failure"] for row in found["cells"] + found["wholes"] if "failure" in row]
     report(side.__name__, profile_s=result.seconds, cells=len(found["cells"]), failed=failed, sms=found["partitions"])
     for total in (row for row in found["totals"] if row["sms"] == found["device"]["sms"]):
-        real, eager = (row.get("median_ms") for row in found["wholes"] if row["tokens"] == total["tokens"])
+        wholes = [row.get("median_ms") for row in found["wholes"] if row["tokens"] == total["tokens"]]
+        real, eager = wholes[0], wholes[-1]
         figures = {"nodes_ms": total["ms"], "uncompiled_ms": eager, "real_ms": real}
         report(side.__name__, tokens=total["tokens"], **figures, nodes_over_uncompiled=eager and total["ms"] / eager)
     if keep:

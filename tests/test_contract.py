@@ -50,7 +50,8 @@ import importlib, pkgutil, sys, wansprint
 for module in pkgutil.walk_packages(wansprint.__path__, "wansprint."):
     if ".kernels." not in module.name:
         importlib.import_module(module.name)
-print([name for name in ("comfy", "torchao", "diffusers", "triton", "torch._inductor", "matplotlib") if name in sys.modules])
+heavy = ("comfy", "torchao", "diffusers", "triton", "torch._inductor", "matplotlib")
+print([name for name in heavy if name in sys.modules])
 """
     environment = {**os.environ, "PYTHONPATH": str(ROOT)}
     assert subprocess.check_output([sys.executable, "-c", code], env=environment, text=True).strip() == "[]"

@@ -2,16 +2,28 @@
 
 import json
 import re
+from dataclasses import replace
 
 import pytest
-from studio import attention, compile_, executor, fuse, patch, quantize
+import torch
+from studio import attention, compile_, executor, fuse, load, patch, quantize
 
 from harness.client import PromptError
 from harness.environment import ROOT
+from harness.graph import Graph
+from harness.one_block import HEAD_SIZE, OneBlock
+from harness.random_wan import FULL
+from wansprint.graph.run.execution import Execution
+from wansprint.graph.wan import SELF_ATTENTION, Unflattened, single_node, traced
+from wansprint.model.graphs import BlockConfig
+from wansprint.model.signature import block_signatures
 
 HELP_PAGE = (ROOT / "web/docs/WanSprintExecutor.md").read_text(encoding="utf-8")
 PLAN = re.search(r"```json(.*?)```", HELP_PAGE, re.DOTALL)[1]
 """Users' plans name the same parts, so it must keep working."""
+COMPILED_PLAN = (
+    '[{"nodes": "before", "sms": 16}, {"nodes": "self-attention", "sms": 24}, {"nodes": "after", "sms": 16}]'
+)
 WAYS = {
     "raw": executor("raw"),
     "streams": executor("streams"),
@@ -42,7 +54,7 @@ def test_a_stock_model_matches_stock_from_one_token_to_several_chunks(studio, se
     "way",
     [
         *list(WAYS.values())[:3],
-        executor("staged", plan_json='["before", {"nodes": "self-attention", "sms": 24}, "after"]'),
+        executor("staged", plan_json=COMPILED_PLAN),
     ],
 )
 def test_with_compile_it_schedules_the_packages_in_either_wiring(studio, way):
@@ -51,6 +63,23 @@ def test_with_compile_it_schedules_the_packages_in_either_wiring(studio, way):
     for video in (studio.sample([way, *chain]), studio.sample([*chain, way])):
         assert video.distance(plain) == 0
         assert "Runs 3 compiled parts a block" in video.text("executor")
+    assert studio.sample(chain).distance(plain) == 0  # the packages outlive the green contexts
+
+
+def test_the_image_layers_of_wan_21_are_scheduled_too(studio, variants):
+    def sample(chain):
+        graph = Graph()
+        media, _ = graph.add("HarnessRandomMedia", frames=1, audio_layers=1, audio_width=8)
+        inputs = {"positive": [media, 0], "negative": [media, 1], "clip_vision_output": [media, 3], "batch_size": 1}
+        vae = graph.add("VAELoader", vae_name="tiny_vae.safetensors")
+        node, _ = graph.add("WanImageToVideo", vae=vae, width=64, height=48, length=5, **inputs)
+        conditions = tuple([node, output] for output in range(3))
+        return studio.video(studio.run(studio.finish(graph, load(graph, "i2v_21"), chain, conditions)))
+
+    video = sample([executor("staged")])
+    assert video.distance(sample([])) < studio.rounding
+    assert "Stages: 19" in video.text("executor")
+    assert "needs it" not in video.text("executor")
 
 
 def test_another_nodes_attention_patch_still_applies_and_is_named(studio):
@@ -59,20 +88,23 @@ def test_another_nodes_attention_patch_still_applies_and_is_named(studio):
     assert "outside the schedule" in video.text("executor")
 
 
-def test_a_profile_wired_in_gives_a_plan_that_pairs_parts_and_can_be_pasted_back(studio):
+def test_takes_a_profile_by_wire(studio):
     def by_profile(graph, model):
-        graph.add(
-            "WanSprintProfile", "profile", model=model, token_counts="1024", sm_counts="25%, all", runs=3, warmup=0
-        )
+        graph.add("WanSprintProfile", "profile", model=model, token_counts="256", runs=3, warmup=0)
         return executor("staged", profile=["profile", 1])(graph, model)
 
-    video, plain = studio.sample([quantize(), by_profile]), studio.sample([quantize()])
+    video = studio.sample([by_profile])
+    assert video.distance(studio.sample([executor("raw")])) == 0
+    assert "paired by the profile" in video.text("executor")
+
+
+def test_a_stored_profile_gives_a_plan_that_pairs_parts_and_can_be_pasted_back(studio):
+    stored = (ROOT / "tests/profile_version_1.json").read_text(encoding="utf-8")
+    video, plain = studio.sample([quantize(), executor("staged", profile=stored)]), studio.sample([quantize()])
     assert video.distance(plain) == 0
     [plan] = video.result.entry["wansprint"]["nodes"]["executor"]["plans"]
     pairs = [[lane["nodes"] for lane in stage] for stage in plan["stages"] if len(stage) > 1]
-    assert any(
-        "Q norm and RoPE" in light and heavy in (["self-attention K"], ["self-attention V"]) for heavy, light in pairs
-    )
+    assert pairs[0] in ([[f"self-attention {letter}"], ["Q norm and RoPE"]] for letter in "KV")
     assert ("granted" in video.text("executor")) != ("--cpu" in studio.flags)
     assert studio.sample([quantize(), executor("staged", plan_json=json.dumps(plan))]).distance(plain) == 0
 
@@ -112,3 +144,25 @@ def test_sampling_again_and_again_on_green_contexts_gives_the_same_latents_even_
             assert gpu.sample([*chain, way], **settings).distance(plain) == 0
         assert "execution_interrupted" in gpu.run(gpu.prompt([*chain, way, patch("cancel")])).events
         gpu.request("/free", {"unload_models": True})
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "execution", [Execution("streams"), Execution.of("staged", plan_json=PLAN)], ids=["streams", "staged"]
+)
+@torch.inference_mode()
+def test_the_14b_block_at_480p_stays_the_same_while_the_host_runs_far_ahead(execution):
+    block, device = OneBlock.random(FULL, torch.float16, "cuda").quantized(), torch.device("cuda", 0)
+    graphs = block_signatures(BlockConfig(FULL.width // HEAD_SIZE, 1e-6, True), block.weights, torch.float16)
+    plain, inputs = block.program(None), block.inputs(32_760)
+    modules = [
+        traced(graphs.before, device),
+        single_node(SELF_ATTENTION, plain.self_attention, 4),
+        traced(graphs.after, device),
+    ]
+    (before, _, after), _ = execution.runners(modules, device)
+    scheduled = replace(plain, before=Unflattened(graphs.before, before), after=Unflattened(graphs.after, after))
+    expected = plain(block.weights, *inputs)
+    for _ in range(3):
+        assert all(torch.equal(scheduled(block.weights, *inputs), expected) for _ in range(8))
+        before.release()

@@ -12,7 +12,7 @@ def test_has_each_nodes_lines_the_steps_and_the_time_of_every_node(studio):
     job = result.entry["wansprint"]
     for node, report in job["nodes"].items():
         assert "\n".join(line["text"] for line in report["lines"]) == result.text(node)
-        assert {line["level"] for line in report["lines"]} == {"info"}
+        assert {line["level"] for line in report["lines"]} <= {"result", "info", "detail"}
     weights = TINY.blocks * (8 * TINY.width**2 + 2 * TINY.width * TINY.feed_forward)
     scales = 4 * TINY.blocks * (9 * TINY.width + TINY.feed_forward)
     assert f"saves {(weights - scales) / 2**20:.1f} MiB" in result.text("quantize")

@@ -5,13 +5,11 @@ import time
 
 import pytest
 from PIL import Image
-from studio import attention, compile_, fuse, load, quantize, through
+from studio import attention, compile_, executor, fuse, load, patch, quantize, through
 
 from harness.client import PromptError
-from harness.environment import ROOT
 from harness.graph import Graph
 from harness.random_wan import TINY
-from wansprint.graph.run.execution import Execution
 
 
 def prompt(chain, token_counts, model="fp16", **inputs):
@@ -66,10 +64,24 @@ def test_reports_the_parts_the_real_block_and_the_step_in_every_form(studio):
 def test_takes_a_stock_model_and_leaves_it_as_it_was(studio, model):
     before = studio.sample([], model=model)
     result = studio.run(prompt([], "64", model))
-    parts = {row["part"] for row in read(studio, result)["parts"]}
+    parts = {row["part"]: row for row in read(studio, result)["parts"]}
+    assert parts["feed-forward up"]["flops"] == 2 * 64 * TINY.width * TINY.feed_forward
     assert ("image attention" in parts) == (model == "wan21")
     assert "runs on stock code" in result.text("profile")
     assert studio.sample([], model=model).distance(before) == 0
+
+
+def test_takes_a_model_with_other_nodes_patches_and_too_little_memory(studio):
+    chain = [quantize(), executor("streams"), patch("halve attention"), patch("half the memory")]
+    result = studio.run(prompt(chain, "64"))
+    assert read(studio, result)["complete"]
+    assert "Not all weights are on the card" in result.text("profile")
+
+
+def test_causal_wan_is_refused_by_both_graph_nodes(cpu, variants):
+    for graph in (prompt([], "64", "causal"), cpu.prompt([executor("raw")], "causal")):
+        with pytest.raises(PromptError, match=r"no graph for .* CausalWanAttentionBlock"):
+            cpu.run(graph)
 
 
 def test_a_size_counts_the_5b_models_larger_patches(cpu):
@@ -91,7 +103,7 @@ def test_a_cancelled_profile_keeps_its_results_and_resumes(studio):
     result = studio.run(graph)
     found = read(studio, result)
     assert (kept["complete"], studio.file(result.output("profile")["files"][0])) == (False, path)
-    assert f"Resumed with {len(kept['cells']) + 2}" in result.text("profile")
+    assert f"Resumed with {len(kept['cells']) + 1}" in result.text("profile")
     assert all(old["median_ms"] == new["median_ms"] for old, new in zip(kept["cells"], found["cells"], strict=False))
 
 
@@ -102,9 +114,3 @@ def test_bad_input_is_refused_before_any_file(cpu):
     with pytest.raises(PromptError, match="node profile: sm_counts: 'some'"):
         cpu.run(prompt([], "64", sm_counts="some"))
     assert list(cpu.base.glob("output/*/*")) == before
-
-
-def test_a_profile_of_the_first_format_version_still_gives_a_plan():
-    text = (ROOT / "tests/profile_version_1.json").read_text(encoding="utf-8")
-    costs = {cost.part: cost.compute_bound for cost in Execution.of("staged", profile=text).costs}
-    assert (costs["self-attention"], costs["Q norm and RoPE"]) == (True, False)

@@ -267,6 +267,24 @@ def test_those_runs_catch_a_missing_wait_and_a_free_that_comes_too_soon(monkeypa
 
 
 @pytest.mark.gpu
+def test_a_results_memory_is_not_used_again_before_it_is_copied(monkeypatch):
+    def slowly(run, value):
+        torch.cuda._sleep(100_000_000)
+        return handed_over(run, value)
+
+    handed_over = _OnStreams._handed_over
+    monkeypatch.setattr(_OnStreams, "_handed_over", slowly)
+    module, x = fx.symbolic_trace(lambda x: x + 1), torch.ones(1 << 24, device=GPU)
+    runner = Execution("staged", "json", ((Lane(("add",), 16),),)).runner(module, GPU)
+    for _ in range(3):
+        result = runner(x)
+        with torch.cuda.stream(runner.lanes.stream(runner.steps[0].lane)):
+            torch.zeros_like(x)
+        assert (result == 2).all()
+    runner.release()
+
+
+@pytest.mark.gpu
 def test_lanes_run_on_disjoint_sms_and_as_many_as_were_granted():
     import triton
     import triton.language as tl

@@ -31,7 +31,7 @@ def read_literal(text: str, what: str, example: str, most: int) -> object:
 
 
 def read_settings(text: str) -> list[tuple[str, object]]:
-    """Each of Inductor's options with its value. Nested names are joined by dots, and a repeated one is listed twice."""
+    """Each option with its value. Nested names are joined by dots, and a repeated one is listed twice."""
     if (tree := _parse(text, "options", EXAMPLE, MAX_SETTINGS)) is None:
         return []
     if not isinstance(tree, ast.Dict):

@@ -16,14 +16,14 @@ const order = { key: "seconds", descending: true };
 const title = element("summary", {}, "No prompt with a WanSprint node has run yet.");
 const holder = element("div");
 const close = element("button", { type: "button", ariaLabel: "Close", onclick: () => panel.remove() }, "×");
-const details = element("details", { open: true }, title, holder);
+const note = element("p", {}, "A sampler's time includes loading and compiling its model.");
+const details = element("details", { open: true }, title, holder, note);
 const panel = element("section", { className: "wansprint-job", ariaLabel: "Time of each node" }, details, close);
 
 function onJob({ seconds, times }) {
   const rows = times.map((row) => ({ ...row, name: `${row.title} #${row.node}`, share: row.seconds / seconds }));
   title.textContent = `WanSprint: the job took ${figure(seconds)} s`;
-  const note = element("p", {}, "A sampler's time includes loading and compiling its model.");
-  holder.replaceChildren(sortableTable(COLUMNS, rows, order), note);
+  holder.replaceChildren(sortableTable(COLUMNS, rows, order));
   if (app.extensionManager.setting.get(SETTING)) document.body.append(panel);
 }
 

@@ -6,7 +6,7 @@ import { profileView } from "./profile.js";
 
 const PROFILE = "WanSprintProfile";
 // What needs attention comes first, where it is seen without scrolling.
-const LEVELS = ["progress", "error", "warning", "info"];
+const LEVELS = ["progress", "error", "warning", "result", "info", "detail"];
 
 const boxes = new WeakMap();
 // By workflow and node. A workflow's nodes are made anew each time that its tab is opened.
@@ -51,7 +51,8 @@ function onStatus({ workflow, node, lines, prompt_id }) {
 // A cached node says nothing, but its output is there. That fills a box that a reload has emptied.
 async function onOutput(workflow, node, output) {
   const state = stateOf(workflow, node);
-  if (!state.lines.length) state.lines = (output.text ?? []).map((text) => ({ text, level: "info" }));
+  const line = (text) => ({ text, level: output.warnings?.includes(text) ? "warning" : "info" });
+  if (!state.lines.length) state.lines = output.text?.[0].split("\n").map(line) ?? [];
   const file = output.files?.find(({ filename }) => filename === "profile.json");
   if (file) state.table = await profileView(file);
   show(node);

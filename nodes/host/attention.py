@@ -109,7 +109,10 @@ def _guarded(runtime: Runtime, site: Site) -> Attention:
         with runtime.notes.failing_on(Role.ATTENTION), status.progress(node) as update:
             update(0, "Trying the attention kernels")
             choice = choose(plan, site, runtime.tally, runtime.toggle is None or runtime.toggle.allows(site))
-        status.say(node, choice.text, logging.WARNING if choice.fell_back else logging.INFO)
+        chosen, *reasons = choice.text.split("\n", 1)
+        status.say(node, chosen, logging.WARNING if choice.fell_back else logging.INFO)
+        for text in reasons:
+            status.say(node, text, status.DETAIL)
         runtime.attention[site] = choice.attend
     return runtime.attention[site]
 

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -13,13 +13,13 @@ from comfy.model_patcher import ModelPatcher
 from torch import Tensor
 
 from ...wansprint.attention.choice import fastest_kernels
-from ...wansprint.attention.exact import Attention, attend, on_kernels
+from ...wansprint.attention.exact import Attention, on_kernels
 from ...wansprint.attention.probe import Site
 from ...wansprint.compile.cache import key_of
 from ...wansprint.errors import WanSprintError
 from ...wansprint.graph.profile.inputs import check_room
 from ...wansprint.graph.profile.profiler import Subject, Whole
-from ...wansprint.graph.wan import block_programs
+from ...wansprint.graph.profile.wan import HostLayer, block_programs
 from ...wansprint.model.block import BlockProgram, chunk_tokens
 from ...wansprint.model.graphs import BlockConfig
 from ...wansprint.model.signature import block_signatures
@@ -34,6 +34,7 @@ from .shell import ACTIVATIONS
 from .toggle import OVERRIDE, TOGGLE, router_for
 
 PROMPT_TOKENS, IMAGE_TOKENS = 512, 257
+SIZES = {"timesteps": 1, "prompt": PROMPT_TOKENS, "image": IMAGE_TOKENS}
 
 
 @dataclass(frozen=True)
@@ -72,24 +73,24 @@ class ProfiledBlock:
         config, weights = BlockConfig(block.num_heads, block.eps, self.form is Form.FP8), self._weights()
         site = Site(device, config.attention_dtype(dtype), block.dim // block.num_heads)
         graphs, attention = block_signatures(config, weights, dtype), self._attention(site)
-        chunk = chunk_tokens(device, compiled=False)
-        kernels = fastest_kernels(site) if self.runtime.recipe.replaces_blocks else ()
-        eager = BlockProgram(graphs.before.eager, graphs.after.eager, config.heads, chunk, kernels, attention)
-        count = len(self.ours.model.blocks)
-        return Subject(
-            block_programs(
-                graphs, weights, attention, {"timesteps": 1, "prompt": PROMPT_TOKENS, "image": IMAGE_TOKENS}
-            ),
-            [
-                Whole("the real block", self._as_it_runs, count),
-                Whole("the uncompiled graph", partial(self._eager, eager, weights)),
-            ],
-            self._about(count),
-            self._notes(count),
-            kernels=kernels,
-            make_room=partial(comfy.model_management.free_memory, device=device),
-            cancels=(comfy.model_management.InterruptProcessingException,),
-        )
+        recipe, count = self.runtime.recipe, len(self.ours.model.blocks)
+        programs = block_programs(graphs, weights, attention, SIZES, self._stock_layers())
+        kernels = fastest_kernels(site) if recipe.replaces_blocks else ()
+        wholes = [Whole("the real block", self._as_it_runs, count)]
+        if recipe.compilation:
+            chunk = chunk_tokens(device, compiled=False)
+            eager = BlockProgram(graphs.before.eager, graphs.after.eager, config.heads, chunk, kernels, attention)
+            wholes.append(Whole("the uncompiled block", lambda tokens: partial(eager, weights, *self._inputs(tokens))))
+        make_room = partial(comfy.model_management.free_memory, device=device)
+        cancels = (comfy.model_management.InterruptProcessingException,)
+        return Subject(programs, wholes, self._about(count), self._notes(count), kernels, make_room, cancels)
+
+    def _stock_layers(self) -> dict[str, HostLayer]:
+        """A block on stock code multiplies in its own way, such as in FP8 with the file's scales."""
+        if self.runtime.recipe.replaces_blocks:
+            return {}
+        real, layers = self.model.model.diffusion_model.blocks[self.index], self.block.linears.items()
+        return {name: HostLayer(real.get_submodule(name), layer.file_size) for name, layer in layers}
 
     def _load(self, tokens: int) -> None:
         """With the room that a sampler would ask for."""
@@ -147,13 +148,10 @@ class ProfiledBlock:
         others = {"context_img_len": IMAGE_TOKENS if images else None, "transformer_options": self._options()}
         return partial(self.model.model.diffusion_model.blocks[self.index], x, **arguments, **others)
 
-    def _eager(self, program: BlockProgram, weights: dict[str, Tensor], tokens: int) -> Callable[[], Tensor]:
-        return partial(program, weights, *self._inputs(tokens))
-
     def _about(self, count: int) -> dict[str, Any]:
         recipe, block, options = self.runtime.recipe, self.block, self._options()
         dtype = str(self.runtime.dtype).removeprefix("torch.")
-        code = "compiled" if recipe.compilation else "uncompiled" if recipe.replaces_blocks else "stock code"
+        code = "with Compile" if recipe.compilation else "uncompiled" if recipe.replaces_blocks else "on stock code"
         facts = [
             f"Wan block {self.index} of {count}, {block.dim} wide",
             dtype if self.form is Form.PLAIN else self.form.value,
@@ -173,7 +171,9 @@ class ProfiledBlock:
     def _notes(self, count: int) -> list[str]:
         notes = [f"A step is {count} such blocks, and twice that with cfg above 1."]
         if not self.runtime.recipe.replaces_blocks:
-            notes.append("The block runs on stock code. The nodes are WanSprint's form of the same arithmetic.")
+            notes.append("The block runs on stock code. Its norms and RoPE are timed in WanSprint's form.")
         elif self.runtime.recipe.compilation:
             notes.append("The nodes are those of the uncompiled block. Compiling fuses most memory-bound ones.")
+        if getattr(self.model.model, "model_lowvram", False):
+            notes.append("Not all weights are on the card, so other blocks, and a step, may take longer.")
         return notes

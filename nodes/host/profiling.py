@@ -64,12 +64,13 @@ def profile(model: ModelPatcher, token_counts: str, sm_counts: str, warmup: int,
     log.info("WanSprint: %s", plain_table(found))
     files = [{"filename": name, "subfolder": folder, "type": "output"} for name in (FILE, *(c.name for c in charts))]
     ui: dict[str, object] = {"text": ["\n".join([where, *(text for text, _ in lines)])], "files": files}
+    ui["warnings"] = [text for text, level in lines if level == logging.WARNING]  # for when the node is cached
     return Result(torch.stack([_pixels(chart) for chart in charts]), json.dumps(found), ui)
 
 
 def _lines(found: Profile) -> list[tuple[str, int]]:
     lines = [
-        (f"{tokens_text(tokens)}: {texts[0]}.", logging.INFO)
+        (f"{tokens_text(tokens)}: {texts[0]}.", status.RESULT)
         for tokens in found["grid"]["token_counts"]
         if (texts := whole_texts(found, tokens))
     ]
@@ -85,7 +86,7 @@ def _lines(found: Profile) -> list[tuple[str, int]]:
     for row in found["wholes"]:
         if "failure" in row:
             lines.append((f"{row['name']} failed at {tokens_text(row['tokens'])}: {row['failure']}", logging.WARNING))
-    return [*lines, *((note, logging.INFO) for note in found["notes"])]
+    return [*lines, *((note, status.DETAIL) for note in found["notes"])]
 
 
 def _pixels(path: Path) -> Tensor:

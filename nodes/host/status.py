@@ -17,6 +17,9 @@ from server import PromptServer
 log = logging.getLogger(__name__)
 
 EVENT = "wansprint.status"
+# Two more kinds of information: the canvas shows a result before the rest, and a detail after it.
+RESULT, DETAIL = logging.INFO + 1, logging.INFO - 1
+LEVELS = {DETAIL: "detail", logging.INFO: "info", RESULT: "result", logging.WARNING: "warning", logging.ERROR: "error"}
 
 Report = dict[str, Any]
 """A node's `lines`, each with its `text` and `level`, and its facts."""
@@ -34,8 +37,9 @@ def say(node: str, text: str, level: int = logging.INFO, logged: bool = True) ->
     """Adds to the node's text, once in a prompt. A warning or an error stands out on the canvas."""
     lines = _report(node)["lines"]
     if all(line["text"] != text for line in lines):
-        lines.append({"text": text, "level": logging.getLevelName(level).lower()})
-        log.log(level if logged else logging.DEBUG, "WanSprint: %s", text)
+        lines.append({"text": text, "level": LEVELS[level]})
+        if logged:
+            log.log(logging.INFO if level in (DETAIL, RESULT) else level, "WanSprint: %s", text)
         _show(node)
 
 
@@ -75,7 +79,9 @@ def send(event: str, prompt_id: str, detail: dict[str, Any]) -> None:
     """To the client that queued the prompt. With the workflow's id, it can tell which of its tabs that was."""
     server = PromptServer.instance
     if server.client_id is not None:
-        extra = next((item[3] for item in server.prompt_queue.currently_running.values() if item[1] == prompt_id), {})
+        extra: Any = next(
+            (item[3] for item in server.prompt_queue.currently_running.values() if item[1] == prompt_id), {}
+        )
         for key in ("extra_pnginfo", "workflow", "id"):
             extra = extra.get(key) if isinstance(extra, dict) else None
         server.send_sync(event, {**detail, "prompt_id": prompt_id, "workflow": extra}, server.client_id)

@@ -31,6 +31,6 @@ def time_steps(
         text = f"{figure(usual)} s a step in node {sampler}" + f"; the first took {figure(steps[0])} s" * (
             len(steps) > 1
         )
-        status.say(model.notes.last_node, f"{text}.")
+        status.say(model.notes.last_node, f"{text}.", status.RESULT)
         status.record(model.notes.last_node, "samplers", {"node": sampler, "step_s": usual, "steps_s": steps})
     return result

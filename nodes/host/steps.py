@@ -47,14 +47,13 @@ def quantize(model: ModelPatcher, format: str, keep_blocks: str) -> SprintPatche
     out.set_attachments(RECIPE, replace(out.recipe, quantization=quantization))
     out.patches_uuid = uuid.uuid4()  # the weights change
     text = f"FP8 weights and activations, scaled per row, in {len(layers)} layers."
-    text += f" {_sizes_text(out, layers)}"
     if format == "auto":
         text += f" auto chose FP8, since it works on {out.load_device}."
     if any(layer.in_file is Form.PACKED for layer in layers):
         text += " Layers for which VRAM has no room in FP8 stay there in the file's own codes."
     if quantization.keep_blocks:
         text += f" Kept as in the file: blocks {', '.join(map(str, sorted(quantization.keep_blocks)))}."
-    return _noted(out, Role.QUANTIZE, text)
+    return _noted(out, Role.QUANTIZE, f"{text}\n{_sizes_text(out, layers)}")
 
 
 def compile_blocks(model: ModelPatcher, backend: str, preset: str, options: str) -> SprintPatcher:
@@ -102,7 +101,7 @@ def set_executor(model: ModelPatcher, mode: str, plan: str, plan_json: str, prof
 def _sizes_text(model: SprintPatcher, layers: list[Linear]) -> str:
     size = sum(layer.options(model.recipe, compute_dtype(model))[-1].size for layer in layers)
     in_file, plain = sum(layer.file_size for layer in layers), sum(2 * layer.weight.numel() for layer in layers)
-    text = f"They take {size_text(size)}, which saves {size_text(plain - size)} against 16 bits"
+    text = f"These layers take {size_text(size)}, which saves {size_text(plain - size)} against 16 bits"
     return text + (f"; the file has them in {size_text(in_file)}." if in_file < plain else ".")
 
 

@@ -34,7 +34,8 @@ def run_node(module: torch.nn.Module, node: fx.Node, value_of: Callable[[fx.Node
 
 def bind(graph: fx.Graph, *arguments: Any) -> dict[fx.Node, Any]:
     """The value of each placeholder, in a call with these arguments."""
-    given, values = list(graph.process_inputs(*arguments)), {}
+    given = list(graph.process_inputs(*arguments))
+    values: dict[fx.Node, Any] = {}
     for node in graph.find_nodes(op="placeholder"):
         if str(node.target).startswith("**"):
             values[node] = {}

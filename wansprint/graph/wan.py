@@ -1,20 +1,17 @@
 """Wan's block as FX graphs, for the profiler and the executors."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
-from ..attention.exact import Attention
 from ..model.export import EXPORT_SIZES, export, shape_at
 from ..model.graphs import Weights
 from ..model.parts import PART, naming
-from ..model.signature import TOKENS, BlockSignatures, Graph, Signature
-from .node import traced_value
-from .program import Program
+from ..model.signature import Graph, Signature
 
 SELF_ATTENTION = "self-attention"
 
@@ -74,27 +71,3 @@ class Unflattened:
 
     def __call__(self, weights: Weights, *activations: Tensor) -> Sequence[Tensor]:
         return self.run(*(weights[wanted.name] for wanted in self.signature.weights), *activations)
-
-
-def block_programs(
-    signatures: BlockSignatures, weights: Weights, attention: Attention, sizes: Mapping[str, int]
-) -> list[Program]:
-    """`before`, self-attention and `after`, with these weights. `sizes` has every axis but the tokens."""
-    before, after = (_program(signature, weights, sizes) for signature in (signatures.before, signatures.after))
-    config = signatures.before.config
-    assert config is not None
-    module = single_node(SELF_ATTENTION, lambda q, k, v: attention(q, k, v, config.heads), 3)
-    *inputs, node, _ = module.graph.nodes
-    q, k, v = map(traced_value, before.module.graph.output_node().all_input_nodes)
-    with q.fake_mode:
-        for target, value in zip((*inputs, node), (q, k, v, torch.empty_like(q)), strict=True):
-            target.meta["val"] = value
-    node.meta["flops"] = lambda q, k, _: 4 * len(q) * k.numel()
-    return [before, Program(module, {}, before.sizes, before.tokens), after]
-
-
-def _program(signature: Signature, weights: Weights, sizes: Mapping[str, int]) -> Program:
-    device, sizes = weights["modulation"].device, {**sizes, TOKENS.name: 2}
-    activations = [torch.randn(shape_at(wanted, sizes)).to(device, wanted.dtype) for wanted in signature.activations]
-    arguments = [*(weights[wanted.name] for wanted in signature.weights), *activations]
-    return Program.of(traced(signature, device), arguments, [(len(signature.weights), 0)])

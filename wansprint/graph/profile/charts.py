@@ -74,7 +74,7 @@ def _time_chart(profile: Profile) -> "Figure":
     for axes, place in zip(panels, places[-MOST_PANELS:], strict=True):
         _bars(axes, [row for row in rows if row["tokens"] == place["tokens"]], names)
         gaps = f", without {place['missing']} that failed" if place["missing"] else ""
-        lines = [f"The nodes add up to {figure(place['ms'])} ms{gaps}", *whole_texts(profile, place["tokens"])]
+        lines = [f"the nodes add up to {figure(place['ms'])} ms{gaps}", *whole_texts(profile, place["tokens"])]
         axes.set_title("\n".join(lines), loc="left", fontsize=10)
         axes.annotate(place_text(place), (0, 1.115), xycoords="axes fraction", fontweight="bold", fontsize=11)
     panels[0].set_yticks(range(len(names)), names)
@@ -90,8 +90,8 @@ def _bars(axes: "Axes", rows: list[Row], names: list[str]) -> None:
     bars = axes.barh(
         [names.index(row["part"]) for row in shown], times, color=[COLOURS[bound[r["part"]]] for r in shown]
     )
-    axes.bar_label(bars, [f"{figure(row['median_ms'])} ms, {row['share']:.0%}" for row in shown], padding=4, fontsize=9)
-    axes.set(xlim=(0, 1.4 * max(times, default=1)), xlabel="ms, uncompiled")
+    axes.bar_label(bars, [f"{figure(row['median_ms'])} ms, {row['share']:.1%}" for row in shown], padding=4, fontsize=9)
+    axes.set(xlim=(0, 1.45 * max(times, default=1)), xlabel="ms, uncompiled")
     axes.tick_params(axis="y", length=0)
 
 

@@ -1,7 +1,7 @@
 """The nodes that are worth a timing, under names for people, with those that do the same work grouped."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,6 +9,7 @@ from torch import Tensor, fx
 
 from ..node import computes, map_nested, operation, part_of, traced_value
 from ..program import SYMBOLIC, Program
+from .stopwatch import counted
 
 WORDS = {
     "linear": "product",
@@ -25,6 +26,7 @@ WORDS = {
     "layer_norm": "layer norm",
     "rms_norm": "RMS norm",
     "gelu": "GELU",
+    "choose_scale_float8": "row scales",
     "clamp_min": "clamp",
 }
 
@@ -39,16 +41,13 @@ class Operation:
     shapes: str
     members: list[dict[str, str]] = field(default_factory=list)
 
-    @property
-    def parameters(self) -> list[Tensor]:
-        """What a called module reads beside its arguments."""
+    def work(self, call: Callable[[], Any], values: Mapping[fx.Node, Any]) -> dict[str, int]:
+        """Runs it once. torch cannot see into a kernel of our own, so such a node brings `flops` and `own_bytes`."""
         module, node = self.program.module, self.node
-        return list(module.get_submodule(str(node.target)).parameters()) if node.op == "call_module" else []
-
-    def flops(self, values: Mapping[fx.Node, Any]) -> int | None:
-        """torch cannot count inside a kernel of our own, so such a node has a formula."""
-        formula = self.node.meta.get("flops")
-        return formula and formula(*values.values())
+        parameters = list(module.get_submodule(str(node.target)).parameters()) if node.op == "call_module" else []
+        formula = node.meta.get("flops")
+        flops, moved = counted(call, [values, parameters], formula and formula(*values.values()))
+        return {"flops": flops, "bytes": moved + node.meta.get("own_bytes", 0)}
 
     def describe(self) -> dict[str, Any]:
         return {"name": self.name, "op": operation(self.program.module, self.node), "nodes": self.members}

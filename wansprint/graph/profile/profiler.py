@@ -20,7 +20,7 @@ from .grid import Grid
 from .inputs import bytes_needed, check_room, inputs_of
 from .operations import Operation, operations_of
 from .results import FORMAT, VERSION, Profile, open_run, write_profile
-from .stopwatch import counted, timed
+from .stopwatch import timed
 from .summary import Row, summarize
 
 Call = Callable[[], Any]
@@ -85,8 +85,9 @@ class Profiler:
             stack.enter_context(torch.random.fork_rng(cuda))
             stack.enter_context(torch.cuda.device(self.device) if cuda else nullcontext())
             streams = stack.enter_context(self._streams())
-            jobs = [(whole, tokens) for tokens in self.token_counts for whole in self.subject.wholes]
-            order = [*jobs, *((operation, tokens) for tokens in self.token_counts for operation in self.operations)]
+            # The wholes come first, since making room for a node may unload the model.
+            kinds: list[Sequence[Whole | Operation]] = [self.subject.wholes, self.operations]
+            order = [(item, tokens) for items in kinds for tokens in self.token_counts for item in items]
             for done, (item, tokens) in enumerate(order):
                 check = partial(self.on_progress, done / len(order), f"{item.name}, {tokens:,} tokens")
                 check()
@@ -143,7 +144,7 @@ class Profiler:
         def prepare() -> Row:
             check_room(bytes_needed(program, node, tokens), self.device, self.subject.make_room)
             values.update(inputs_of(program, node, tokens))
-            return counted(call, [values, operation.parameters], operation.flops(values))
+            return operation.work(call, values)
 
         def measure(stream: torch.cuda.Stream | None) -> Row:
             if stream is None:

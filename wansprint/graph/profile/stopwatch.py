@@ -65,8 +65,8 @@ def _now(device: torch.device) -> float:
     return time.perf_counter()
 
 
-def counted(call: Callable[[], Any], read: Any, flops: int | None = None) -> dict[str, int]:
-    """Runs it once. Products and attention count as arithmetic, and each tensor as read or written once."""
+def counted(call: Callable[[], Any], read: Any, flops: int | None = None) -> tuple[int, int]:
+    """Runs it once, for its FLOPs and bytes. Products and attention count as arithmetic, and each tensor once."""
     from torch.utils import flop_counter  # imports Triton
 
     def attention(q: Any, k: Any, v: Any, *_: Any, **__: Any) -> int:
@@ -79,7 +79,7 @@ def counted(call: Callable[[], Any], read: Any, flops: int | None = None) -> dic
         flops = counter.get_total_flops()
     else:
         result = call()
-    return {"flops": flops, "bytes": sum(map(_bytes, tensors_in([read, result])))}
+    return flops, sum(map(_bytes, tensors_in([read, result])))
 
 
 def _bytes(tensor: Tensor) -> int:

@@ -1,0 +1,124 @@
+"""ComfyUI's real frontend in Chromium, used as a person uses it."""
+
+import json
+import shutil
+from contextlib import contextmanager
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from harness.environment import DEV
+from harness.server import PACK_FOLDER
+from harness.tiny_files import shrink
+
+SCREENSHOTS = DEV / "screenshots"
+OFFLINE = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
+expect.set_options(timeout=30_000)
+
+
+@contextmanager
+def chromium():
+    program = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome", "chrome"))), None)
+    if program is None:
+        pytest.skip("needs Chromium on the PATH")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program, args=OFFLINE)
+
+
+class Canvas:
+    def __init__(self, browser, server):
+        self.server, self.errors = server, []
+        server.request("/settings", {"Comfy.TutorialCompleted": True, "Comfy.Minimap.Visible": False})
+        self.page = browser.new_page(viewport={"width": 1600, "height": 1000})
+        self.page.on("pageerror", lambda error: self.errors.append(error.stack))
+        self.page.route(lambda url: not url.startswith(server.url), lambda route: route.abort())
+        # The workflow stays as it is, and its prompt gets the tiny files and sizes on the way.
+        self.page.route("**/api/prompt", self._shrink)
+        self.change = shrink
+        self.reload()
+
+    def _shrink(self, route):
+        if route.request.method != "POST":
+            return route.continue_()
+        body = route.request.post_data_json
+        return route.continue_(post_data=json.dumps({**body, "prompt": self.change(body["prompt"])}))
+
+    def reload(self):
+        self.page.goto(self.server.url)
+        self.page.wait_for_function("window.app?.extensionManager?.workflow.activeWorkflow")
+        expect(self.page.locator("#splash-loader, .p-blockui-mask")).to_have_count(0)
+
+    def command(self, name):
+        self.page.evaluate("name => app.extensionManager.command.execute(name)", name)
+
+    def set(self, setting, value):
+        self.page.evaluate("([id, value]) => app.extensionManager.setting.set(id, value)", [setting, value])
+
+    def open_template(self, name):
+        self.command("Comfy.BrowseTemplates")
+        dialog = self.page.get_by_role("dialog")
+        dialog.get_by_text(PACK_FOLDER, exact=True).first.click()
+        dialog.get_by_test_id(f"template-workflow-{name}").click()
+        expect(dialog).to_have_count(0)
+        self.page.wait_for_function(
+            "name => app.extensionManager.workflow.activeWorkflow.filename.startsWith(name)", arg=name
+        )
+
+    def add_by_search(self, text):
+        before = len(self.workflow()["nodes"])
+        self.page.mouse.dblclick(1300, 250)
+        box = self.page.get_by_role("dialog").get_by_role("combobox")
+        box.fill(text)
+        self.page.get_by_role("option").filter(has=self.page.get_by_text(text, exact=True)).first.click()
+        expect(box).to_have_count(0)
+        self.page.mouse.click(500, 300)  # the new node follows the pointer until it is put down
+        self.page.wait_for_function("count => app.graph.nodes.length > count", arg=before)
+
+    def workflow(self):
+        saved = self.page.evaluate("JSON.parse(JSON.stringify(app.graph.serialize()))")
+        saved["extra"].pop("ds", None)  # where the view stands
+        return saved
+
+    def api_prompt(self):
+        return self.page.evaluate("async () => JSON.parse(JSON.stringify((await app.graphToPrompt()).output))")
+
+    def start(self):
+        with self.page.expect_response(lambda r: r.url.endswith("/api/prompt") and r.request.method == "POST") as sent:
+            self.page.get_by_test_id("queue-button").click()
+        assert sent.value.ok, sent.value.text()
+        return sent.value.json()["prompt_id"]
+
+    def run(self):
+        result = self.server.wait(self.start())
+        assert "execution_success" in result.events, result.events
+        return result
+
+    def look_at(self, *nodes):
+        """Fits these nodes into the part of the window that the panel leaves free."""
+        self.page.evaluate(
+            """ids => {
+                const nodes = ids.map((id) => app.graph.getNodeById(id));
+                const [left, top] = [0, 1].map((i) => Math.min(...nodes.map((node) => node.pos[i])));
+                const [right, bottom] = [0, 1].map((i) => Math.max(...nodes.map((node) => node.pos[i] + node.size[i])));
+                const scale = Math.min(1, 1480 / (right - left), 560 / (bottom - top));
+                Object.assign(app.canvas.ds, { scale, offset: [90 / scale - left, 175 / scale - top] });
+                app.canvas.setDirty(true, true);
+            }""",
+            nodes,
+        )
+
+    def box(self, node):
+        """The node's status and table."""
+        self.page.evaluate(
+            "id => { app.graph.getNodeById(id).widgets.find((w) => w.name === 'status').element.dataset.node = id }",
+            node,
+        )
+        return self.page.locator(f'.wansprint-box[data-node="{node}"]')
+
+    @property
+    def panel(self):
+        return self.page.get_by_role("region", name="Time of each node")
+
+    def screenshot(self, name):
+        self.page.wait_for_timeout(400)  # the canvas draws in its own time
+        self.page.screenshot(path=SCREENSHOTS / f"{name}.png")

@@ -1,0 +1,211 @@
+"""The nodes in a browser. The screenshots go to .dev/screenshots."""
+
+import shutil
+
+import pytest
+from canvas import Canvas, chromium
+from playwright.sync_api import expect
+from test_contract import CONTRACT
+from test_examples import NAMES, workflow
+
+from harness.examples import FIRST, load_example
+from harness.tiny_files import shrink, write_start_image
+
+CONTRAST = """element => {
+    const luminance = (colour) => {
+        const context = new OffscreenCanvas(1, 1).getContext("2d");
+        context.fillStyle = colour;
+        context.fillRect(0, 0, 1, 1);
+        const [r, g, b] = [...context.getImageData(0, 0, 1, 1).data].map((value) => (value / 255) ** 2.2);
+        return 0.2126 * r + 0.7152 * g + 0.0722 * b + 0.05;
+    };
+    let behind = element;
+    while (getComputedStyle(behind).backgroundColor === "rgba(0, 0, 0, 0)") behind = behind.parentElement;
+    const ratio = luminance(getComputedStyle(element).color) / luminance(getComputedStyle(behind).backgroundColor);
+    return Math.max(ratio, 1 / ratio);
+}"""
+
+
+@pytest.fixture(scope="module")
+def canvas(cpu, models):
+    """Empty files under the real names keep the frontend from asking for downloads."""
+    nodes = [node for name in NAMES for node in workflow(name)["nodes"]]
+    files = {
+        models / file["directory"] / file["name"] for node in nodes for file in node["properties"].get("models", [])
+    }
+    for file in files:
+        file.touch()
+    write_start_image(cpu.base / "input")
+    with chromium() as browser:
+        yield Canvas(browser, cpu)
+    for file in files:
+        file.unlink()
+
+
+@pytest.fixture(autouse=True)
+def no_error_in_our_scripts(canvas):
+    yield
+    canvas.change = shrink
+    assert [error for error in canvas.errors if "/extensions/WanSprint/" in error] == []
+
+
+def nodes_of(prompt, kind):
+    return [node for node, entry in prompt.items() if entry["class_type"].startswith(kind)]
+
+
+def column(table, number):
+    return table.locator(f"tbody td:nth-child({number})").all_text_contents()
+
+
+def test_each_node_is_found_in_the_search_box(canvas):
+    canvas.command("Comfy.NewBlankWorkflow")
+    for kind in CONTRACT:
+        info = canvas.server.request(f"/object_info/{kind}")[kind]
+        canvas.add_by_search(info["display_name"])
+        [node] = canvas.workflow()["nodes"]
+        [entry] = canvas.api_prompt().values()
+        assert node["type"] == kind
+        assert "status" not in entry["inputs"]
+        assert [value for value in node.get("widgets_values", ()) if value is not None] == [*entry["inputs"].values()]
+        canvas.screenshot(kind)
+        for name, (options, *more) in {**info["input"]["required"], **info["input"].get("optional", {})}.items():
+            if options == "COMBO" and more[0]["options"]:
+                assert entry["inputs"][name] in more[0]["options"]
+        canvas.page.evaluate("app.graph.remove(app.graph.nodes[0])")
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_an_example_opens_from_the_templates_gives_its_api_prompt_runs_and_shows_what_happened(canvas, name):
+    canvas.open_template(name)
+    prompt = load_example(name)
+    assert canvas.page.evaluate("app.graph.nodes.filter((n) => !LiteGraph.registered_node_types[n.type]).length") == 0
+    assert canvas.api_prompt() == prompt
+    before, ours = canvas.workflow(), nodes_of(prompt, "WanSprint")
+    canvas.look_at(*ours)
+    result = canvas.run()
+    for node in ours:
+        canvas.look_at(node)
+        for line in result.text(node).splitlines():
+            expect(canvas.box(node)).to_contain_text(line)
+    titles = [f"{entry['_meta']['title']} #{node}" for node, entry in prompt.items()]
+    expect(canvas.panel.locator("tbody tr")).to_have_count(len(titles))
+    assert sorted(column(canvas.panel, 1)) == sorted(titles)
+    assert [node for node in canvas.workflow()["nodes"] if str(node["id"]) in ours] == [
+        node for node in before["nodes"] if str(node["id"]) in ours
+    ]
+    canvas.look_at(*ours)
+    canvas.screenshot(name)
+
+
+@pytest.mark.parametrize("vue", [False, True], ids=["litegraph", "vue"])
+def test_the_table_sorts_and_all_is_readable_in_both_themes(canvas, vue):
+    canvas.set("Comfy.VueNodes.Enabled", vue)
+    canvas.open_template("wan22_profile")
+    canvas.look_at("4", "5", "6", "7")
+    before = next(node for node in canvas.workflow()["nodes"] if node["id"] == 6)
+    canvas.server.request("/free", {"free_memory": True})  # or no node would run
+    canvas.run()
+    box = canvas.box("6")
+    expect(box.locator("tbody tr")).to_have_count(17)
+    shares = [float(text[:-1]) for text in column(box, 4)]
+    assert shares == sorted(shares, reverse=True)
+    assert sum(shares) == pytest.approx(100, abs=1)
+    for palette in ("light", "dark"):
+        canvas.set("Comfy.ColorPalette", palette)
+        canvas.screenshot(f"profile_{palette}" + "_vue" * vue)
+        texts = [box.locator(kind).first for kind in (".info", ".warning", "td", "select")]
+        for text in (*texts, canvas.box("4").locator(".info").first, canvas.panel.locator("td").first):
+            expect(text).to_be_in_viewport()
+            assert text.evaluate(CONTRAST) > 4.5
+    expect(box.locator(".wansprint-status > :first-child.warning")).to_contain_text("Profiled on the CPU")
+
+    box.get_by_role("button", name="Name").click()
+    assert column(box, 1) == sorted(column(box, 1), key=str.lower)
+    for descending in (True, False):
+        box.get_by_role("button", name="GB/s").click()
+        rates = list(map(float, column(box, 6)))
+        assert rates == sorted(rates, reverse=descending)
+    box.get_by_label("Detail").select_option("nodes")
+    expect(box).to_contain_text("self-attention Q: product (×6)")
+    box.locator("tbody tr").first.click()
+    canvas.page.mouse.wheel(0, 2000)
+    expect(box.locator("tbody tr").last).to_be_in_viewport()
+    assert next(node for node in canvas.workflow()["nodes"] if node["id"] == 6) == before
+    canvas.set("Comfy.VueNodes.Enabled", False)
+
+
+def test_markup_in_a_file_name_or_a_title_stays_text(canvas, models):
+    name = "<img src=x onerror=window.hit=1><b>bold.safetensors"
+    shutil.copy(models / "loras/tiny_4steps.safetensors", models / "loras" / name)
+
+    def with_that_file(prompt):
+        prompt = shrink(prompt)
+        prompt["2"]["inputs"]["lora_name"] = prompt["2"]["_meta"]["title"] = name
+        return {node: prompt[node] for node in "123456"}
+
+    canvas.open_template("wan22_profile")
+    canvas.look_at("2")
+    canvas.change = with_that_file
+    canvas.run()
+    for place in (canvas.box("2"), canvas.panel):
+        expect(place).to_contain_text(name)
+        expect(place.locator("img, b")).to_have_count(0)
+    assert canvas.page.evaluate("window.hit") is None
+
+
+def test_a_compile_shows_its_time_and_the_text_stays_with_its_own_tab(canvas):
+    def with_new_packages(prompt):
+        prompt = shrink(prompt)
+        prompt["4"]["inputs"]["options"] = '{"max_fusion_size": 63}'
+        return prompt
+
+    canvas.open_template("wan22_profile")
+    canvas.look_at("4")
+    canvas.change = with_new_packages
+    prompt_id = canvas.start()
+    expect(canvas.box("4").locator(".progress")).to_contain_text("Compiling, 2 s")
+    tab = canvas.page.evaluate("app.extensionManager.workflow.activeWorkflow.path")
+    canvas.open_template("wan22_bake")
+    canvas.server.request("/interrupt", {})
+    canvas.server.wait(prompt_id)
+    expect(canvas.panel).to_contain_text("Profile")
+    canvas.look_at("4")
+    expect(canvas.box("4")).to_have_text("")
+    canvas.page.locator(".workflow-tab").get_by_text(tab.split("/")[-1].removesuffix(".json"), exact=True).click()
+    canvas.page.wait_for_function("tab => app.extensionManager.workflow.activeWorkflow.path === tab", arg=tab)
+    canvas.look_at("4")
+    expect(canvas.box("4")).to_contain_text("max_fusion_size=63")
+    expect(canvas.box("4").locator(".progress")).to_have_count(0)
+
+
+def test_the_panel_closes_can_be_turned_off_and_comes_back_by_its_command(canvas):
+    canvas.open_template("wan22_bake")
+    canvas.run()
+    canvas.panel.get_by_role("button", name="Close").click()
+    canvas.set("WanSprint.Job.ShowTimes", False)
+    canvas.run()
+    canvas.page.wait_for_timeout(500)
+    expect(canvas.panel).to_have_count(0)
+    canvas.command("WanSprint.ShowTimes")
+    expect(canvas.panel).to_contain_text("cached")
+    canvas.set("WanSprint.Job.ShowTimes", True)
+
+
+def test_a_workflow_saved_after_a_run_reloads_with_the_same_prompt_and_none_of_the_text(canvas):
+    canvas.open_template(FIRST)
+    canvas.run()
+    prompt = canvas.api_prompt()  # with the seed for the next run
+    canvas.page.evaluate("() => { app.extensionManager.command.execute('Comfy.SaveWorkflowAs') }")
+    name = canvas.page.get_by_role("dialog").get_by_role("textbox")
+    name.fill("mine")
+    with canvas.page.expect_response(
+        lambda response: "mine.json" in response.url and response.request.method == "POST"
+    ):
+        name.press("Enter")
+    saved = canvas.server.base / "user/default/workflows/mine.json"
+    assert "AOTInductor:" not in saved.read_text(encoding="utf-8")
+    canvas.reload()
+    canvas.command("Comfy.NewBlankWorkflow")
+    canvas.page.set_input_files("#comfy-file-input", saved)
+    canvas.page.wait_for_function("app.graph.nodes.length > 0")
+    assert canvas.api_prompt() == prompt

@@ -1,0 +1,72 @@
+"""Wan's block as the profiler takes it."""
+
+import copy
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, fx
+
+from ...attention.exact import Attention
+from ...model.export import shape_at
+from ...model.graphs import Weights
+from ...model.signature import TOKENS, BlockSignatures, Signature
+from ..node import traced_value
+from ..program import Program
+from ..wan import SELF_ATTENTION, single_node, traced
+
+
+class HostLayer(NamedTuple):
+    """It is timed in place of the graph's own product."""
+
+    forward: Callable[[Tensor], Tensor]
+    weight_bytes: int
+
+
+def block_programs(
+    signatures: BlockSignatures,
+    weights: Weights,
+    attention: Attention,
+    sizes: Mapping[str, int],
+    layers: Mapping[str, HostLayer],
+) -> list[Program]:
+    """`before`, self-attention and `after`, with these weights. `sizes` has every axis but the tokens."""
+    # One function for all layers of a shape, so that they are timed once.
+    by_shape = {
+        weights[f"{name}.weight"].shape: (_product(layer), layer.weight_bytes) for name, layer in layers.items()
+    }
+    before, after = (
+        _program(signature, weights, sizes, by_shape) for signature in (signatures.before, signatures.after)
+    )
+    config = signatures.before.config
+    assert config is not None
+    module = single_node(SELF_ATTENTION, lambda q, k, v: attention(q, k, v, config.heads), 3)
+    *inputs, node, _ = module.graph.nodes
+    q, k, v = map(traced_value, before.module.graph.output_node().all_input_nodes)
+    with q.fake_mode:
+        for target, value in zip((*inputs, node), (q, k, v, torch.empty_like(q)), strict=True):
+            target.meta["val"] = value
+    node.meta["flops"] = lambda q, k, _: 4 * len(q) * k.numel()
+    return [before, Program(module, {}, before.sizes, before.tokens), after]
+
+
+def _product(layer: HostLayer) -> Callable[[Tensor], Tensor]:
+    def linear(x: Tensor) -> Tensor:
+        return layer.forward(x[None])[0]
+
+    return linear
+
+
+def _program(
+    signature: Signature, weights: Weights, sizes: Mapping[str, int], layers: Mapping[torch.Size, tuple[Callable, int]]
+) -> Program:
+    device, sizes = weights["modulation"].device, {**sizes, TOKENS.name: 2}
+    module = fx.GraphModule({}, copy.deepcopy(traced(signature, device).graph))
+    for node in module.graph.nodes if layers else ():
+        if node.target is torch.ops.aten.linear.default:
+            shape = traced_value(node.args[1]).shape
+            (node.target, node.meta["own_bytes"]), node.args = layers[shape], node.args[:1]
+            node.meta["flops"] = lambda x, shape=shape: 2 * len(x) * shape.numel()
+    activations = [torch.randn(shape_at(wanted, sizes)).to(device, wanted.dtype) for wanted in signature.activations]
+    arguments = [*(weights[wanted.name] for wanted in signature.weights), *activations]
+    return Program.of(module, arguments, [(len(signature.weights), 0)])
