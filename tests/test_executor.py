@@ -21,9 +21,7 @@ from wansprint.model.signature import block_signatures
 HELP_PAGE = (ROOT / "web/docs/WanSprintExecutor.md").read_text(encoding="utf-8")
 PLAN = re.search(r"```json(.*?)```", HELP_PAGE, re.DOTALL)[1]
 """Users' plans name the same parts, so it must keep working."""
-COMPILED_PLAN = (
-    '[{"nodes": "before", "sms": 16}, {"nodes": "self-attention", "sms": 24}, {"nodes": "after", "sms": 16}]'
-)
+COMPILED_PLAN = json.dumps([{"nodes": name, "sms": 16} for name in ("before", "self-attention", "after")])
 WAYS = {
     "raw": executor("raw"),
     "streams": executor("streams"),

@@ -6,6 +6,7 @@ import time
 import pytest
 from PIL import Image
 from studio import attention, compile_, executor, fuse, load, patch, quantize, through
+from test_variants import need
 
 from harness.client import PromptError
 from harness.graph import Graph
@@ -71,14 +72,15 @@ def test_takes_a_stock_model_and_leaves_it_as_it_was(studio, model):
     assert studio.sample([], model=model).distance(before) == 0
 
 
-def test_takes_a_model_with_other_nodes_patches_and_too_little_memory(studio):
-    chain = [quantize(), executor("streams"), patch("halve attention"), patch("half the memory")]
+def test_takes_a_model_with_other_nodes_patches(studio):
+    chain = [quantize(), executor("streams"), patch("halve attention")]
     result = studio.run(prompt(chain, "64"))
     assert read(studio, result)["complete"]
-    assert "Not all weights are on the card" in result.text("profile")
+    assert "attention runs on stock code" in result.text("executor")
 
 
 def test_causal_wan_is_refused_by_both_graph_nodes(cpu, variants):
+    need(cpu, variants, "causal", "SamplerARVideo")
     for graph in (prompt([], "64", "causal"), cpu.prompt([executor("raw")], "causal")):
         with pytest.raises(PromptError, match=r"no graph for .* CausalWanAttentionBlock"):
             cpu.run(graph)

@@ -13,7 +13,7 @@ from wansprint.graph.green import sm_count
 from wansprint.graph.profile.charts import save_charts
 from wansprint.graph.profile.grid import Grid, parse_sms, parse_tokens
 from wansprint.graph.profile.inputs import inputs_of
-from wansprint.graph.profile.profiler import Profiler, Subject
+from wansprint.graph.profile.profiler import Profiler, Subject, Whole
 from wansprint.graph.profile.results import read_profile
 from wansprint.graph.program import Program
 from wansprint.graph.run.execution import Execution
@@ -108,6 +108,19 @@ def test_a_cell_that_fails_or_does_not_fit_has_its_reason_and_the_rest_go_on(dev
     assert all(reason.startswith("does not fit: it needs") for reason in failures.values())
     assert [(row["tokens"], row["missing"]) for row in found["totals"]] == [(2, 0), (13, 1)]
     assert {Image.open(path).size for path in save_charts(found, tmp_path)} == {(1400, 800)}
+
+
+def test_what_runs_out_of_memory_is_tried_once_more_after_the_host_has_made_room(tmp_path):
+    def prepare(tokens):
+        if tokens == 50 or not asked:
+            raise torch.OutOfMemoryError
+        return lambda: None
+
+    asked = []
+    subject = Subject([program_of(Model())], [Whole("all", prepare, calls_a_step=40)], make_room=asked.append)
+    fits, too_large = Profiler(subject, GRID, tmp_path).run()["wholes"]
+    assert fits["step_s"] == pytest.approx(40 * fits["median_ms"] / 1000)
+    assert (too_large["failure"], len(asked)) == ("does not fit: out of memory", 2)
 
 
 def test_a_cancelled_run_keeps_its_cells_and_resumes_and_a_finished_one_is_never_touched(tmp_path):

@@ -1,7 +1,7 @@
 """A MODEL's block as the profiler takes it: its graphs with its real weights, and the block itself as it runs."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -34,6 +34,9 @@ from .shell import ACTIVATIONS
 from .toggle import OVERRIDE, TOGGLE, router_for
 
 PROMPT_TOKENS, IMAGE_TOKENS = 512, 257
+# The tensors of [tokens, width] that our block cannot do without.
+ON_GRAPHS = 6
+WARNING = "Warning:"
 SIZES = {"timesteps": 1, "prompt": PROMPT_TOKENS, "image": IMAGE_TOKENS}
 
 
@@ -67,8 +70,8 @@ class ProfiledBlock:
     def form(self) -> Form:
         return self.block.linears["self_attn.q"].form(self.runtime.recipe)
 
-    def subject(self, fewest_tokens: int) -> Subject:
-        self._load(fewest_tokens)  # here, so that a failure to compile or load is an error and not a cell's
+    def subject(self, token_counts: Sequence[int]) -> Subject:
+        self._load(min(token_counts))  # here, so that a failure to compile or load is an error and not a cell's
         block, device, dtype = self.block, self.runtime.device, self.runtime.dtype
         config, weights = BlockConfig(block.num_heads, block.eps, self.form is Form.FP8), self._weights()
         site = Site(device, config.attention_dtype(dtype), block.dim // block.num_heads)
@@ -81,9 +84,9 @@ class ProfiledBlock:
             chunk = chunk_tokens(device, compiled=False)
             eager = BlockProgram(graphs.before.eager, graphs.after.eager, config.heads, chunk, kernels, attention)
             wholes.append(Whole("the uncompiled block", lambda tokens: partial(eager, weights, *self._inputs(tokens))))
-        make_room = partial(comfy.model_management.free_memory, device=device)
         cancels = (comfy.model_management.InterruptProcessingException,)
-        return Subject(programs, wholes, self._about(count), self._notes(count), kernels, make_room, cancels)
+        notes = self._notes(count, max(token_counts))
+        return Subject(programs, wholes, self._about(count), notes, kernels, self._make_room, cancels)
 
     def _stock_layers(self) -> dict[str, HostLayer]:
         """A block on stock code multiplies in its own way, such as in FP8 with the file's scales."""
@@ -92,11 +95,21 @@ class ProfiledBlock:
         real, layers = self.model.model.diffusion_model.blocks[self.index], self.block.linears.items()
         return {name: HostLayer(real.get_submodule(name), layer.file_size) for name, layer in layers}
 
+    def _room(self, tokens: int) -> int:
+        """What a sampler would ask for."""
+        return self.model.memory_required([1, self.model.model.latent_format.latent_channels, 1, 2, 2 * tokens])
+
     def _load(self, tokens: int) -> None:
-        """With the room that a sampler would ask for."""
-        latent = [1, self.model.model.latent_format.latent_channels, 1, 2, 2 * tokens]
-        comfy.model_management.load_models_gpu([self.model], memory_required=self.model.memory_required(latent))
+        comfy.model_management.load_models_gpu([self.model], memory_required=self._room(tokens))
         self.model.pre_run()
+
+    def _make_room(self, needed: int) -> None:
+        """A model whose own layers are timed has to stay loaded, if only in part."""
+        needed = min(needed, comfy.model_management.get_total_memory(self.runtime.device))
+        if self.runtime.recipe.replaces_blocks:
+            comfy.model_management.free_memory(needed, self.runtime.device)
+        else:
+            comfy.model_management.load_models_gpu([self.model], memory_required=needed)
 
     def _weights(self) -> dict[str, Tensor]:
         """One more copy of the block, fused and quantized as the recipe says."""
@@ -134,7 +147,8 @@ class ProfiledBlock:
     def _inputs(self, tokens: int) -> tuple[Tensor, ...]:
         """x, e, freqs, the prompt, and the image's tokens where the block takes them."""
         runtime, width = self.runtime, self.block.dim
-        check_room(ACTIVATIONS * tokens * width * runtime.dtype.itemsize, runtime.device)
+        activations = ON_GRAPHS if runtime.recipe.replaces_blocks else ACTIVATIONS
+        check_room(activations * tokens * width * runtime.dtype.itemsize, runtime.device)
         normal = partial(torch.randn, device=runtime.device, dtype=runtime.dtype)
         angles = normal(1, tokens, width // self.block.num_heads // 2).float()
         freqs = torch.stack([angles.cos(), -angles.sin(), angles.sin(), angles.cos()], -1).unflatten(-1, (2, 2))
@@ -168,12 +182,14 @@ class ProfiledBlock:
             "patches": sorted({*self.model.object_patches, *options, *options.get("patches", {})}),
         }
 
-    def _notes(self, count: int) -> list[str]:
+    def _notes(self, count: int, tokens: int) -> list[str]:
         notes = [f"A step is {count} such blocks, and twice that with cfg above 1."]
         if not self.runtime.recipe.replaces_blocks:
             notes.append("The block runs on stock code. Its norms and RoPE are timed in WanSprint's form.")
         elif self.runtime.recipe.compilation:
             notes.append("The nodes are those of the uncompiled block. Compiling fuses most memory-bound ones.")
-        if getattr(self.model.model, "model_lowvram", False):
-            notes.append("Not all weights are on the card, so other blocks, and a step, may take longer.")
+        device = self.runtime.device
+        short = self.model.model_size() + self._room(tokens) > comfy.model_management.get_total_memory(device)
+        if device.type != "cpu" and (short or self.model.model.model_lowvram):
+            notes.append(f"{WARNING} The weights may not all fit on the card. Loading the rest makes a step longer.")
         return notes

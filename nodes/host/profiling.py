@@ -21,7 +21,7 @@ from ...wansprint.graph.profile.profiler import Profiler
 from ...wansprint.graph.profile.results import FILE, Profile
 from ...wansprint.graph.profile.summary import plain_table, tokens_text, whole_texts
 from . import status
-from .profiled_block import ProfiledBlock
+from .profiled_block import WARNING, ProfiledBlock
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +48,7 @@ def profile(model: ModelPatcher, token_counts: str, sm_counts: str, warmup: int,
             update(0.95 * fraction, f"Timing {text}")
 
         try:
-            profiler = Profiler(block.subject(tokens[0]), grid, output / FOLDER, on_progress)
+            profiler = Profiler(block.subject(tokens), grid, output / FOLDER, on_progress)
             folder = profiler.folder.relative_to(output).as_posix()
             resumed = profiler.profile["resumed"]
             where = f"Results: {folder}." + f" Resumed with {resumed} of them." * bool(resumed)
@@ -86,7 +86,10 @@ def _lines(found: Profile) -> list[tuple[str, int]]:
     for row in found["wholes"]:
         if "failure" in row:
             lines.append((f"{row['name']} failed at {tokens_text(row['tokens'])}: {row['failure']}", logging.WARNING))
-    return [*lines, *((note, status.DETAIL) for note in found["notes"])]
+    return [
+        *lines,
+        *((note, logging.WARNING if note.startswith(WARNING) else status.DETAIL) for note in found["notes"]),
+    ]
 
 
 def _pixels(path: Path) -> Tensor:

@@ -1,6 +1,7 @@
 """Walks the grid, and writes each result as it comes."""
 
 import platform
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, nullcontext
 from dataclasses import asdict, dataclass, field
@@ -22,6 +23,8 @@ from .operations import Operation, operations_of
 from .results import FORMAT, VERSION, Profile, open_run, write_profile
 from .stopwatch import timed
 from .summary import Row, summarize
+
+NO_ROOM = "does not fit: out of memory"
 
 Call = Callable[[], Any]
 Streams = Mapping[int | None, torch.cuda.Stream | None]
@@ -162,15 +165,18 @@ class Profiler:
             times = {} if "failure" in work else self._or_failure(partial(measure, streams[sms]))
             cells.append({"name": operation.name, "tokens": tokens, "sms": sms, **work, **times})
 
-    def _or_failure(self, measure: Callable[[], Row]) -> Row:
+    def _or_failure(self, measure: Callable[[], Row], retry: bool = True) -> Row:
         try:
             return measure()
         except self.subject.cancels:
             raise
         except Exception as error:  # a node may raise anything
-            failure = "does not fit: out of memory" if isinstance(error, torch.OutOfMemoryError) else first_line(error)
+            failure = NO_ROOM if isinstance(error, torch.OutOfMemoryError) else first_line(error)
         if self.device.type == "cuda":
             torch.cuda.empty_cache()
+        if failure == NO_ROOM and retry and self.subject.make_room:
+            self.subject.make_room(sys.maxsize)
+            return self._or_failure(measure, retry=False)
         return {"failure": failure}
 
     def _write(self) -> None:
