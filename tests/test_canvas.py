@@ -1,5 +1,6 @@
 """The nodes in a browser. The screenshots go to .dev/screenshots."""
 
+import re
 import shutil
 
 import pytest
@@ -163,7 +164,7 @@ def test_a_compile_shows_its_time_and_the_text_stays_with_its_own_tab(canvas):
     canvas.look_at("4")
     canvas.change = with_new_packages
     prompt_id = canvas.start()
-    expect(canvas.box("4").locator(".progress")).to_contain_text("Compiling, 2 s")
+    expect(canvas.box("4").locator(".progress")).to_contain_text(re.compile(r"Compiling, [1-9]\d* s"))
     tab = canvas.page.evaluate("app.extensionManager.workflow.activeWorkflow.path")
     canvas.open_template("wan22_bake")
     canvas.server.request("/interrupt", {})

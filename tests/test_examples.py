@@ -54,7 +54,7 @@ def test_runs_on_the_tiny_model_and_every_node_of_ours_reports(cpu, name):
             "WanSprintFuseLightx2v": "layers changed",
             "WanSprintQuantize": "FP8",
             "WanSprintCompile": "AOTInductor: ",
-            "WanSprintAttention": "Guard: worst error",
+            "WanSprintAttention": "Self-attention: " if name == "wan22_profile" else "Guard: worst error",
             "WanSprintQuantizeTextEncoder": "INT8 weights",
             "WanSprintSave": "layers are FP8",
             "WanSprintFuseLora": "layers changed",

@@ -18,7 +18,7 @@ from wansprint.graph.profile.results import read_profile
 from wansprint.graph.program import Program
 from wansprint.graph.run.execution import Execution
 
-GRID = Grid((2, 50), warmup=1, runs=3)
+GRID = Grid((2, 50), warmup=1, runs=3, seconds=60)
 CALLS = []
 
 
