@@ -1,7 +1,7 @@
 """Stand-ins for Wan's stem and blocks, with the stock call signatures. ComfyUI keeps its forward loop."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from types import MethodType
 from typing import Any
@@ -140,11 +140,7 @@ class Block(wan.WanAttentionBlock):
         weights: dict[str, Tensor] = {"modulation": self.modulation}
         for path, module in self.members.items():
             weights |= {f"{path}.{name}": tensor for name, tensor in module._parameters.items() if tensor is not None}
-        for name, (values, scale) in zip(names, matrices, strict=True):
-            weights[f"{name}.weight"] = values
-            if scale is not None:
-                weights[f"{name}.scale"] = scale
-        return weights
+        return weights | layer_weights(names, matrices)
 
     def _patched(self, cross_attention: bool) -> Iterator[str]:
         for part in IN_GRAPHS:
@@ -189,6 +185,16 @@ STAND_INS = {
     wan.VaceWanAttentionBlock: VaceBlock,
     wan.WanAttentionBlockAudio: AudioBlock,
 }
+
+
+def layer_weights(names: Iterable[str], matrices: Iterable[Matrix]) -> dict[str, Tensor]:
+    """Linear layers' codes and scales, under the names that the graphs read."""
+    weights = {}
+    for name, (values, scale) in zip(names, matrices, strict=True):
+        weights[f"{name}.weight"] = values
+        if scale is not None:
+            weights[f"{name}.scale"] = scale
+    return weights
 
 
 def why_no_graph(block: torch.nn.Module) -> str | None:

@@ -23,22 +23,23 @@ class Clock(ProgressHandler):
     def __init__(self, registry: ProgressRegistry) -> None:
         super().__init__(KEY)
         self.prompt, self.began = registry.dynprompt, time.perf_counter()
-        self.running: dict[str, float] = {}
+        self.running: str | None = None
+        self.since = self.began
         self.seconds: dict[str, float] = {}
 
     def start_handler(self, node_id: str, *_: Any) -> None:
         self.stop()  # one that waits for a lazy input or for its expansion never says that it paused
-        self.running[node_id] = time.perf_counter()
+        self.running, self.since = node_id, time.perf_counter()
 
     def finish_handler(self, node_id: str, *_: Any) -> None:
-        if node_id in self.running:
+        if node_id == self.running:
             self.stop()
 
     def stop(self) -> None:
-        for node_id, started in self.running.items():
-            node = self.prompt.get_real_node_id(node_id)
-            self.seconds[node] = self.seconds.get(node, 0) + time.perf_counter() - started
-        self.running.clear()
+        if self.running is not None:
+            node = self.prompt.get_real_node_id(self.running)
+            self.seconds[node] = self.seconds.get(node, 0) + time.perf_counter() - self.since
+        self.running = None
 
 
 def keep_history() -> None:
@@ -64,7 +65,7 @@ def _extended(result: dict[str, Any], prompt_id: str, prompt: Mapping[str, Any],
     if not reports and not ours:
         return result
     for node, report in reports.items():
-        outputs[node] = {**outputs.get(node, {}), "text": ["\n".join(line["text"] for line in report["lines"])]}
+        outputs[node] = {**outputs.get(node, {}), "text": [status.text_of(report["lines"])]}
     job = _job(prompt_id, prompt, cached)
     status.send(EVENT, prompt_id, {**job, "outputs": {node: outputs[node] for node in ours if node in outputs}})
     return {**result, "outputs": outputs, KEY: {"nodes": reports, **job}}

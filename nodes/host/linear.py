@@ -63,6 +63,10 @@ class Linear(torch.nn.Module):
             return Option(Hold.READY, self.resident.nbytes)
         return Option(Hold.PACKED, self.file_size) if self.key in self.runtime.packed else Option(Hold.NOTHING, 0)
 
+    def operand(self, weight: Matrix, runtime: Runtime) -> Matrix:
+        """The result of its trip, as a product takes it."""
+        return weight if self.form(runtime.recipe) is Form.FP8 else Matrix(weight.dense(runtime.dtype))
+
     def drop(self) -> None:
         self.resident = None
         self.runtime.packed.pop(self.key, None)
@@ -101,8 +105,4 @@ def fetch(layers: Sequence[Linear]) -> list[Matrix]:
     runtime = layers[0].runtime
     absent = [layer.wanted for layer in layers if layer.resident is None]
     brought = iter(list(runtime.bring(absent)) if absent else ())
-    weights = (layer.resident or next(brought) for layer in layers)
-    return [
-        weight if layer.form(runtime.recipe) is Form.FP8 else Matrix(weight.dense(runtime.dtype))
-        for layer, weight in zip(layers, weights, strict=True)
-    ]
+    return [layer.operand(layer.resident or next(brought), runtime) for layer in layers]

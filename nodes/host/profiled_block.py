@@ -20,14 +20,13 @@ from ...wansprint.errors import WanSprintError
 from ...wansprint.graph.profile.inputs import check_room
 from ...wansprint.graph.profile.profiler import Subject, Whole
 from ...wansprint.graph.profile.wan import HostLayer, block_programs
-from ...wansprint.model.block import BlockProgram, chunk_tokens
+from ...wansprint.model.block import BlockProgram, chunk_tokens, rotations
 from ...wansprint.model.graphs import BlockConfig
 from ...wansprint.model.signature import block_signatures
-from ...wansprint.quantize.fp8 import Matrix
 from ...wansprint.quantize.plan import Form
 from .adopt import adopt
 from .attention import program_attention
-from .blocks import Block, Options, why_no_graph_in
+from .blocks import Block, Options, layer_weights, why_no_graph_in
 from .patcher import SprintPatcher
 from .runtime import Runtime
 from .shell import ACTIVATIONS
@@ -47,7 +46,6 @@ class ProfiledBlock:
     """The same MODEL over a shell, which is only read."""
     index: int
     runtime: Runtime
-    """Its own, since the shell's may be serving another branch."""
 
     @staticmethod
     def of(model: ModelPatcher) -> "ProfiledBlock":
@@ -58,7 +56,7 @@ class ProfiledBlock:
         if reason := why_no_graph_in(ours.model):
             raise WanSprintError(f"This model cannot be profiled: WanSprint has no graph for its {reason}.")
         [(usual, _)] = Counter(forms.values()).most_common(1)
-        runtime = ours.prepare(Runtime(ours.runtime.source, ours.load_device, torch.float32))
+        runtime = ours.own_runtime()
         runtime.toggle = ours.attachments.get(TOGGLE)
         return ProfiledBlock(model, ours, next(i for i, form in forms.items() if form is usual), runtime)
 
@@ -117,17 +115,12 @@ class ProfiledBlock:
         small = {
             name: table[key].dtype for name, table, key in self.ours.model.small_tensors if name.startswith(prefix)
         }
-        layers = self.block.linears
-        wanted = {layer.key: layer.form(runtime.recipe).dtype(runtime.dtype) for layer in layers.values()}
-        weights = {}
-        for name, matrix in zip(small | wanted, runtime.bring((small | wanted).items()), strict=True):
-            values, scale = (
-                Matrix(matrix.dense(runtime.dtype)) if name in wanted and self.form is not Form.FP8 else matrix
-            )
-            weights[name.removeprefix(prefix)] = values
-            if scale is not None:
-                weights[name.removeprefix(prefix).removesuffix("weight") + "scale"] = scale
-        return weights
+        brought = zip(small, runtime.bring(small.items()), strict=True)
+        weights = {name.removeprefix(prefix): matrix.values for name, matrix in brought}
+        layers = self.block.linears.values()
+        trips = runtime.bring((layer.key, layer.form(runtime.recipe).dtype(runtime.dtype)) for layer in layers)
+        matrices = [layer.operand(matrix, runtime) for layer, matrix in zip(layers, trips, strict=True)]
+        return weights | layer_weights(self.block.linears, matrices)
 
     def _options(self) -> Options:
         options, runtime = dict(self.model.model_options.get("transformer_options", {})), self.runtime
@@ -150,8 +143,7 @@ class ProfiledBlock:
         activations = ON_GRAPHS if runtime.recipe.replaces_blocks else ACTIVATIONS
         check_room(activations * tokens * width * runtime.dtype.itemsize, runtime.device)
         normal = partial(torch.randn, device=runtime.device, dtype=runtime.dtype)
-        angles = normal(1, tokens, width // self.block.num_heads // 2).float()
-        freqs = torch.stack([angles.cos(), -angles.sin(), angles.sin(), angles.cos()], -1).unflatten(-1, (2, 2))
+        freqs = rotations(normal(1, tokens, width // self.block.num_heads // 2))
         images = [normal(1, IMAGE_TOKENS, width)] if "cross_attn.k_img" in self.block.linears else []
         return normal(1, tokens, width), normal(1, 1, 6, width) / 2, freqs, normal(1, PROMPT_TOKENS, width), *images
 

@@ -8,7 +8,6 @@ from pathlib import Path, PureWindowsPath
 
 import comfy.model_management
 import folder_paths
-import torch
 from comfy.model_patcher import ModelPatcher
 
 from ...wansprint.errors import WanSprintError, first_line
@@ -20,7 +19,6 @@ from .adopt import adopt
 from .patcher import SprintPatcher
 from .patches import Fused
 from .refusals import check_loadable
-from .runtime import Runtime
 
 RECIPE_FORMAT = 1
 MAX_PREFIX = 200
@@ -40,8 +38,7 @@ def save(model: ModelPatcher, prefix: str, metadata: Mapping[str, str]) -> dict[
     model.report_left_out()
     if model.load_device.type != "cpu":  # before the trips, which would hold a loaded source on the card
         comfy.model_management.free_memory(WORK_VRAM, model.load_device)
-    # A runtime of its own, since the shell's may be serving another branch.
-    runtime = model.prepare(Runtime(model.runtime.source, model.load_device, torch.float32))
+    runtime = model.own_runtime()
     forms = {layer.key: layer.form(model.recipe) for layer in model.model.linears}
     outlines = model.model.diffusion_model.state_dict()
     trips = [runtime.trip(name, forms.get(name, Form.PLAIN).dtype(outlines[name].dtype)) for name in outlines]

@@ -83,6 +83,10 @@ class ShellPatcher(ModelPatcher):
         runtime.device, runtime.dtype = self.load_device, compute_dtype(self)
         return runtime
 
+    def own_runtime(self) -> Runtime:
+        """For trips outside a sampler, while the shell's may be serving another branch."""
+        return self.prepare(Runtime(self.runtime.source, self.load_device, compute_dtype(self)))
+
     def model_size(self) -> int:
         dtype, recipe = compute_dtype(self), self.recipe
         return self._small_size() + sum(layer.options(recipe, dtype)[-1].size for layer in self.model.linears)

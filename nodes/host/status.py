@@ -75,6 +75,10 @@ def take_reports(prompt_id: str) -> dict[str, Report]:
     return {node: report for node, report in _reports.pop(prompt_id, {}).items() if report["lines"]}
 
 
+def text_of(lines: list[dict[str, str]]) -> str:
+    return "\n".join(line["text"] for line in lines)
+
+
 def send(event: str, prompt_id: str, detail: dict[str, Any]) -> None:
     """To the client that queued the prompt. With the workflow's id, it can tell which of its tabs that was."""
     server = PromptServer.instance
@@ -96,6 +100,4 @@ def _report(node: str) -> Report:
 def _show(node: str, *passing: str) -> None:
     if (context := get_executing_context()) is not None:
         lines = [*_report(node)["lines"], *({"text": text, "level": "progress"} for text in passing)]
-        send(
-            EVENT, context.prompt_id, {"node": node, "text": "\n".join(line["text"] for line in lines), "lines": lines}
-        )
+        send(EVENT, context.prompt_id, {"node": node, "text": text_of(lines), "lines": lines})

@@ -9,7 +9,7 @@ from wansprint.attention.choice import working_kernels
 from wansprint.attention.probe import Site
 from wansprint.compile.ladder import choose_rung
 from wansprint.compile.options import Compilation
-from wansprint.model.block import BlockProgram
+from wansprint.model.block import BlockProgram, rotations
 from wansprint.model.graphs import BlockConfig
 from wansprint.model.signature import block_signatures
 from wansprint.quantize.fp8 import quantize_rows
@@ -52,6 +52,5 @@ class OneBlock:
         def normal(*shape: int) -> Tensor:
             return torch.randn(shape, generator=generator, device=table.device, dtype=table.dtype)
 
-        angles = normal(1, tokens, HEAD_SIZE // 2).float()
-        freqs = torch.stack([angles.cos(), -angles.sin(), angles.sin(), angles.cos()], -1).unflatten(-1, (2, 2))
+        freqs = rotations(normal(1, tokens, HEAD_SIZE // 2))
         return normal(batch, tokens, width), normal(batch, timesteps, 6, width) / 2, freqs, normal(batch, prompt, width)

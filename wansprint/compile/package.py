@@ -20,7 +20,7 @@ class Package:
     def __call__(self, weights: Weights, *activations: Tensor) -> Sequence[Tensor]:
         """The native code trusts its inputs' shapes, dtypes, strides and addresses, so they are checked here."""
         signature = self.job.signature
-        tensors = [*(weights[wanted.name] for wanted in signature.weights), *activations]
+        tensors = signature.flatten(weights, activations)
         signature.check(tensors)
         return self._run([self._laid_out(tensor) for tensor in tensors])
 

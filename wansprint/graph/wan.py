@@ -54,12 +54,7 @@ def module_of(signature: Signature, package: Graph | None, device: torch.device)
     """Called as `traced` is."""
     if package is None:
         return traced(signature, device)
-    names = [weight.name for weight in signature.weights]
-
-    def call(*tensors: Tensor) -> Sequence[Tensor]:
-        return package(dict(zip(names, tensors, strict=False)), *tensors[len(names) :])
-
-    return single_node(signature.graph, call, len(signature.inputs))
+    return single_node(signature.graph, functools.partial(signature.call_flat, package), len(signature.inputs))
 
 
 @dataclass(frozen=True)
@@ -70,4 +65,4 @@ class Unflattened:
     run: Callable[..., Sequence[Tensor]]
 
     def __call__(self, weights: Weights, *activations: Tensor) -> Sequence[Tensor]:
-        return self.run(*(weights[wanted.name] for wanted in self.signature.weights), *activations)
+        return self.run(*self.signature.flatten(weights, activations))

@@ -78,6 +78,12 @@ class OpenProgram:
         return by_sample(feed, x, e)[0]
 
 
+def rotations(angles: Tensor) -> Tensor:
+    """`freqs` [..., 2, 2] for RoPE's angles [...]."""
+    cos, sin = angles.float().cos(), angles.float().sin()
+    return torch.stack([cos, -sin, sin, cos], -1).unflatten(-1, (2, 2))
+
+
 def _rows(x: Tensor, e: Tensor) -> Tensor:
     tokens = x.shape[1]
     return torch.arange(tokens, dtype=torch.int32, device=x.device) // -(-tokens // e.shape[1])

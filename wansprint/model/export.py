@@ -18,8 +18,7 @@ class Flat(torch.nn.Module):
         self.signature = signature
 
     def forward(self, *tensors: Tensor) -> Sequence[Tensor]:
-        names = [weight.name for weight in self.signature.weights]
-        return self.signature.eager(dict(zip(names, tensors, strict=False)), *tensors[len(names) :])
+        return self.signature.call_flat(self.signature.eager, *tensors)
 
 
 def export(signature: Signature, examples: Sequence[Tensor]) -> torch.export.ExportedProgram:

@@ -62,6 +62,14 @@ class Signature:
     def eager(self, weights: Weights, *activations: Tensor) -> Sequence[Tensor]:
         return getattr(graphs, self.graph)(self.config, weights, *activations)
 
+    def flatten(self, weights: Weights, activations: Sequence[Tensor]) -> list[Tensor]:
+        """In the order of `inputs`, as an exported graph takes them."""
+        return [*(weights[wanted.name] for wanted in self.weights), *activations]
+
+    def call_flat(self, graph: Graph, *tensors: Tensor) -> Sequence[Tensor]:
+        names = [weight.name for weight in self.weights]
+        return graph(dict(zip(names, tensors, strict=False)), *tensors[len(names) :])
+
     def check(self, tensors: Sequence[Tensor]) -> None:
         sizes: dict[Axis, int] = {}
         for wanted, tensor in zip(self.inputs, tensors, strict=True):

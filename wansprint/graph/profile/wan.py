@@ -68,5 +68,4 @@ def _program(
             (node.target, node.meta["own_bytes"]), node.args = layers[shape], node.args[:1]
             node.meta["flops"] = lambda x, shape=shape: 2 * len(x) * shape.numel()
     activations = [torch.randn(shape_at(wanted, sizes)).to(device, wanted.dtype) for wanted in signature.activations]
-    arguments = [*(weights[wanted.name] for wanted in signature.weights), *activations]
-    return Program.of(module, arguments, [(len(signature.weights), 0)])
+    return Program.of(module, signature.flatten(weights, activations), [(len(signature.weights), 0)])
