@@ -1,4 +1,4 @@
-"""One block of the 14B model on the GPU: what each preset and 8-bit attention buy, and where the time goes."""
+"""One block of the 14B model on the GPU: what each rung, preset and 8-bit attention buy, and where the time goes."""
 
 import argparse
 import json
@@ -52,6 +52,7 @@ def main() -> None:
         start = time.perf_counter()
         programs[preset] = block.program(Compilation("aoti", resolve_options(preset, "")))
         print(json.dumps({"preset": preset, "compile_s": round(time.perf_counter() - start, 1)}), flush=True)
+    programs["jit"] = block.program(Compilation("jit"))
     choice = choose(AttentionPlan.of("auto"), Site(torch.device("cuda", 0), torch.bfloat16, HEAD_SIZE), Tally())
     print(choice.text, flush=True)
     first = args.presets[0]

@@ -1,7 +1,7 @@
 from comfy.model_patcher import ModelPatcher
 from comfy_api.latest import io
 
-from ..wansprint.compile.options import PRESETS
+from ..wansprint.compile.options import BACKENDS, PRESETS
 from .base import CATEGORY, RecipeNode
 from .host import steps
 
@@ -18,8 +18,8 @@ class Compile(RecipeNode):
                 io.Model.Input("model", tooltip="A Wan model."),
                 io.Combo.Input(
                     "backend",
-                    options=["auto", "aoti"],
-                    tooltip="auto takes AOTInductor, or else runs uncompiled and says why. aoti fails instead.",
+                    options=["auto", *BACKENDS],
+                    tooltip="auto takes AOTInductor, else torch.compile, else eager, and says why. The others fail.",
                 ),
                 io.Combo.Input(
                     "preset",

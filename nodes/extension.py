@@ -4,6 +4,7 @@ from comfy_api.latest import ComfyExtension, io
 
 from .attention import Attention
 from .compile import Compile
+from .doctor import Doctor
 from .executor import Executor
 from .fuse_lightx2v import FuseLightx2v
 from .fuse_lora import FuseLora
@@ -34,4 +35,5 @@ class WanSprint(ComfyExtension):
             LoadDiffusers,
             Profile,
             Executor,
+            Doctor,
         ]

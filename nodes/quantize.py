@@ -1,6 +1,7 @@
 from comfy.model_patcher import ModelPatcher
 from comfy_api.latest import io
 
+from ..wansprint.quantize.choice import FORMATS
 from .base import CATEGORY, RecipeNode
 from .host import steps
 
@@ -12,13 +13,13 @@ class Quantize(RecipeNode):
             node_id="WanSprintQuantize",
             display_name="WanSprint Quantize",
             category=CATEGORY,
-            description="Runs a Wan model's blocks with FP8 weights and activations, scaled per row.",
+            description="Runs a Wan model's blocks with FP8 or INT8 weights and activations, scaled per row.",
             inputs=[
                 io.Model.Input("model", tooltip="A Wan model, from any loader."),
                 io.Combo.Input(
                     "format",
-                    options=["auto", "fp8"],
-                    tooltip="auto takes FP8 where the card has it, and says so where not. fp8 fails instead.",
+                    options=list(FORMATS),
+                    tooltip="auto takes FP8 where the card has it, else INT8, as on RTX 30. fp8 and int8 run or fail.",
                 ),
                 io.String.Input(
                     "keep_blocks",

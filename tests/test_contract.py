@@ -31,6 +31,7 @@ CONTRACT = {
         ["IMAGE", "STRING"],
     ),
     "WanSprintExecutor": (["model", "mode"], ["plan", "plan_json", "profile"], ["MODEL"]),
+    "WanSprintDoctor": ([], ["model"], ["STRING"]),
 }
 
 
@@ -38,7 +39,11 @@ CONTRACT = {
 def test_a_node_keeps_its_inputs_in_order_and_its_help_page_names_them(cpu, node):
     info = cpu.request(f"/object_info/{node}")[node]
     required, optional, _ = CONTRACT[node]
-    assert (info["input_order"]["required"], info["input_order"].get("optional", []), info["output"]) == CONTRACT[node]
+    assert (
+        info["input_order"].get("required", []),
+        info["input_order"].get("optional", []),
+        info["output"],
+    ) == CONTRACT[node]
     with OPENER.open(f"{cpu.url}/extensions/{PACK_FOLDER}/docs/{node}.md") as response:
         page = response.read().decode()
     assert [name for name in required + optional if f"`{name}`" not in page] == []

@@ -6,7 +6,7 @@ import torch
 from wansprint.load.trip import Trip, make_trips
 from wansprint.lora.delta import Delta
 from wansprint.numerics import relative_error
-from wansprint.quantize.fp8 import FP8, linear, quantize_rows
+from wansprint.quantize.fp8 import FP8
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
@@ -64,15 +64,3 @@ def test_many_tensors_arrive_whole_and_in_order(device):
     sources.append(torch.randn(40, 30).t())
     results = list(make_trips([Trip(str(i), source, source.dtype) for i, source in enumerate(sources)], device))
     assert all(torch.equal(result.values.cpu(), source) for result, source in zip(results, sources, strict=True))
-
-
-@pytest.mark.parametrize("scale", [1e-3, 1.0, 2e3])
-def test_the_product_is_right_for_every_token_whatever_the_others_hold(device, scale):
-    x, weight = torch.randn(64, 5120, device=device) * scale, torch.randn(128, 5120, device=device) * 0.02
-    x[:, 7] *= 12
-    x[1] *= 1000
-    x[0] = weight[0] = 0
-    y, reference = linear(quantize_rows(x), quantize_rows(weight), None), x @ weight.t()
-    assert not y[0].any()
-    assert not y[:, 0].any()
-    assert ((y - reference)[1:].norm(dim=1) / reference[1:].norm(dim=1)).max() < 0.06

@@ -9,6 +9,7 @@ import torch
 from comfy.model_patcher import ModelPatcher
 from comfy.patcher_extension import WrappersMP
 
+from .limits import prepare_sampling
 from .notes import Role
 from .patcher import SprintPatcher
 from .rebind import rebound_patches, tied_functions
@@ -47,6 +48,7 @@ def adopt(model: ModelPatcher) -> SprintPatcher:
     check_adoptable(model)
     adopted = over_shell(model, SprintPatcher, lambda: make_shell(Source(model)))
     adopted.object_patches = rebound_patches(model, adopted.model)
+    adopted.add_wrapper(WrappersMP.PREPARE_SAMPLING, prepare_sampling)
     adopted.add_wrapper(WrappersMP.SAMPLER_SAMPLE, time_steps)
     for name in tied_functions(model):
         text = f"Another node's {name} holds the original layers, and may have no effect here."

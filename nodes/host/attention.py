@@ -6,12 +6,13 @@ from typing import Any
 
 from comfy.ldm.modules import attention
 from comfy.ldm.wan import model as wan
+from comfy.model_management import throw_exception_if_processing_interrupted
 from comfy.patcher_extension import WrapperExecutor
 from torch import Tensor
 
 from ...wansprint.attention.backends import XFORMERS
 from ...wansprint.attention.choice import choose, fastest_kernels
-from ...wansprint.attention.exact import Attention, attend
+from ...wansprint.attention.exact import Attention, attend, attend_in_pieces
 from ...wansprint.attention.probe import Site
 from ...wansprint.model.block import by_sample
 from . import status
@@ -39,7 +40,11 @@ def program_attention(runtime: Runtime, site: Site) -> Attention:
     elif name in CHOSEN_AT_START:
         chosen, text = _comfy_attention, f"{name}, which ComfyUI was started with"
     else:
-        chosen, text = attend, f"exact, on SDPA's {next(iter(fastest_kernels(site)), 'default')} kernel"
+        kernels = fastest_kernels(site)
+        chosen, text = (
+            attend if kernels else attend_in_pieces,
+            f"exact, on SDPA's {next(iter(kernels), 'default')} kernel",
+        )
     runtime.notes.say(Role.COMPILE, f"Self-attention: {text}.")
     return chosen
 
@@ -108,7 +113,8 @@ def _guarded(runtime: Runtime, site: Site) -> Attention:
         assert plan is not None
         with runtime.notes.failing_on(Role.ATTENTION), status.progress(node) as update:
             update(0, "Trying the attention kernels")
-            choice = choose(plan, site, runtime.tally, runtime.toggle is None or runtime.toggle.allows(site))
+            xformers = runtime.toggle is None or runtime.toggle.allows(site)
+            choice = choose(plan, site, runtime.tally, xformers, throw_exception_if_processing_interrupted)
         chosen, *reasons = choice.text.split("\n", 1)
         status.say(node, chosen, logging.WARNING if choice.fell_back else logging.INFO)
         for text in reasons:

@@ -1,25 +1,28 @@
 """Stand-ins for Wan's stem and blocks, with the stock call signatures. ComfyUI keeps its forward loop."""
 
 import logging
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from types import MethodType
 from typing import Any
 
-import comfy.model_management
 import comfy.ops
 import torch
 from comfy.ldm.wan import model as wan
 from torch import Tensor
 
 from ...wansprint.attention.exact import Attention, attend
-from ...wansprint.model.block import BlockProgram, OpenProgram
+from ...wansprint.attention.probe import Site
+from ...wansprint.model.block import BlockProgram, OpenProgram, in_groups
+from ...wansprint.model.footprint import Footprint, Split
 from ...wansprint.model.graphs import BlockConfig
 from ...wansprint.model.signature import BlockSignatures, Graph, Signature, block_signatures, stem_signature
-from ...wansprint.quantize.fp8 import FP8, Matrix
-from ...wansprint.quantize.plan import Form
-from .linear import Linear, fetch
+from ...wansprint.quantize.fp8 import Matrix
+from ...wansprint.recipe import Recipe
+from .linear import Linear, fetch, layer_weights
 from .notes import Role
+from .pacing import split_for
 from .runtime import Runtime, Shell
 from .toggle import foreign_override
 
@@ -55,15 +58,19 @@ class Block(wan.WanAttentionBlock):
     program: BlockProgram | None = None
     open_program: OpenProgram | None = None
     self_attention: Attention = staticmethod(attend)
+    compiled = False
 
-    def config(self) -> BlockConfig:
-        fp8 = self.linears["self_attn.q"].form(self.runtime.recipe) is Form.FP8
-        return BlockConfig(self.num_heads, self.eps, fp8)
+    def config(self, recipe: Recipe) -> BlockConfig:
+        return BlockConfig(self.num_heads, self.eps, self.linears["self_attn.q"].kernel_name(recipe))
+
+    def footprint(self, runtime: Runtime, compiled: bool) -> Footprint:
+        codes = self.config(runtime.recipe).codes
+        return Footprint(self.dim, self.ffn_dim, self.num_heads, runtime.dtype, codes, compiled)
 
     def signatures(self) -> BlockSignatures:
-        config, dtype = self.config(), self.runtime.dtype
+        config, dtype = self.config(self.runtime.recipe), self.runtime.dtype
         outlines = [
-            Matrix(weight.to(FP8), weight[:, :1].float()) if config.fp8 else Matrix(weight.to(dtype))
+            Matrix(weight.to(config.codes), weight[:, :1].float()) if config.codes else Matrix(weight.to(dtype))
             for weight in (layer.weight for layer in self.linears.values())
         ]
         return block_signatures(config, self._weights(list(self.linears), outlines), dtype)
@@ -108,7 +115,8 @@ class Block(wan.WanAttentionBlock):
         after_cross_attention: Callable[[Tensor], Tensor],
     ) -> Tensor | None:
         """None where the stock code has to run."""
-        comfy.model_management.throw_exception_if_processing_interrupted()
+        pause = self.runtime.pace
+        pause()
         if self.program is None and self.open_program is None:
             return None
         dtype, why_open, why_stock = self.runtime.dtype, self.why_open(options), self.why_stock()
@@ -119,7 +127,9 @@ class Block(wan.WanAttentionBlock):
         if self.program and not (why_open or why_stock):
             # Where `image_tokens` is None, both slices are the whole prompt. So they are in the stock block.
             contexts = (context[:, image_tokens:], context[:, :image_tokens]) if has_image else (context,)
-            return self.program(self._fetch(list(self.linears)), *inputs, *(part.to(dtype) for part in contexts))
+            chunk, group = self._split(x, self.program.chunk)
+            program = replace(self.program, chunk=chunk, group=group, pause=pause)
+            return program(self._fetch(list(self.linears)), *inputs, *(part.to(dtype) for part in contexts))
         if self.open_program is None or why_stock:
             text = f"Blocks run on stock code, uncompiled, where {why_stock or why_open} needs it."
             self.runtime.notes.say(Role.COMPILE, text, logging.WARNING)
@@ -129,9 +139,17 @@ class Block(wan.WanAttentionBlock):
             y = self.cross_attn(normed, context, context_img_len=image_tokens, transformer_options=options)
             return after_cross_attention(x + y).to(dtype)
 
+        chunk, group = self._split(x, self.open_program.chunk)
         weights = self._fetch([name for name in self.linears if not name.startswith("cross_attn")])
-        self_attention = partial(self.self_attn.attend, self.self_attention, options)
-        return self.open_program(weights, *inputs, self_attention, cross_attention)
+        self_attention = partial(self.self_attn.attend, partial(in_groups, self.self_attention, group, pause), options)
+        return replace(self.open_program, chunk=chunk, pause=pause)(weights, *inputs, self_attention, cross_attention)
+
+    def _split(self, x: Tensor, chunk: int) -> Split:
+        runtime = self.runtime
+        site = Site(
+            runtime.device, self.config(runtime.recipe).attention_dtype(runtime.dtype), self.dim // self.num_heads
+        )
+        return split_for(runtime, self.footprint(runtime, self.compiled), site, chunk, len(x), x.shape[1])
 
     def _fetch(self, names: Sequence[str]) -> dict[str, Tensor]:
         return self._weights(names, fetch([self.linears[name] for name in names]))
@@ -140,7 +158,7 @@ class Block(wan.WanAttentionBlock):
         weights: dict[str, Tensor] = {"modulation": self.modulation}
         for path, module in self.members.items():
             weights |= {f"{path}.{name}": tensor for name, tensor in module._parameters.items() if tensor is not None}
-        return weights | layer_weights(names, matrices)
+        return weights | layer_weights(names, matrices, self.runtime)
 
     def _patched(self, cross_attention: bool) -> Iterator[str]:
         for part in IN_GRAPHS:
@@ -185,16 +203,6 @@ STAND_INS = {
     wan.VaceWanAttentionBlock: VaceBlock,
     wan.WanAttentionBlockAudio: AudioBlock,
 }
-
-
-def layer_weights(names: Iterable[str], matrices: Iterable[Matrix]) -> dict[str, Tensor]:
-    """Linear layers' codes and scales, under the names that the graphs read."""
-    weights = {}
-    for name, (values, scale) in zip(names, matrices, strict=True):
-        weights[f"{name}.weight"] = values
-        if scale is not None:
-            weights[f"{name}.scale"] = scale
-    return weights
 
 
 def why_no_graph(block: torch.nn.Module) -> str | None:

@@ -1,17 +1,21 @@
 """The shell's linear layer."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from functools import partial
 
 import comfy.model_management
 import comfy.ops
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ...wansprint.load.budget import Hold, Option
 from ...wansprint.load.trip import SCALED
 from ...wansprint.model.block import chunk_tokens, in_chunks
+from ...wansprint.model.graphs import BlockConfig, product
 from ...wansprint.model.signature import Graph
-from ...wansprint.quantize.fp8 import Matrix, linear, quantize_rows
+from ...wansprint.quantize.fp8 import Matrix
+from ...wansprint.quantize.int8 import token_rotation
 from ...wansprint.quantize.plan import Form, form_of
 from ...wansprint.recipe import Recipe
 from .runtime import Runtime
@@ -48,6 +52,9 @@ class Linear(torch.nn.Module):
     def form(self, recipe: Recipe) -> Form:
         return form_of(self.name, self.in_file, recipe.quantization)
 
+    def kernel_name(self, recipe: Recipe) -> str | None:
+        return recipe.quantization.kernel if recipe.quantization and self.form(recipe).multiplies_codes else None
+
     def options(self, recipe: Recipe, dtype: torch.dtype) -> list[Option]:
         """The ways to hold this layer on the device, the fastest last."""
         form, packed = self.form(recipe), Option(Hold.PACKED, self.file_size)
@@ -65,7 +72,7 @@ class Linear(torch.nn.Module):
 
     def operand(self, weight: Matrix, runtime: Runtime) -> Matrix:
         """The result of its trip, as a product takes it."""
-        return weight if self.form(runtime.recipe) is Form.FP8 else Matrix(weight.dense(runtime.dtype))
+        return weight if self.form(runtime.recipe).multiplies_codes else Matrix(weight.dense(runtime.dtype))
 
     def drop(self) -> None:
         self.resident = None
@@ -83,16 +90,13 @@ class Linear(torch.nn.Module):
         comfy.model_management.throw_exception_if_processing_interrupted()
         [weight] = fetch([self])
         if weight.scale is None:
-            return linear(Matrix(x), Matrix(weight.dense(x.dtype)), self.bias)
+            return F.linear(x, weight.dense(x.dtype), None if self.bias is None else self.bias.to(x.dtype))
         rows, graph = x.reshape(-1, self.in_features), self.graph if x.dtype == self.runtime.dtype else None
-        weights = {"layer.weight": weight.values, "layer.scale": weight.scale, "layer.bias": self.bias}
-
-        def multiply(part: slice) -> Sequence[Tensor]:
-            if graph is not None:
-                return graph(weights, rows[part])
-            return [linear(quantize_rows(rows[part]), weight, self.bias).to(x.dtype)]
-
-        [y] = in_chunks(len(rows), chunk_tokens(x.device, compiled=graph is not None), multiply)
+        weights = layer_weights(["layer"], [weight], self.runtime)
+        weights |= {} if self.bias is None else {"layer.bias": self.bias}
+        multiply = graph or partial(product, BlockConfig(1, 0.0, self.kernel_name(self.runtime.recipe)))
+        chunk = chunk_tokens(x.device, compiled=graph is not None)
+        [y] = in_chunks(len(rows), chunk, lambda part: multiply(weights, rows[part]))
         return y.view(*x.shape[:-1], self.out_features)
 
 
@@ -101,8 +105,20 @@ class Operations(comfy.ops.manual_cast):
 
 
 def fetch(layers: Sequence[Linear]) -> list[Matrix]:
-    """The weights as a product takes them. Those that are not ready on the device make their trip again."""
+    """Weights of one block, as a product takes them. Those that are not ready on the device are streamed."""
     runtime = layers[0].runtime
     absent = [layer.wanted for layer in layers if layer.resident is None]
-    brought = iter(list(runtime.bring(absent)) if absent else ())
+    brought = iter(runtime.conveyor.take(absent, runtime.trip) if absent else ())
     return [layer.operand(layer.resident or next(brought), runtime) for layer in layers]
+
+
+def layer_weights(names: Iterable[str], matrices: Iterable[Matrix], runtime: Runtime) -> dict[str, Tensor]:
+    """Linear layers' codes and scales, under the names that the graphs read."""
+    weights = {}
+    for name, (values, scale) in zip(names, matrices, strict=True):
+        weights[f"{name}.weight"] = values
+        if scale is not None:
+            weights[f"{name}.scale"] = scale
+        if values.dtype == torch.int8:
+            weights["rotation"] = token_rotation(runtime.device, runtime.dtype)
+    return weights

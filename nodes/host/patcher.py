@@ -1,11 +1,13 @@
 """The MODEL that our nodes return, whose loading carries out the recipe."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ...wansprint.graph.run.lanes import lanes_on
+from .memory import Need
 from .programs import install_programs
 from .shell_patcher import ShellPatcher
 from .toggle import TOGGLE
@@ -28,9 +30,13 @@ class SprintPatcher(ShellPatcher):
             super().patch_model(device_to, lowvram_model_memory, True, force_patch_weights) if load_weights else model
         )
 
+    def memory_required(self, input_shape: Sequence[int]) -> int:
+        return Need.of(self)(input_shape)
+
     def cleanup(self) -> None:
         """ComfyUI calls this when a sampler ends, also by an error."""
         super().cleanup()
+        self.runtime.conveyor.release()
         lanes_on(self.load_device).release()
 
     def unpatch_model(self, *args: Any, **kwargs: Any) -> None:

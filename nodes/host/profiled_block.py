@@ -21,15 +21,15 @@ from ...wansprint.graph.profile.inputs import check_room
 from ...wansprint.graph.profile.profiler import Subject, Whole
 from ...wansprint.graph.profile.wan import HostLayer, block_programs
 from ...wansprint.model.block import BlockProgram, chunk_tokens, rotations
-from ...wansprint.model.graphs import BlockConfig
 from ...wansprint.model.signature import block_signatures
 from ...wansprint.quantize.plan import Form
 from .adopt import adopt
 from .attention import program_attention
-from .blocks import Block, Options, layer_weights, why_no_graph_in
+from .blocks import Block, Options, why_no_graph_in
+from .linear import layer_weights
+from .memory import STOCK_COPIES
 from .patcher import SprintPatcher
 from .runtime import Runtime
-from .shell import ACTIVATIONS
 from .toggle import OVERRIDE, TOGGLE, router_for
 
 PROMPT_TOKENS, IMAGE_TOKENS = 512, 257
@@ -71,7 +71,7 @@ class ProfiledBlock:
     def subject(self, token_counts: Sequence[int]) -> Subject:
         self._load(min(token_counts))  # here, so that a failure to compile or load is an error and not a cell's
         block, device, dtype = self.block, self.runtime.device, self.runtime.dtype
-        config, weights = BlockConfig(block.num_heads, block.eps, self.form is Form.FP8), self._weights()
+        config, weights = block.config(self.runtime.recipe), self._weights()
         site = Site(device, config.attention_dtype(dtype), block.dim // block.num_heads)
         graphs, attention = block_signatures(config, weights, dtype), self._attention(site)
         recipe, count = self.runtime.recipe, len(self.ours.model.blocks)
@@ -120,7 +120,7 @@ class ProfiledBlock:
         layers = self.block.linears.values()
         trips = runtime.bring((layer.key, layer.form(runtime.recipe).dtype(runtime.dtype)) for layer in layers)
         matrices = [layer.operand(matrix, runtime) for layer, matrix in zip(layers, trips, strict=True)]
-        return weights | layer_weights(self.block.linears, matrices)
+        return weights | layer_weights(self.block.linears, matrices, runtime)
 
     def _options(self) -> Options:
         options, runtime = dict(self.model.model_options.get("transformer_options", {})), self.runtime
@@ -140,7 +140,7 @@ class ProfiledBlock:
     def _inputs(self, tokens: int) -> tuple[Tensor, ...]:
         """x, e, freqs, the prompt, and the image's tokens where the block takes them."""
         runtime, width = self.runtime, self.block.dim
-        activations = ON_GRAPHS if runtime.recipe.replaces_blocks else ACTIVATIONS
+        activations = ON_GRAPHS if runtime.recipe.replaces_blocks else STOCK_COPIES
         check_room(activations * tokens * width * runtime.dtype.itemsize, runtime.device)
         normal = partial(torch.randn, device=runtime.device, dtype=runtime.dtype)
         freqs = rotations(normal(1, tokens, width // self.block.num_heads // 2))
@@ -183,5 +183,5 @@ class ProfiledBlock:
         device = self.runtime.device
         short = self.model.model_size() + self._room(tokens) > comfy.model_management.get_total_memory(device)
         if device.type != "cpu" and (short or self.model.model.model_lowvram):
-            notes.append(f"{WARNING} The weights may not all fit on the card. Loading the rest makes a step longer.")
+            notes.append(f"{WARNING} The weights may not all fit on the card. Streaming the rest makes a step longer.")
         return notes

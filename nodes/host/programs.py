@@ -10,7 +10,7 @@ import comfy.model_management
 from ...wansprint.attention.choice import fastest_kernels, working_kernels
 from ...wansprint.attention.exact import Attention, on_kernels
 from ...wansprint.attention.probe import Site
-from ...wansprint.compile.children import Progress
+from ...wansprint.compile.children import MAX_CHILDREN, VRAM_PER_CHILD, Progress
 from ...wansprint.compile.ladder import Rung, choose_rung
 from ...wansprint.model.graphs import BlockConfig
 from ...wansprint.model.signature import BlockSignatures, Signature
@@ -22,7 +22,7 @@ from .runtime import Runtime, Shell
 from .scheduling import schedule_open, schedule_whole
 
 # What the compiling processes take from the card, together.
-COMPILE_VRAM = 6 << 30
+COMPILE_VRAM = MAX_CHILDREN * VRAM_PER_CHILD
 # What every Wan has beside its blocks. It is too small to be worth a graph, or a word.
 USUAL_PARTS = {
     "blocks",
@@ -55,11 +55,13 @@ def install_programs(shell: Shell, options: Options) -> None:
     # Blocks differ only in their class, in whether they are quantized, and in whether a patch needs them open.
     kinds: dict[tuple[type, BlockConfig, bool], list[Block]] = defaultdict(list)
     for block in blocks:
-        kinds[type(block), block.config(), block.why_open(options) is not None].append(block)
+        kinds[type(block), block.config(runtime.recipe), block.why_open(options) is not None].append(block)
     graphs = {kind: found[0].signatures() for kind, found in kinds.items()}
     signatures = [stem.signature() for stem in stems]
     for (_, config, is_open), of in graphs.items():
-        signatures += [of.before, of.middle, of.feed, *[of.product] * config.fp8] if is_open else [of.before, of.after]
+        signatures += (
+            [of.before, of.middle, of.feed, *[of.product] * bool(config.kernel)] if is_open else [of.before, of.after]
+        )
     site = Site(runtime.device, runtime.dtype, blocks[0].dim // blocks[0].num_heads)
     sites = {config: site._replace(dtype=config.attention_dtype(site.dtype)) for _, config, _ in kinds}
     # Before the compile, since a mode that cannot run should not fail only after a minute.
@@ -70,6 +72,8 @@ def install_programs(shell: Shell, options: Options) -> None:
         stem.graph = rung.graphs[stem.signature()]
     for kind, found in kinds.items():
         _, config, is_open = kind
+        for block in found:
+            block.compiled = rung.compiled
         install = _install_open if is_open else _install_whole
         install(found, rung, graphs[kind], sites[config], attentions[config])
 
@@ -125,5 +129,7 @@ def _choose_rung(runtime: Runtime, signatures: list[Signature], kernels: tuple[s
 
         with runtime.notes.failing_on(Role.COMPILE):
             rung = choose_rung(signatures, compilation, runtime.device, kernels, on_progress)
-    status.say(node, rung.text, logging.WARNING if compilation and not rung.compiled else logging.INFO)
+    status.say(node, rung.text)
+    for text in rung.warnings:
+        status.say(node, text, logging.WARNING)
     return rung

@@ -40,6 +40,8 @@ def save(model: ModelPatcher, prefix: str, metadata: Mapping[str, str]) -> dict[
         comfy.model_management.free_memory(WORK_VRAM, model.load_device)
     runtime = model.own_runtime()
     forms = {layer.key: layer.form(model.recipe) for layer in model.model.linears}
+    # The file is for stock ComfyUI on any card.
+    forms = {key: Form.FP8 if form is Form.INT8 else form for key, form in forms.items()}
     outlines = model.model.diffusion_model.state_dict()
     trips = [runtime.trip(name, forms.get(name, Form.PLAIN).dtype(outlines[name].dtype)) for name in outlines]
     checkpoint = Checkpoint(trips, {**metadata, **_metadata(model)})
@@ -100,6 +102,8 @@ def _remarks(model: SprintPatcher, errors: Mapping[str, float], forms: Mapping[s
         ]
     else:
         lines = ["No layer is FP8. Put WanSprint Quantize before this node for a smaller file."]
+    if model.recipe.quantization and model.recipe.quantization.form is Form.INT8:
+        lines.append("INT8 is saved as FP8. Keep WanSprint Quantize after the loader of this file.")
     if Form.PACKED in forms.values():
         lines.append("Layers that the source holds in codes of its own, such as GGUF's, are saved decoded.")
     return [*lines, "The file holds weights only: keep nodes for shift, guidance, attention and compiling."]

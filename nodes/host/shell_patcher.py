@@ -13,7 +13,7 @@ from comfy.patcher_extension import CallbacksMP
 from torch import Tensor
 
 from ...wansprint.errors import WanSprintError
-from ...wansprint.load.budget import Hold, plan_holds
+from ...wansprint.load.budget import Hold, keeping_rank, plan_holds
 from ...wansprint.load.upload import upload_ahead
 from ...wansprint.recipe import Recipe
 from .linear import Linear
@@ -102,6 +102,7 @@ class ShellPatcher(ModelPatcher):
         """ComfyUI calls this before every use, loaded or not."""
         check_loadable(self)
         self.prepare(self.runtime)
+        self._stream_the_rest()
         self.notes.repeat()
         self.report_left_out()
         return super().patch_model(*args, **kwargs)
@@ -129,7 +130,7 @@ class ShellPatcher(ModelPatcher):
         self, device_to: torch.device, memory_to_free: float = 0, force_patch_weights: bool = False
     ) -> int:
         freed = 0
-        for layer in reversed(self.model.linears):
+        for layer in reversed(self._keeping_order()):
             if freed < memory_to_free:
                 freed += layer.held.size
                 layer.drop()
@@ -144,6 +145,7 @@ class ShellPatcher(ModelPatcher):
         for layer in self.model.linears:
             layer.drop()
         _empty(self.model)
+        self._stream_the_rest()
         self.runtime.patches = {}
         self.model.device, self.model.current_weight_patches_uuid = self.offload_device, None
         self.model.model_loaded_weight_memory, self.model.model_lowvram = 0, False
@@ -189,7 +191,7 @@ class ShellPatcher(ModelPatcher):
             table[key] = torch.nn.Parameter(result.values, False)
 
     def _load_linears(self, budget: float) -> None:
-        runtime, layers = self.runtime, self.model.linears
+        runtime, layers = self.runtime, self._keeping_order()
         plan = plan_holds([layer.options(self.recipe, runtime.dtype) for layer in layers], budget - self._small_size())
         moving: dict[Hold, list[Linear]] = {hold: [] for hold in Hold}
         for layer, hold in zip(layers, plan, strict=True):
@@ -206,7 +208,14 @@ class ShellPatcher(ModelPatcher):
                 comfy.model_management.throw_exception_if_processing_interrupted()
                 layer.resident = weight
 
+    def _keeping_order(self) -> list[Linear]:
+        return sorted(self.model.linears, key=lambda layer: keeping_rank(layer.name))
+
+    def _stream_the_rest(self) -> None:
+        self.runtime.stream([layer.wanted for layer in self.model.linears if layer.resident is None])
+
     def _count_loaded(self) -> None:
+        self._stream_the_rest()
         layers, runtime = self.model.linears, self.runtime
         self.model.model_loaded_weight_memory = self._small_size() + sum(layer.held.size for layer in layers)
         best = (layer.options(runtime.recipe, runtime.dtype)[-1].hold for layer in layers)
@@ -219,5 +228,5 @@ class ShellPatcher(ModelPatcher):
             text += f" {packed} layers stay in the file's own codes there, and are decoded in each step."
         if absent := [layer for layer in layers if layer.held.hold is Hold.NOTHING]:
             rest = sum(layer.options(self.recipe, self.runtime.dtype)[0].size for layer in absent) / 2**30
-            text += f" The other {rest:.2f} GiB do not fit, and are loaded again in each step."
-        self.notes.say(Role.QUANTIZE, text, logging.WARNING if absent else logging.INFO)
+            text += f" The other {rest:.2f} GiB do not fit, and are streamed in each step."
+        self.notes.say(Role.QUANTIZE, text)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ...wansprint.errors import WanSprintError
 from ...wansprint.load.trip import Trip
-from ...wansprint.quantize.fp8 import FP8_DTYPES
+from ...wansprint.quantize.fp8 import FP8_DTYPES, from_bytes, holds_fp8
 from ...wansprint.quantize.plan import Form
 
 PREFIX = "diffusion_model."
@@ -46,7 +46,7 @@ class Source:
             )
         trip = self.trip(f"{layer}.weight", torch.float32)
         parts = trip.source.state_dict("").values() if isinstance(trip.source, QuantizedTensor) else [trip.source]
-        is_fp8 = trip.source.dtype in FP8_DTYPES or self._was_asked_for_fp8
+        is_fp8 = trip.source.dtype in FP8_DTYPES or (self._was_asked_for_fp8 and holds_fp8(self.patcher.load_device))
         form = Form.PACKED if trip.decode else Form.FP8_STORED if is_fp8 else Form.PLAIN
         return form, sum(part.nbytes for part in parts)
 
@@ -56,18 +56,23 @@ class Source:
         if hasattr(tensor, "tensor_type"):
             return self._gguf_trip(name, tensor, dtype)
         if not isinstance(tensor, QuantizedTensor):
-            return Trip(name, tensor.detach(), dtype)
+            return self._plain_trip(name, tensor.detach(), dtype, 1.0)
         codes, params = tensor._qdata, tensor._params
         if codes.dtype in FP8_DTYPES and codes.shape == tensor.shape:
             scale = torch.ones(()) if params.scale is None else params.scale
             if scale.numel() == 1 and scale.dtype.itemsize > 1 and (unit := float(scale)) > 0:
-                return Trip(name, codes.detach(), dtype, unit)
+                return self._plain_trip(name, codes.detach(), dtype, unit)
         return Trip(name, tensor, dtype, decode=_dequantized)
 
     def for_merging(self, name: str) -> tuple[Tensor, Callable[..., Tensor]]:
         """As a patch holds a weight: the tensor, and what turns ComfyUI's fp32 copy of it into its values."""
         trip = self.trip(name, torch.float32)
         return trip.source, partial(_values, trip.source.dtype, trip.unit, trip.decode)
+
+    def _plain_trip(self, name: str, tensor: Tensor, dtype: torch.dtype, unit: float) -> Trip:
+        if tensor.dtype in FP8_DTYPES and not holds_fp8(self.patcher.load_device):
+            return Trip(name, tensor.view(torch.uint8), dtype, decode=partial(from_bytes, tensor.dtype, unit))
+        return Trip(name, tensor, dtype, unit)
 
     def _gguf_trip(self, name: str, tensor: Tensor, dtype: torch.dtype) -> Trip:
         """ComfyUI-GGUF's tensors carry their type and shape, and any of its layers can decode them."""

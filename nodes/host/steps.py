@@ -13,7 +13,7 @@ from ...wansprint.attention.probe import Site, probe
 from ...wansprint.compile.options import Compilation, resolve_options
 from ...wansprint.errors import WanSprintError
 from ...wansprint.graph.run.execution import PLANS, Execution
-from ...wansprint.quantize.fp8 import ALIGNMENT, why_no_fp8
+from ...wansprint.quantize.choice import choose_kernel
 from ...wansprint.quantize.plan import Form, Quantization, parse_blocks
 from ...wansprint.units import size_text
 from .adopt import adopt
@@ -32,25 +32,21 @@ def quantize(model: ModelPatcher, format: str, keep_blocks: str) -> SprintPatche
     kept = parse_blocks(keep_blocks, len(net.blocks))
     # A VACE block goes with the block that it feeds.
     feeders = getattr(net, "vace_layers_mapping", {})
-    quantization = Quantization(kept, frozenset(feeders[block] for block in kept if block in feeders))
+    blocks = kept, frozenset(feeders[block] for block in kept if block in feeders)
+    layers = [layer for layer in out.model.linears if Quantization("", *blocks).covers(layer.name)]
+    sizes = frozenset(size for layer in layers for size in layer.weight.shape)
+    choice = choose_kernel(format, out.load_device, compute_dtype(out), sizes)
+    if (kernel := choice.kernel) is None:
+        return _noted(out, Role.QUANTIZE, choice.why, logging.WARNING)
+    quantization = Quantization(kernel.name, *blocks)
     _refuse_second(out, Role.QUANTIZE, out.recipe.quantization, quantization)
-    layers = [layer for layer in out.model.linears if quantization.covers(layer.name)]
-    unaligned = (layer.name for layer in layers if any(size % ALIGNMENT for size in layer.weight.shape))
-    if name := next(unaligned, None):
-        obstacle: str | None = f"the sizes of {name} are no multiples of {ALIGNMENT}"
-    else:
-        obstacle = why_no_fp8(out.load_device)
-    if obstacle and format == "fp8":
-        raise WanSprintError(f"FP8 cannot run: {obstacle}. Set format to auto to go on without it.")
-    if obstacle:
-        return _noted(out, Role.QUANTIZE, f"Not quantized: {obstacle}.", logging.WARNING)
     out.set_attachments(RECIPE, replace(out.recipe, quantization=quantization))
     out.patches_uuid = uuid.uuid4()  # the weights change
-    text = f"FP8 weights and activations, scaled per row, in {len(layers)} layers."
-    if format == "auto":
-        text += f" auto chose FP8, since it works on {out.load_device}."
+    text = f"{quantization.form.value}, scaled per row, in {len(layers)} layers. {choice.why}".strip()
+    if not kernel.native and out.load_device.type != "cpu":
+        out.note(Role.QUANTIZE, f"This card does better with {kernel.text}, so INT8 saves no time.", logging.WARNING)
     if any(layer.in_file is Form.PACKED for layer in layers):
-        text += " Layers for which VRAM has no room in FP8 stay there in the file's own codes."
+        text += f" Layers for which VRAM has no room in {kernel.format.upper()} stay there in the file's own codes."
     if quantization.keep_blocks:
         text += f" Kept as in the file: blocks {', '.join(map(str, sorted(quantization.keep_blocks)))}."
     return _noted(out, Role.QUANTIZE, f"{text}\n{_sizes_text(out, layers)}")
@@ -65,7 +61,7 @@ def compile_blocks(model: ModelPatcher, backend: str, preset: str, options: str)
     if compilation.options:
         text += f" Options: {', '.join(f'{name}={value}' for name, value in compilation.options)}."
     if dict(compilation.options).get("triton.cudagraphs"):
-        text += " AOTInductor does not use triton.cudagraphs."
+        text += " triton.cudagraphs is not used."
     return _noted(out, Role.COMPILE, text)
 
 

@@ -22,6 +22,8 @@ from .source import Source
 
 # The widest layer, expanded to fp32 for its product, and the temporaries of its trip.
 EXPANDED_COPIES = 4
+# Two blocks' sources, where they are streamed, in multiples of the same.
+STREAMED_COPIES = 5
 
 
 class Int8Linear(Linear):
@@ -61,8 +63,11 @@ def _make_shell(source: Source) -> Shell:
     # What ComfyUI's patcher has noted on the source, and a new one would take for its own.
     vars(shell).update(model_loaded_weight_memory=0, model_lowvram=False, current_weight_patches_uuid=None)
     shell.manual_cast_dtype = torch.float32  # as stock encoders compute
-    equip(shell, shell, Runtime(source, source.patcher.load_device, torch.float32))
-    room = EXPANDED_COPIES * 4 * max(layer.weight.numel() for layer in shell.linears)
+    runtime = Runtime(source, source.patcher.load_device, torch.float32)
+    equip(shell, shell, runtime)
+    for encoder in shell.children():
+        encoder.transformer.register_forward_hook(lambda *_: runtime.conveyor.release(), always_call=True)
+    room = (EXPANDED_COPIES + STREAMED_COPIES) * 4 * max(layer.weight.numel() for layer in shell.linears)
     shell.memory_estimation_function = lambda *_, **__: room
     return shell
 

@@ -12,7 +12,9 @@ from wansprint.compile.options import Compilation
 from wansprint.model.block import BlockProgram, rotations
 from wansprint.model.graphs import BlockConfig
 from wansprint.model.signature import block_signatures
-from wansprint.quantize.fp8 import quantize_rows
+from wansprint.quantize.choice import choose_kernel
+from wansprint.quantize.fp8 import FP8, quantize_rows
+from wansprint.quantize.int8 import rotated_rows, token_rotation
 
 from . import random_wan
 
@@ -22,24 +24,29 @@ HEAD_SIZE = 128
 @dataclass(frozen=True)
 class OneBlock:
     weights: dict[str, Tensor]
+    kernel_name: str | None = None
 
     @staticmethod
     def random(size: random_wan.Size, dtype: torch.dtype, device: str) -> "OneBlock":
         model = random_wan.model(random_wan.Size(size.width, size.feed_forward, 1), 0, dtype, device=device)
         return OneBlock({name.removeprefix("blocks.0."): t for name, t in model.items() if name.startswith("blocks.")})
 
-    def quantized(self) -> "OneBlock":
-        weights = dict(self.weights)
+    def quantized(self, format: str = "fp8") -> "OneBlock":
+        weights, table = dict(self.weights), self.weights["modulation"]
+        kernel = choose_kernel(format, table.device, table.dtype).kernel
+        assert kernel is not None
+        if kernel.codes != FP8:
+            weights["rotation"] = token_rotation(table.device, table.dtype)
         for name, weight in self.weights.items():
             if weight.ndim == 2:
-                weights[name], scale = quantize_rows(weight)
+                weights[name], scale = (quantize_rows if kernel.codes == FP8 else rotated_rows)(weight)
                 assert scale is not None
                 weights[name.removesuffix("weight") + "scale"] = scale
-        return OneBlock(weights)
+        return OneBlock(weights, kernel.name)
 
     def program(self, compilation: Compilation | None) -> BlockProgram:
         table = self.weights["modulation"]
-        config = BlockConfig(table.shape[-1] // HEAD_SIZE, 1e-6, fp8="ffn.0.scale" in self.weights)
+        config = BlockConfig(table.shape[-1] // HEAD_SIZE, 1e-6, self.kernel_name)
         graphs, site = block_signatures(config, self.weights, table.dtype), Site(table.device, table.dtype, HEAD_SIZE)
         rung = choose_rung(graphs[:2], compilation, table.device, working_kernels(site), lambda _: None)
         return rung.block_program(graphs, site._replace(dtype=config.attention_dtype(table.dtype)))

@@ -64,9 +64,9 @@ def write_tiny_files(models: Path) -> None:
     run_with_comfyui("tiny_encoders.py", models)
 
 
-def run_with_comfyui(script: str, models: Path) -> None:
+def run_with_comfyui(script: str, models: Path, *arguments: str) -> None:
     """In a process of its own, since it imports ComfyUI."""
-    command = [sys.executable, str(Path(__file__).with_name(script)), str(models.resolve())]
+    command = [sys.executable, str(Path(__file__).with_name(script)), str(models.resolve()), *arguments]
     path = os.pathsep.join(filter(None, [os.environ["COMFYUI_DIR"], os.environ.get("PYTHONPATH")]))
     subprocess.run(command, env={**os.environ, "PYTHONPATH": path}, check=True)
 

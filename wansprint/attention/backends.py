@@ -114,7 +114,7 @@ def _own(name: str, module: str, variant: eight_bit.Variant, lowest: int, highes
 
 
 NEWEST = float("inf")
-SDPA = Backend("SDPA's default kernel", Kind.EXACT, exact.attend, elsewhere=True)
+SDPA = Backend("SDPA's default kernel", Kind.EXACT, exact.attend_in_pieces, elsewhere=True)
 XFORMERS = Backend("xformers", Kind.EXACT, _by_token(_xformers), elsewhere=True)
 WITHOUT_FP8 = _own("WanSprint's INT8 kernel", "portable", eight_bit.WITHOUT_FP8, 80, NEWEST, "an RTX 30 card or newer")
 WITH_FP8 = _own(

@@ -1,5 +1,6 @@
 """From a mode to a backend under the guard, with the reasons for the user."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -9,7 +10,7 @@ from .backends import BACKENDS, SDPA, XFORMERS, Backend, Kind
 from .exact import Attention, on_kernels
 from .guard import Guard, Tally
 from .probe import Site, probe
-from .timing import fastest, seconds
+from .timing import HEADS, TOKENS, fastest, seconds
 
 MODES = {
     "auto": (Kind.EXACT, Kind.EIGHT_BIT),
@@ -58,12 +59,29 @@ def fastest_kernels(site: Site) -> tuple[str, ...]:
     return tuple(sorted(working_kernels(site), key=lambda kernel: kernel != best.kernel))
 
 
-def choose(plan: AttentionPlan, site: Site, tally: Tally, xformers: bool = True) -> Choice:
+def heads_within(limit: float, site: Site, tokens: int, most: int) -> int:
+    """How many heads exact attention does in `limit` seconds on this card, from 1 to `most`, in groups of one size."""
+    if not (rows := _sdpa_rows(site)):
+        return most
+    one_head = min(seconds(row, site) for row in rows) / HEADS * (tokens / TOKENS) ** 2
+    return max(size for size in range(1, most + 1) if size == 1 or (most % size == 0 and size * one_head <= limit))
+
+
+def choose(
+    plan: AttentionPlan, site: Site, tally: Tally, xformers: bool = True, check: Callable[[], None] = lambda: None
+) -> Choice:
+    """`check` is called between backends, and cancels by raising."""
     # Off a GPU, 8-bit attention is only an imitation, and slow.
     kinds = (Kind.EXACT,) if plan.mode == "auto" and site.device.type != "cuda" else MODES[plan.mode]
     rows = [row for row in BACKENDS if row.kind in kinds and row.runs_on(site.device)]
     left_out = ([] if xformers else [XFORMERS]) + ([SDPA] if _sdpa_rows(site) else [])  # the default is one of those
-    verdicts = {row: probe(row, site) for row in rows if row not in left_out}
+    verdicts = {}
+    for row in (row for row in rows if row not in left_out):
+        check()
+        verdicts[row] = probe(row, site)
+        if site.device.type == "cuda" and verdicts[row].failure is None and len(rows) > 1:
+            check()
+            seconds(row, site)
     working = [row for row, verdict in verdicts.items() if verdict.failure is None]
     if not working:
         causes = " ".join(f"{row.name}: {verdict.failure}." for row, verdict in verdicts.items())

@@ -6,7 +6,6 @@ Each tile of keys has its own scales, and its probabilities are taken against it
 range has to span only one tile.
 """
 
-import functools
 import math
 from dataclasses import dataclass
 
@@ -16,12 +15,11 @@ from torch import Tensor
 
 from ..errors import WanSprintError
 from ..quantize.fp8 import FP8, FP8_MAX
-from .constants import lasting
+from ..quantize.int8 import INT8_MAX, hadamard
 
 HEAD_SIZE = 128
 TILE = 128
 """Keys that share a scale."""
-INT8_MAX = 127
 SMALLEST_PEAK = 2.0**-16
 """Keeps the scale of a tile of zeros from being zero."""
 # The rotation's entries are ±1, so it makes each product HEAD_SIZE times too large. Logits are in octaves, for exp2.
@@ -47,14 +45,8 @@ def check_head_size(width: int, heads: int) -> None:
         raise WanSprintError(f"it needs heads of {HEAD_SIZE}, not {width // heads}")
 
 
-@functools.cache
 def rotation(device: torch.device) -> Tensor:
-    """A Hadamard matrix. Its rows have fixed random signs, or a constant vector would land on one channel."""
-    matrix = torch.ones(1, 1)
-    while len(matrix) < HEAD_SIZE:
-        matrix = torch.kron(matrix, torch.tensor([[1.0, 1.0], [1.0, -1.0]]))
-    signs = torch.randint(2, (HEAD_SIZE, 1), generator=torch.Generator().manual_seed(0)) * 2 - 1
-    return lasting((matrix * signs).bfloat16(), device)
+    return hadamard(device, torch.bfloat16)
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, heads: int, variant: Variant = WITH_FP8) -> Tensor:

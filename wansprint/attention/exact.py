@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -15,12 +16,21 @@ KERNELS = {
     "flash": SDPBackend.FLASH_ATTENTION,
     "memory-efficient": SDPBackend.EFFICIENT_ATTENTION,
 }
+SCORES_AT_ONCE = 1 << 28
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, heads: int) -> Tensor:
     """q [L, C], k and v [S, C] -> [L, C]"""
     q, k, v = (t.unflatten(-1, (heads, -1)).transpose(0, 1)[None] for t in (q, k, v))
     return F.scaled_dot_product_attention(q, k, v)[0].transpose(0, 1).flatten(1)
+
+
+def attend_in_pieces(q: Tensor, k: Tensor, v: Tensor, heads: int) -> Tensor:
+    """For a GPU on which none of KERNELS works. There SDPA holds every score, 85 GB for the 14B model at 480p."""
+    rows = max(1, SCORES_AT_ONCE // (heads * len(k)))
+    return (
+        attend(q, k, v, heads) if len(q) <= rows else torch.cat([attend(part, k, v, heads) for part in q.split(rows)])
+    )
 
 
 def preferring(kernels: Sequence[str]) -> AbstractContextManager[object]:
@@ -30,8 +40,9 @@ def preferring(kernels: Sequence[str]) -> AbstractContextManager[object]:
     return sdpa_kernel([*(KERNELS[name] for name in kernels), SDPBackend.MATH], set_priority=True)
 
 
-def on_kernels(kernels: Sequence[str], attention: Attention = attend) -> Attention:
-    """`attention`, preferring these."""
+def on_kernels(kernels: Sequence[str], attention: Attention | None = None) -> Attention:
+    """`attention`, by default the exact one, preferring these."""
+    attention = attention or (attend if kernels else attend_in_pieces)
 
     def attend_on_kernels(q: Tensor, k: Tensor, v: Tensor, heads: int) -> Tensor:
         with preferring(kernels):

@@ -1,19 +1,14 @@
-"""Which backend is the fastest on this card.
-
-Backends differ in their last bits, so a timing that came out otherwise after a restart would change the video of a
-seed. The timings are therefore kept in the cache folder, a small file each.
-"""
+"""Which backend is the fastest on this card."""
 
 import functools
 import math
-import time
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 
 import torch
 
-from ..compile.cache import cache_folder, installed_versions, key_of
+from ..compile.cache import installed_versions
+from ..timings import kept_seconds, least_seconds
 from .backends import Backend
 from .probe import Site, leaving_no_trace
 
@@ -39,31 +34,15 @@ def fastest(backends: Sequence[Backend], site: Site) -> Backend:
 @functools.cache
 def seconds(backend: Backend, site: Site) -> float:
     facts = (backend.name, site.dtype, site.head_size, HEADS, TOKENS, _machine(site.device))
-    path = cache_folder() / f"timing-{key_of(facts)}.txt"
-    with suppress(OSError, ValueError):
-        if 0 < (stored := float(path.read_text(encoding="ascii"))) < math.inf:
-            return stored
-    measured = _measure(backend, site)
-    with suppress(OSError):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(repr(measured), encoding="ascii")
-    return measured
+    return kept_seconds(facts, lambda: _measure(backend, site))
 
 
 def _measure(backend: Backend, site: Site) -> float:
     generator, shape = torch.Generator(site.device).manual_seed(0), (3, TOKENS, HEADS * site.head_size)
     q, k, v = torch.randn(shape, generator=generator, device=site.device, dtype=site.dtype)
-
-    def once() -> float:
-        torch.cuda.synchronize(site.device)
-        start = time.perf_counter()
-        backend.attend(q, k, v, HEADS)
-        torch.cuda.synchronize(site.device)
-        return time.perf_counter() - start
-
     try:
         with leaving_no_trace(site.device):
-            return min(once() for _ in range(4))
+            return least_seconds(lambda: backend.attend(q, k, v, HEADS), site.device)
     except torch.OutOfMemoryError:
         raise
     except Exception:  # it takes only short inputs

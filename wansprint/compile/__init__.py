@@ -1,1 +1,1 @@
-"""Weight-free AOTInductor packages: their options, building, cache and calls."""
+"""Weight-free compiled packages: their options, building, cache and calls."""

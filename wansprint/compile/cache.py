@@ -1,17 +1,30 @@
-"""Packages on disk, as `<key>-<checksum>.pt2`. With the checksum in the name, one rename publishes both."""
+"""Packages on disk, as `<key>-<checksum><suffix>`. With the checksum in the name, one rename publishes both.
+
+Several servers may share the folder, and it may hold users' own files. Only names of our patterns are ever removed.
+"""
 
 import hashlib
 import importlib.metadata
 import logging
 import os
+import re
+import secrets
 import shutil
 import sys
-import tempfile
+import time
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
+from ..errors import WanSprintError
+
 log = logging.getLogger(__name__)
+
+PACKAGE = re.compile(r"[a-z]+(-[0-9a-f]{16}){2}\.(pt2|jit)")
+PARTIAL = re.compile(r"[a-z]+-[0-9a-f]{16}\.[0-9a-f]+\.partial")
+# A copy takes milliseconds, so an older one belongs to a server that was killed.
+PARTIAL_SECONDS = 60
+DEFAULT_MIB = 512
 
 
 def cache_folder() -> Path:
@@ -26,6 +39,13 @@ def cache_folder() -> Path:
     return Path(base) / "wansprint"
 
 
+def size_limit() -> int:
+    text = os.environ.get("WANSPRINT_CACHE_MIB", "").strip() or str(DEFAULT_MIB)
+    if not re.fullmatch(r"[0-9]{1,9}", text):
+        raise WanSprintError(f"WANSPRINT_CACHE_MIB must be a whole number, such as {DEFAULT_MIB}, not {text[:40]!r}.")
+    return int(text) << 20
+
+
 def key_of(facts: object) -> str:
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
 
@@ -35,31 +55,63 @@ def installed_versions(libraries: Iterable[str]) -> list[list[str]]:
     return [[found.version for found in importlib.metadata.distributions(name=name)] for name in libraries]
 
 
+def stored(pattern: re.Pattern[str] = PACKAGE) -> dict[Path, os.stat_result]:
+    found = {}
+    with suppress(OSError):
+        for path in sorted(cache_folder().iterdir()):
+            with suppress(OSError):  # another server has just removed it
+                if pattern.fullmatch(path.name):
+                    found[path] = path.stat()
+    return found
+
+
 def find_package(key: str) -> Path | None:
     """An intact package. A damaged one is removed, to be built again."""
-    for path in sorted(cache_folder().glob(f"{key}-*.pt2")):
+    for path, stat in stored().items():
         with suppress(OSError):
+            if not path.name.startswith(f"{key}-"):
+                continue
             if path.name == _name(key, path):
+                with suppress(OSError):  # for `trim`, since many file systems do not record reads
+                    os.utime(path, ns=(time.time_ns(), stat.st_mtime_ns))
                 return path
-            log.warning("WanSprint: the cached package %s is damaged, and is built again.", path.name)
-            path.unlink()
+            discard(path, "is damaged")
     return None
 
 
-def check_writable() -> None:
-    """Raises OSError now, and not after a minute of compiling."""
-    cache_folder().mkdir(parents=True, exist_ok=True)
-    tempfile.TemporaryFile(dir=cache_folder()).close()
+def discard(path: Path, fault: str) -> None:
+    log.warning("WanSprint: the cached package %s %s, and is built again.", path.name, fault)
+    with suppress(OSError):
+        path.unlink()
 
 
-def store_package(key: str, built: Path) -> None:
-    partial = cache_folder() / f"{key}.{os.getpid()}.partial"
-    try:
-        shutil.copyfile(built, partial)
-        partial.replace(cache_folder() / _name(key, built))
-    finally:
-        partial.unlink(missing_ok=True)
+def store_package(key: str, built: Path) -> Path:
+    """Where another server was quicker, its package stays, so that both run the same code. Raises OSError."""
+    if (path := find_package(key)) is None:
+        cache_folder().mkdir(parents=True, exist_ok=True)
+        partial, path = cache_folder() / f"{key}.{secrets.token_hex(4)}.partial", cache_folder() / _name(key, built)
+        try:
+            shutil.copyfile(built, partial)
+            partial.replace(path)
+        finally:
+            with suppress(OSError):
+                partial.unlink()
+    return path
+
+
+def trim(keep: Iterable[str]) -> None:
+    """Down to the size limit, the longest unused first, but none with a key in `keep`."""
+    packages, spared = stored(), tuple(keep)
+    excess = sum(stat.st_size for stat in packages.values()) - size_limit()
+    doomed = [path for path, stat in stored(PARTIAL).items() if time.time() - stat.st_mtime > PARTIAL_SECONDS]
+    for path in sorted(packages, key=lambda path: packages[path].st_atime):
+        if excess > 0 and not path.name.startswith(spared):
+            excess -= packages[path].st_size
+            doomed.append(path)
+    for path in doomed:
+        with suppress(OSError):
+            path.unlink()
 
 
 def _name(key: str, path: Path) -> str:
-    return f"{key}-{hashlib.sha256(path.read_bytes()).hexdigest()[:16]}.pt2"
+    return f"{key}-{hashlib.sha256(path.read_bytes()).hexdigest()[:16]}{path.suffix}"

@@ -2,33 +2,40 @@
 
 import logging
 import os
+import shutil
 import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
+import torch
 
 from ..errors import WanSprintError
-from .cache import check_writable, store_package
 from .job import Job
+from .workspace import kill_strays, kill_tree, workspace
 
 log = logging.getLogger(__name__)
 
 # A child and its parent speak through these files, in the child's folder.
-JOB_FILE, STAGE_FILE, ERROR_FILE, PACKAGE_FILE, LOG_FILE = "job", "stage", "error", "package.pt2", "log"
+JOB_FILE, STAGE_FILE, ERROR_FILE, PACKAGE_FILE, LOG_FILE = "job", "stage", "error", "package", "log"
 STAGES = ("waiting", "starting", "exporting", "compiling", "checking", "done")
-RAM_PER_CHILD = 3 << 30
+RAM_PER_CHILD, VRAM_PER_CHILD = 3 << 30, 5 << 29
 MAX_CHILDREN = 3
+# Words in the cause of a failure that another try may not have.
+PASSING = ("out of memory", "no space left", "killed signal", "cannot allocate memory")
 # The path goes in by argument, since ComfyUI's portable Python ignores PYTHONPATH.
 LAUNCHER = """import pathlib, sys
 sys.path.append(sys.argv[1])
 from wansprint.compile.worker import main
 main(pathlib.Path.cwd(), int(sys.argv[2]))"""
+
+
+class CompileError(WanSprintError):
+    """One that would come again."""
 
 
 @dataclass(frozen=True)
@@ -46,7 +53,7 @@ class Child:
     def __init__(self, job: Job, folder: Path) -> None:
         self.job, self.folder = job, folder
         self.process: subprocess.Popen[bytes] | None = None
-        self.stored = False
+        self.collected = False
 
     def start(self) -> None:
         self.folder.mkdir()
@@ -54,6 +61,8 @@ class Child:
         scratch = dict.fromkeys(("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "TMPDIR"), str(self.folder))
         # A pool of compile workers takes longer to start than a graph's few kernels take to build.
         environment = {**os.environ, **scratch, "TORCHINDUCTOR_COMPILE_THREADS": "1"}
+        if self.job.backend == "jit" and self.job.device.type != "cpu":
+            environment["CXX"] = "no-cpu-kernels"  # so that one fails the build on every machine, and not only on some
         command = [sys.executable, "-c", LAUNCHER, str(Path(__file__).parents[2]), str(os.getpid())]
         with (self.folder / LOG_FILE).open("wb") as output:
             self.process = subprocess.Popen(
@@ -62,23 +71,36 @@ class Child:
 
     @property
     def stage(self) -> str:
-        return "waiting" if self.process is None else self._read(STAGE_FILE) or "starting"
+        if self.collected or self.process is None:
+            return "done" if self.collected else "waiting"
+        return self._read(STAGE_FILE) or "starting"
 
-    def collect(self) -> None:
-        """Stores the package once the process has ended, or raises why there is none."""
+    def collect(self, on_built: Callable[[Job, Path], None]) -> None:
+        """Hands the package over once the process has ended, or raises why there is none."""
         if self.process is None or self.process.poll() is None:
             return
         if self.stage != "done":
-            log.warning("WanSprint: the compiler's output:\n%s", self._read(LOG_FILE)[-6000:])
-            cause = self._read(ERROR_FILE) or f"its process ended with code {self.process.returncode}"
-            raise WanSprintError(f"compiling '{self.job.signature.graph}' failed: {cause}. The log has the details.")
-        store_package(self.job.key, self.folder / PACKAGE_FILE)
-        self.stored = True
+            raise self._failure(self.process.returncode)
+        on_built(self.job, self.folder / f"{PACKAGE_FILE}{self.job.suffix}")
+        self.collected = True
+        shutil.rmtree(self.folder, ignore_errors=True)
 
     def stop(self) -> None:
-        if self.process is not None and self.process.poll() is None:
+        if self.process is None or self.collected:
+            return
+        if self.process.poll() is None:
             kill_tree(psutil.Process(self.process.pid))
             self.process.wait()
+        else:
+            kill_strays(self.folder)
+
+    def _failure(self, code: int) -> WanSprintError:
+        log.warning("WanSprint: the compiler's output:\n%s", self._read(LOG_FILE)[-6000:])
+        failed, cause = f"compiling '{self.job.signature.graph}' failed", self._read(ERROR_FILE)
+        if not cause:
+            return WanSprintError(f"{failed}: its process was killed or crashed (code {code}), as when RAM runs out.")
+        kind = WanSprintError if any(words in cause.lower() for words in PASSING) else CompileError
+        return kind(f"{failed}: {cause}. The log has the details.")
 
     def _read(self, name: str) -> str:
         try:
@@ -87,39 +109,29 @@ class Child:
             return ""
 
 
-def build_packages(jobs: Sequence[Job], on_progress: Callable[[Progress], None]) -> None:
-    """Fills the cache. `on_progress` is called before the first child starts, then ten times a second.
-
-    It cancels by raising.
-    """
+def build_packages(
+    jobs: Sequence[Job], on_progress: Callable[[Progress], None], on_built: Callable[[Job, Path], None]
+) -> None:
+    """`on_progress` is called before the first child starts, then ten times a second. It cancels by raising."""
     started = time.monotonic()
-    at_once = max(1, min(MAX_CHILDREN, os.cpu_count() or 1, psutil.virtual_memory().available // RAM_PER_CHILD))
-    check_writable()
-    with ExitStack() as stack:
-        # Not in the cache: Inductor 2.11 hands paths to the compiler unquoted, and the cache's may hold spaces.
-        work = tempfile.TemporaryDirectory(prefix="wansprint-", ignore_cleanup_errors=True)
-        folder = Path(stack.enter_context(work))
+    with workspace() as folder, ExitStack() as stack:
         # The largest graph takes the longest, so it starts first.
         by_size = sorted(jobs, key=lambda job: -len(job.signature.inputs))
-        children = [Child(job, folder / str(i)) for i, job in enumerate(by_size)]
+        children, at_once = [Child(job, folder / str(i)) for i, job in enumerate(by_size)], 0
         for child in children:
             stack.callback(child.stop)
-        while unfinished := [child for child in children if not child.stored]:
+        while unfinished := [child for child in children if not child.collected]:
             stages = tuple((child.job.signature.graph, child.stage) for child in children)
             on_progress(Progress(stages, time.monotonic() - started))
+            at_once = at_once or _room_for_children(jobs[0].device)
             time.sleep(0.1)
             for child in unfinished[:at_once]:
                 if child.process is None:
                     child.start()
-                child.collect()
+                child.collect(on_built)
 
 
-def kill_tree(root: psutil.Process) -> None:
-    family = [root]
-    with suppress(psutil.NoSuchProcess):
-        if root.pid != os.getpid():
-            root.suspend()  # or it could start a compiler after the list is made
-        family = [*root.children(recursive=True), root]
-    for process in family:
-        with suppress(psutil.NoSuchProcess):
-            process.kill()
+def _room_for_children(device: torch.device) -> int:
+    limits = [MAX_CHILDREN, os.cpu_count() or 1, psutil.virtual_memory().available // RAM_PER_CHILD]
+    limits += [torch.cuda.mem_get_info(device)[0] // VRAM_PER_CHILD] if device.type == "cuda" else []
+    return max(1, min(limits))

@@ -3,6 +3,7 @@
 import functools
 import json
 import platform
+import sys
 from dataclasses import astuple, dataclass
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,8 @@ SOURCES: tuple[str, ...] = (
     "model/parts.py",
     "model/export.py",
     "quantize/fp8.py",
+    "quantize/int8.py",
+    "quantize/product.py",
     "attention/exact.py",
     "compile/worker.py",
     "compile/torch_private.py",
@@ -34,11 +37,17 @@ class Job:
     options: Options
     kernels: tuple[str, ...]
     """SDPA's kernels for cross-attention, the preferred one first."""
+    backend: str
+
+    @property
+    def suffix(self) -> str:
+        return ".pt2" if self.backend == "aoti" else ".jit"
 
     @functools.cached_property
     def key(self) -> str:
-        facts = (self.signature, self.options, self.kernels, _software(), _cpu(), _accelerator(self.device))
-        return f"{self.signature.graph}-{key_of(facts)}"
+        facts = (self.signature, self.options, self.kernels, self.backend)
+        machine = (_software(), _cpu(), _accelerator(self.device))
+        return f"{self.signature.graph}-{key_of((facts, machine))}"
 
     def to_json(self) -> str:
         """For the child process. A pickle would name this module by the folder that ComfyUI found it in."""
@@ -46,9 +55,9 @@ class Job:
 
     @staticmethod
     def from_json(text: str) -> "Job":
-        (graph, config, weights, activations), device, options, kernels = json.loads(text)
+        (graph, config, weights, activations), device, options, kernels, backend = json.loads(text)
         signature = Signature(graph, config and BlockConfig(*config), _inputs(weights), _inputs(activations))
-        return Job(signature, torch.device(device), tuple(map(tuple, options)), tuple(kernels))
+        return Job(signature, torch.device(device), tuple(map(tuple, options)), tuple(kernels), backend)
 
 
 def _inputs(rows: list[Any]) -> tuple[Input, ...]:
@@ -63,7 +72,15 @@ def _software() -> tuple[object, ...]:
     engine = Path(__file__).parent.parent
     sources = [(engine / name).read_text(encoding="utf-8") for name in SOURCES]
     versions = installed_versions(LIBRARIES)
-    return sources, versions, torch.__version__, torch.version.cuda, platform.system(), platform.libc_ver()
+    return (
+        sources,
+        versions,
+        torch.__version__,
+        torch.version.cuda,
+        platform.system(),
+        platform.libc_ver(),
+        sys.version_info[:2],
+    )
 
 
 @functools.cache
@@ -79,4 +96,4 @@ def _cpu() -> tuple[str, ...]:
 def _accelerator(device: torch.device) -> object:
     if device.type != "cuda":
         return device.type
-    return torch.cuda.get_device_name(device), torch.cuda.get_device_capability(device)
+    return torch.cuda.get_device_name(device), torch.cuda.get_device_capability(device), device.index

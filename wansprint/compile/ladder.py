@@ -1,8 +1,9 @@
-"""From signatures to graphs that run: AOTInductor packages, else the eager functions, and never silently."""
+"""From signatures to graphs that run: AOTInductor, else torch.compile, else the eager functions, and never silently."""
 
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 
@@ -11,12 +12,12 @@ from ..attention.probe import Site
 from ..errors import WanSprintError, first_line
 from ..model.block import BlockProgram, OpenProgram, chunk_tokens
 from ..model.signature import BlockSignatures, Graph, Signature
-from .cache import cache_folder, find_package
-from .children import Progress, build_packages
+from .cache import cache_folder, discard, find_package, size_limit, store_package, trim
+from .children import CompileError, Progress, build_packages
 from .job import Job
-from .options import Compilation
+from .options import BACKENDS, Compilation
 from .package import Package
-from .toolchain import missing_tool
+from .toolchain import lack_for
 
 _loaded: dict[Job, Package] = {}
 # `auto` does not spend a minute of every prompt on a compile that failed before.
@@ -29,6 +30,7 @@ class Rung:
     compiled: bool
     text: str
     """What runs and why, for the user."""
+    warnings: tuple[str, ...] = ()
 
     def block_program(self, signatures: BlockSignatures, site: Site) -> BlockProgram:
         """`site` is that of its self-attention."""
@@ -51,53 +53,88 @@ def choose_rung(
 ) -> Rung:
     eager: dict[Signature, Graph] = {signature: signature.eager for signature in signatures}
     if compilation is None:
-        return Rung(eager, False, "Eager, not compiled, which can be slower than stock. Add WanSprint Compile.")
-    jobs = [Job(signature, device, compilation.options, kernels) for signature in eager]
-    attempt = frozenset(jobs)
-    if compilation.backend == "aoti" or attempt not in _failed:
+        return Rung(eager, False, "Eager, not compiled. WanSprint Compile makes it faster.")
+    size_limit()  # a bad setting fails now, and is no reason to step down
+    causes: dict[str, str] = {}
+    for backend in BACKENDS if compilation.backend == "auto" else [compilation.backend]:
+        # The stem is one product. A Python wrapper cannot work out its sizes, which are twice a symbol.
+        wanted = [signature for signature in eager if backend == "aoti" or signature.graph != "stem"]
+        jobs = [Job(signature, device, compilation.options, kernels, backend) for signature in wanted]
         try:
-            text = _load(jobs, on_progress)
+            text, warnings = _try(jobs, on_progress, again=compilation.backend != "auto")
         except WanSprintError as error:
-            if compilation.backend == "aoti":
-                raise WanSprintError(f"AOTInductor cannot run: {error}") from None
-            _failed[attempt] = str(error)
+            if compilation.backend != "auto":
+                raise WanSprintError(f"{BACKENDS[backend]} cannot run: {error}") from None
+            causes[BACKENDS[backend]] = str(error)
         else:
-            _failed.pop(attempt, None)
-            return Rung({job.signature: _loaded[job] for job in jobs}, True, text)
-    text = f"Fell back to eager, which can be slower than stock: {_failed[attempt]} Restart to try again."
-    return Rung(eager, False, text)
+            graphs = eager | {job.signature: _loaded[job] for job in jobs}
+            return Rung(graphs, True, "\n".join([f"{BACKENDS[backend]}: {text}", *_passed_over(causes)]), warnings)
+    return Rung(eager, False, "Eager, not compiled.", ("\n".join(["Fell back to eager.", *_passed_over(causes)]),))
 
 
-def _load(jobs: list[Job], on_progress: Callable[[Progress], None]) -> str:
-    started = time.perf_counter()
-    new = [job for job in jobs if job not in _loaded]
-    if not new:
-        return f"AOTInductor: {len(jobs)} packages, already loaded."
-    if unbuilt := [job for job in new if not _open(job)]:
-        _build(unbuilt, on_progress)
-        return f"AOTInductor: compiled {len(unbuilt)} of {len(jobs)} packages in {time.perf_counter() - started:.1f} s."
-    return f"AOTInductor: {len(jobs)} packages, loaded from the cache in {time.perf_counter() - started:.2f} s."
+def failures() -> list[str]:
+    return list(_failed.values())
 
 
-def _build(jobs: list[Job], on_progress: Callable[[Progress], None]) -> None:
-    if missing := missing_tool(jobs[0].device):
-        raise WanSprintError(missing)
+def _passed_over(causes: dict[str, str]) -> list[str]:
+    """The next rung up comes first."""
+    names: dict[str, list[str]] = {}
+    for name, cause in reversed(causes.items()):
+        names.setdefault(cause, []).append(name)
+    return [f"Not {' or '.join(some)}: {cause}" for cause, some in names.items()]
+
+
+def _try(jobs: list[Job], on_progress: Callable[[Progress], None], again: bool) -> tuple[str, tuple[str, ...]]:
+    attempt, started = frozenset(jobs), time.perf_counter()
+    if not (new := [job for job in jobs if job not in _loaded]):
+        return f"{len(jobs)} packages, already loaded.", ()
+    if not (unbuilt := [job for job in new if not _open_cached(job)]):
+        return f"{len(jobs)} packages, loaded from the cache in {time.perf_counter() - started:.2f} s.", ()
+    if lack := lack_for(jobs[0].backend, jobs[0].device):
+        raise WanSprintError(str(lack))
+    if attempt in _failed and not again:
+        raise WanSprintError(f"{_failed[attempt]} Restart to try again.")
     try:
-        build_packages(jobs, on_progress)
+        warnings = _build(unbuilt, on_progress)
+    except CompileError as error:
+        _failed[attempt] = str(error)
+        raise
+    trim(keep=(job.key for job in jobs))
+    return f"compiled {len(unbuilt)} of {len(jobs)} packages in {time.perf_counter() - started:.1f} s.", warnings
+
+
+def _build(jobs: list[Job], on_progress: Callable[[Progress], None]) -> tuple[str, ...]:
+    unkept = []
+
+    def keep(job: Job, built: Path) -> None:
+        try:
+            store_package(job.key, built)
+        except OSError as error:
+            unkept.append(
+                f"The packages cannot be kept in {cache_folder()} ({error.strerror}), so they are compiled again "
+                "after a restart. Free some space there, or set WANSPRINT_CACHE to another folder."
+            )
+        if not _open_cached(job):
+            try:
+                _loaded[job] = Package(job, built)
+            except Exception as error:
+                raise CompileError(f"its package does not load ({first_line(error)}).") from error
+
+    try:
+        build_packages(jobs, on_progress, keep)
     except OSError as error:
-        advice = "Free some disk space, or set WANSPRINT_CACHE to another folder."
-        raise WanSprintError(f"the packages cannot be written ({first_line(error)}). {advice}") from None
-    for job in jobs:
-        if not _open(job):
-            raise WanSprintError(f"the package {job.key} vanished from {cache_folder()}.")
+        raise WanSprintError(f"its temporary files cannot be written ({first_line(error)}).") from None
+    return tuple(unkept[:1])
 
 
-def _open(job: Job) -> bool:
-    path = find_package(job.key)
-    if path is None:
+def _open_cached(job: Job) -> bool:
+    if (path := find_package(job.key)) is None:
         return False
     try:
         _loaded[job] = Package(job, path)
-    except RuntimeError as error:
-        raise WanSprintError(f"{path} does not load ({first_line(error)}). Delete it to compile again.") from None
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # a loader may raise anything for a file that it cannot use
+        discard(path, f"does not load ({first_line(error)})")
+        return False
     return True

@@ -75,13 +75,15 @@ PRESETS: dict[str, dict[str, Value]] = {
         "epilogue_fusion": False,
     },
 }
+# The rungs, the fastest first.
+BACKENDS = {"aoti": "AOTInductor", "jit": "torch.compile"}
 PREFIX = re.compile(r"\A(options\.)?((torch\.)?_?inductor\.(config\.)?)?")
 
 
 @dataclass(frozen=True)
 class Compilation:
     backend: str
-    """`aoti` fails if it cannot compile. `auto` then runs eagerly."""
+    """One of BACKENDS fails if it cannot compile. `auto` then takes the next, and at last runs eagerly."""
     options: Options = ()
 
 

@@ -9,19 +9,21 @@ from torch import Tensor
 from ..errors import WanSprintError
 from ..model.graphs import Weights
 from .job import Job
-from .torch_private import open_package
+from .torch_private import OPENERS
 
 
 class Package:
     def __init__(self, job: Job, path: Path) -> None:
         self.job = job
-        self._run = open_package(path, job.device)
+        self._run = OPENERS[job.backend](path, job.device)
 
     def __call__(self, weights: Weights, *activations: Tensor) -> Sequence[Tensor]:
         """The native code trusts its inputs' shapes, dtypes, strides and addresses, so they are checked here."""
         signature = self.job.signature
         tensors = signature.flatten(weights, activations)
         signature.check(tensors)
+        if signature.is_too_short(activations):
+            return signature.eager(weights, *activations)
         return self._run([self._laid_out(tensor) for tensor in tensors])
 
     def _laid_out(self, tensor: Tensor) -> Tensor:

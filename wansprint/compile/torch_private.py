@@ -1,7 +1,8 @@
-"""Every use of AOTInductor's and CUDA's private parts in torch. Written against torch 2.11."""
+"""Every use of Inductor's and CUDA's private parts in torch. Written against torch 2.11, and tested on 2.8 to 2.14."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +11,44 @@ from torch import Tensor
 
 Runner = Callable[[list[Tensor]], Sequence[Tensor]]
 
+JIT_OPTIONS: dict[str, object] = {
+    # Kernels' names end up in paths, which Windows limits to 260 characters.
+    "triton.descriptive_names": False,
+    # A timing at load must not choose how a sum is split, or a restart would change a seed's video.
+    "dynamic_scale_rblock": False,
+    # They would keep a copy of every block's weights, which are inputs.
+    "triton.cudagraphs": False,
+    # `Package` checks the inputs, also where a size is 1.
+    "size_asserts": False,
+}
 
-def open_package(path: Path, device: torch.device) -> Runner:
+
+def build_aoti(program: torch.export.ExportedProgram, options: dict[str, object], path: Path) -> None:
+    torch._inductor.aoti_compile_and_package(program, package_path=str(path), inductor_configs=options)
+
+
+def build_jit(program: torch.export.ExportedProgram, options: dict[str, object], path: Path) -> None:
+    """What torch.compile does after Dynamo, saved as its cache entries. With no Dynamo, no guard can recompile."""
+    from torch._inductor import config, standalone_compile
+
+    module = program.graph_module
+    for node in module.graph.output_node().all_input_nodes:
+        node.meta["example_value"] = node.meta["val"]  # where it looks for the symbols
+    inputs = [node.meta["val"] for node in module.graph.find_nodes(op="placeholder")]
+    with config.patch({**options, **_known(JIT_OPTIONS)}):
+        standalone_compile(module, inputs, dynamic_shapes="from_graph").save(path=str(path))
+
+
+def open_jit(path: Path, device: torch.device) -> Runner:
+    from torch._inductor import CompiledArtifact, config
+
+    settings = _known({**JIT_OPTIONS, "compile_threads": 1, "cpp.vec_isa_ok": device.type == "cpu"})
+    with torch.inference_mode(False), torch.no_grad(), config.patch(settings), tuned_reductions(device):
+        artifact = CompiledArtifact.load(path=str(path))
+    return lambda tensors: artifact(*tensors)
+
+
+def open_aoti(path: Path, device: torch.device) -> Runner:
     index = -1 if device.index is None else device.index
     try:
         # The public call first probes the CPU's vector instructions, which takes 20 to 40 s and a compiler.
@@ -21,6 +58,9 @@ def open_package(path: Path, device: torch.device) -> Runner:
 
         model = aoti_load_package(str(path), device_index=index)
         return lambda tensors: model(*tensors)
+
+
+BUILDERS, OPENERS = {"aoti": build_aoti, "jit": build_jit}, {"aoti": open_aoti, "jit": open_jit}
 
 
 def drop_cublas_workspaces() -> None:
@@ -36,9 +76,9 @@ def prepare_inductor(device: torch.device) -> dict[str, object]:
     config.cpp.vec_isa_ok = device.type == "cpu"
     if device.type == "cpu":
         _declare_fp8()
-    elif torch.__version__.startswith("2.11."):
-        _tune_row_kernels()
-    defaults = {
+    elif _is_tuned(device):
+        _use_native_instructions()
+    defaults: dict[str, object] = {
         # Memory traffic is the cost here, so compute an intermediate twice before storing it in fp32.
         "realize_opcount_threshold": 1000,
         "realize_reads_threshold": 100,
@@ -50,15 +90,21 @@ def prepare_inductor(device: torch.device) -> dict[str, object]:
         # The wrapper only launches kernels.
         "aot_inductor.compile_wrapper_opt_level": "O0",
     }
+    return _known(defaults)
+
+
+def _known(options: dict[str, object]) -> dict[str, object]:
     known = set(torch._inductor.list_options())
-    return {name: value for name, value in defaults.items() if name in known}
+    return {name: value for name, value in options.items() if name in known}
 
 
-def _tune_row_kernels() -> None:
+def _is_tuned(device: torch.device) -> bool:
     """Wan's row kernels are bound by instructions on an H100. This is speed only, so other versions go without."""
-    import triton
+    return device.type == "cuda" and not torch.version.hip and torch.__version__.startswith("2.11.")
+
+
+def _use_native_instructions() -> None:
     from torch._inductor.codegen.triton import TritonOverrides
-    from torch._inductor.runtime import triton_heuristics
 
     def native(name: str) -> object:
         return staticmethod(lambda a, b: f"tl.{name}({a}, {b}, tl.PropagateNan.ALL)")
@@ -73,6 +119,16 @@ def _tune_row_kernels() -> None:
     )
     TritonOverrides.sigmoid = staticmethod(lambda x: sigmoid.format(x, math.log2(math.e)))  # type: ignore[method-assign]
 
+
+@contextmanager
+def tuned_reductions(device: torch.device) -> Iterator[None]:
+    """Around a build, and around the load of a `jit` package, which may have to build its kernels again."""
+    if not _is_tuned(device):
+        yield
+        return
+    import triton
+    from torch._inductor.runtime import triton_heuristics
+
     inductors_own = triton_heuristics._reduction_configs
 
     def configs(**kernel: Any) -> list[triton.Config]:
@@ -81,6 +137,10 @@ def _tune_row_kernels() -> None:
         return [tuned, *inductors_own(**kernel)] if kernel["inductor_meta"].get("max_autotune") else [tuned]
 
     triton_heuristics._reduction_configs = configs
+    try:
+        yield
+    finally:
+        triton_heuristics._reduction_configs = inductors_own
 
 
 def _declare_fp8() -> None:

@@ -1,6 +1,7 @@
 """The child process: exports one graph, compiles it, and checks the package against the eager graph."""
 
 import os
+import shutil
 import sys
 import threading
 import time
@@ -18,17 +19,28 @@ from ..model.export import EXPORT_SIZES, Flat, export, shape_at
 from ..model.signature import Input
 from ..numerics import relative_error
 from ..quantize.fp8 import FP8
-from .children import ERROR_FILE, JOB_FILE, PACKAGE_FILE, STAGE_FILE, kill_tree
+from ..quantize.int8 import token_rotation
+from .children import ERROR_FILE, JOB_FILE, PACKAGE_FILE, STAGE_FILE
 from .job import Job
-from .torch_private import open_package, prepare_inductor
+from .torch_private import BUILDERS, OPENERS, prepare_inductor, tuned_reductions
+from .workspace import kill_tree
 
-CHECK_SIZES = {"batch": 1, "frames": 2, "height": 6, "width": 4, "tokens": 77, "timesteps": 2, "prompt": 33, "image": 9}
+CHECK_SIZES = {
+    "batch": 1,
+    "frames": 2,
+    "height": 6,
+    "width": 4,
+    "tokens": 77,
+    "timesteps": 2,
+    "prompt": 33,
+    "image": 19,
+}
 # FP8 turns last-bit differences into a few percent. A wrong kernel is off by far more.
 TOLERANCE = 0.1
 
 
 def main(folder: Path, parent: int) -> None:
-    threading.Thread(target=_end_with, args=(psutil.Process(parent),), daemon=True).start()
+    threading.Thread(target=_end_with, args=(parent, folder), daemon=True).start()
     try:
         build(Job.from_json((folder / JOB_FILE).read_text(encoding="utf-8")), folder)
     except Exception as error:
@@ -43,15 +55,15 @@ def build(job: Job, folder: Path) -> None:
     if job.device.type == "cuda":
         torch.cuda.set_device(job.device)
     options = {**prepare_inductor(job.device), **dict(job.options)}
-    module, package = Flat(job.signature), folder / PACKAGE_FILE
-    with preferring(job.kernels):
+    module, package = Flat(job.signature), folder / f"{PACKAGE_FILE}{job.suffix}"
+    with preferring(job.kernels), tuned_reductions(job.device):
         (folder / STAGE_FILE).write_text("exporting")
         program = export(job.signature, _examples(job, EXPORT_SIZES))
         (folder / STAGE_FILE).write_text("compiling")
-        torch._inductor.aoti_compile_and_package(program, package_path=str(package), inductor_configs=options)
+        BUILDERS[job.backend](program, options, package)
         (folder / STAGE_FILE).write_text("checking")
         inputs = _examples(job, CHECK_SIZES)
-        for expected, actual in zip(module(*inputs), open_package(package, job.device)(inputs), strict=True):
+        for expected, actual in zip(module(*inputs), OPENERS[job.backend](package, job.device)(inputs), strict=True):
             if actual.shape != expected.shape or not relative_error(actual, expected) < TOLERANCE:
                 raise WanSprintError("the compiled code gives other numbers than the eager code")
     (folder / STAGE_FILE).write_text("done")
@@ -65,11 +77,15 @@ def _examples(job: Job, sizes: dict[str, int]) -> list[Tensor]:
 def _example(wanted: Input, sizes: dict[str, int], device: torch.device) -> Tensor:
     """Random values that keep every activation near 1."""
     shape = shape_at(wanted, sizes)
-    if not wanted.dtype.is_floating_point:
+    if wanted.name == "rotation":
+        return token_rotation(device, wanted.dtype)
+    if wanted.dtype == torch.int32:
         return torch.randint(sizes["timesteps"], shape, dtype=wanted.dtype, device=device)
     values = torch.randn(shape, device=device)
     if wanted.name.endswith(".scale"):
         values = 0.01 + 0.005 * values.abs()
+    elif wanted.dtype == torch.int8:
+        values = (values * 12).round()
     elif wanted.name.endswith(".weight") and len(shape) == 2 and wanted.dtype != FP8:
         values /= shape[1] ** 0.5
     return values.to(wanted.dtype)
@@ -81,8 +97,13 @@ def _cause(error: Exception) -> str:
     return next(compiler_errors, first_line(error))
 
 
-def _end_with(parent: psutil.Process) -> None:
+def _end_with(parent: int, folder: Path) -> None:
+    """A server that is killed cannot clean up."""
     with suppress(psutil.NoSuchProcess):
-        while parent.status() != psutil.STATUS_ZOMBIE:
+        server = psutil.Process(parent)
+        while server.is_running() and server.status() != psutil.STATUS_ZOMBIE:
             time.sleep(0.5)
     kill_tree(psutil.Process())
+    os.chdir(folder.parents[1])
+    shutil.rmtree(folder.parent, ignore_errors=True)
+    os._exit(1)

@@ -65,4 +65,6 @@ class Unflattened:
     run: Callable[..., Sequence[Tensor]]
 
     def __call__(self, weights: Weights, *activations: Tensor) -> Sequence[Tensor]:
+        if self.signature.is_too_short(activations):
+            return self.signature.eager(weights, *activations)
         return self.run(*self.signature.flatten(weights, activations))

@@ -1,8 +1,12 @@
 """Which weights stay on the device, when there is not room for all."""
 
+import re
 from collections.abc import Sequence
 from enum import Enum
 from typing import NamedTuple
+
+BLOCK = re.compile(r".*?blocks?\.(\d+)(?=\.)")
+GOLDEN = (5**0.5 - 1) / 2
 
 
 class Hold(Enum):
@@ -14,6 +18,16 @@ class Hold(Enum):
 class Option(NamedTuple):
     hold: Hold
     size: int
+
+
+def group_of(layer: str) -> str:
+    """Layers that are streamed together: a block, or another of the model's parts."""
+    return found[0] if (found := BLOCK.match(layer)) else layer.partition(".")[0]
+
+
+def keeping_rank(layer: str) -> float:
+    """The lowest are kept first. Kept blocks are spread among the streamed, whose copies then have longer to arrive."""
+    return int(found[1]) * GOLDEN % 1 if (found := BLOCK.match(layer)) else -1
 
 
 def plan_holds(layers: Sequence[Sequence[Option]], room: float) -> list[Hold]:

@@ -11,11 +11,11 @@ from torch import Tensor
 
 from ..lora.delta import Delta, add_all
 from ..quantize.fp8 import FP8, FP8_DTYPES, Matrix, quantize_rows
-from ..quantize.int8 import int8_rows
-from ..quantize.rounding import SMALL_CHANGE, round_on_grid
+from ..quantize.int8 import int8_rows, rotated_rows
+from ..quantize.rounding import barely_moved, round_on_grid, sample_of
+from .fused import can_fuse, fuse_and_round
 from .upload import upload_ahead
 
-SAMPLED_ROWS = 64
 SCALED = (FP8, torch.int8)
 
 
@@ -34,10 +34,16 @@ class Trip:
     patch: Callable[[Tensor], Tensor] | None = None
     """A change that is more than a sum. It gets the fp32 weight, and may overwrite it."""
     decoded_shape: tuple[int, ...] | None = None
+    rotate: bool = False
+    """For INT8 that is to be multiplied with INT8 activations."""
 
     @property
     def shape(self) -> tuple[int, ...]:
         return self.decoded_shape or tuple(self.source.shape)
+
+    @property
+    def seed(self) -> int:
+        return zlib.crc32(self.name.encode())
 
     @property
     def is_untouched(self) -> bool:
@@ -77,11 +83,17 @@ def finish(trip: Trip) -> Matrix:
             return Matrix(source, torch.full((len(source), 1), trip.unit, dtype=torch.float32, device=source.device))
         if trip.dtype not in SCALED and trip.unit == 1:
             return Matrix(source.to(trip.dtype))
+    if (trip.dtype == FP8 or trip.rotate) and not trip.patch:
+        trip = replace(trip, source=trip.decode(source), decode=None) if trip.decode else trip
+        if can_fuse(trip.source, trip.deltas, trip.dtype):
+            return fuse_and_round(trip.source, trip.deltas, trip.unit, trip.dtype, trip.seed)
     weight = summed(trip)
     if trip.dtype == FP8:
         return to_fp8(trip, weight)
     weight = weight if trip.unit == 1 else weight.mul_(trip.unit)
-    return int8_rows(weight) if trip.dtype == torch.int8 else Matrix(weight.to(trip.dtype))
+    if trip.dtype == torch.int8:
+        return rotated_rows(weight) if trip.rotate else int8_rows(weight)
+    return Matrix(weight.to(trip.dtype))
 
 
 def summed(trip: Trip) -> Tensor:
@@ -98,7 +110,7 @@ def to_fp8(trip: Trip, weight: Tensor, one_scale: bool = False) -> Matrix:
     """`weight` is the trip's sum, and is overwritten."""
     rows = weight.reshape(1, -1) if one_scale else weight
     if trip.source.dtype in FP8_DTYPES and _barely_moved(weight, trip.source):
-        codes, scale = round_on_grid(rows, seed=zlib.crc32(trip.name.encode()))
+        codes, scale = round_on_grid(rows, trip.seed)
     else:
         codes, scale = quantize_rows(rows)
     assert scale is not None
@@ -118,6 +130,5 @@ def _move_in(result: Matrix, home: Matrix) -> Matrix:
 
 
 def _barely_moved(weight: Tensor, codes: Tensor) -> bool:
-    stride = len(weight) // SAMPLED_ROWS or 1
-    before = codes[::stride].float()
-    return bool(torch.dist(weight[::stride], before) < SMALL_CHANGE * before.norm())
+    before = sample_of(codes).float()
+    return bool(barely_moved(sample_of(weight) - before, before))

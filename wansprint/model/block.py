@@ -12,10 +12,15 @@ from .graphs import Weights
 from .signature import TOKENS, Graph
 
 Tensors = Sequence[Tensor]
+Pause = Callable[[], None]
+
+
+def no_pause() -> None:
+    pass
 
 
 def chunk_tokens(device: torch.device, compiled: bool) -> int:
-    """Eager code, and any code on a CPU, holds its intermediates in fp32, so it takes fewer tokens at once."""
+    """The most at once. Eager code, and any code on a CPU, holds more intermediates."""
     if device.type == "cpu":
         return 2048
     return TOKENS.most if compiled else 8192
@@ -30,6 +35,10 @@ class BlockProgram:
     kernels: tuple[str, ...] = ()
     """SDPA's kernels, the preferred one first."""
     self_attention: Attention = attend
+    group: int | None = None
+    """The most heads at once."""
+    pause: Pause = no_pause
+    """Called between pieces of work."""
 
     def __call__(self, weights: Weights, x: Tensor, e: Tensor, freqs: Tensor, *contexts: Tensor) -> Tensor:
         """x [B, L, C], e [B, T, 6, C], freqs [B, L, D/2, 2, 2], contexts [B, S, C]. A batch of 1 is broadcast."""
@@ -38,10 +47,11 @@ class BlockProgram:
         return x
 
     def _sample(self, w: Weights, rows: Tensor, x: Tensor, e: Tensor, freqs: Tensor, *contexts: Tensor) -> Tensors:
-        q, k, v = in_chunks(len(x), self.chunk, lambda part: self.before(w, x[part], e, rows[part], freqs[part]))
-        y = self.self_attention(q, k, v, self.heads)
+        chunks = partial(in_chunks, len(x), self.chunk, pause=self.pause)
+        q, k, v = chunks(lambda part: self.before(w, x[part], e, rows[part], freqs[part]))
+        y = in_groups(self.self_attention, self.group, self.pause, q, k, v, self.heads, out=q)
         del q, k, v
-        return in_chunks(len(x), self.chunk, lambda part: self.after(w, x[part], y[part], e, rows[part], *contexts))
+        return chunks(lambda part: self.after(w, x[part], y[part], e, rows[part], *contexts))
 
 
 @dataclass(frozen=True)
@@ -52,6 +62,7 @@ class OpenProgram:
     middle: Graph
     feed: Graph
     chunk: int
+    pause: Pause = no_pause
 
     def __call__(
         self,
@@ -63,16 +74,16 @@ class OpenProgram:
         cross_attention: Callable[[Tensor, Tensor], Tensor],
     ) -> Tensor:
         """Both take whole batches. `cross_attention` gets the tokens and their norm, and gives the new tokens."""
-        rows = _rows(x, e)
+        rows, chunks = _rows(x, e), partial(in_chunks, x.shape[1], self.chunk, pause=self.pause)
 
         def before(x: Tensor, e: Tensor, freqs: Tensor) -> Tensors:
-            return in_chunks(len(x), self.chunk, lambda part: self.before(w, x[part], e, rows[part], freqs[part]))
+            return chunks(lambda part: self.before(w, x[part], e, rows[part], freqs[part]))
 
         def middle(x: Tensor, y: Tensor, e: Tensor) -> Tensors:
-            return in_chunks(len(x), self.chunk, lambda part: self.middle(w, x[part], y[part], e, rows[part]))
+            return chunks(lambda part: self.middle(w, x[part], y[part], e, rows[part]))
 
         def feed(x: Tensor, e: Tensor) -> Tensors:
-            return in_chunks(len(x), self.chunk, lambda part: self.feed(w, x[part], e, rows[part]))
+            return chunks(lambda part: self.feed(w, x[part], e, rows[part]))
 
         x = cross_attention(*by_sample(middle, x, self_attention(*by_sample(before, x, e, freqs)), e))
         return by_sample(feed, x, e)[0]
@@ -96,12 +107,14 @@ def by_sample(run: Callable[..., Tensors], *batches: Tensor) -> Tensors:
     return [parts[0][None] if len(parts) == 1 else torch.stack(parts) for parts in results]
 
 
-def in_chunks(tokens: int, chunk: int, run: Callable[[slice], Tensors]) -> Tensors:
+def in_chunks(tokens: int, chunk: int, run: Callable[[slice], Tensors], pause: Pause = no_pause) -> Tensors:
     """`run` gives tensors [tokens in its slice, any width]. Only one chunk's are held beside the whole results."""
     if tokens <= chunk:
         return run(slice(None))
     wholes: list[Tensor] = []
+    chunk = -(-tokens // -(-tokens // chunk))  # as many, but of one size
     for start in range(0, tokens, chunk):
+        pause()
         part = slice(start, start + chunk)
         pieces = run(part)
         wholes = wholes or [piece.new_empty(tokens, piece.shape[1]) for piece in pieces]
@@ -109,3 +122,26 @@ def in_chunks(tokens: int, chunk: int, run: Callable[[slice], Tensors]) -> Tenso
             whole[part] = piece
         del pieces, piece
     return wholes
+
+
+def in_groups(
+    attention: Attention,
+    group: int | None,
+    pause: Pause,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    heads: int,
+    out: Tensor | None = None,
+) -> Tensor:
+    """Self-attention on `group` heads at a time. With fewer than all, the result goes to `out`, which may be Q."""
+    if group is None or group >= heads:
+        return attention(q, k, v, heads)
+    size, out = q.shape[1] // heads, torch.empty_like(q) if out is None else out
+    for first in range(0, heads, group):
+        pause()
+        part = slice(first * size, (first + group) * size)
+        some_q, some_k, some_v = (t[:, part].contiguous() for t in (q, k, v))
+        out[:, part] = attention(some_q, some_k, some_v, min(group, heads - first))
+        del some_q, some_k, some_v
+    return out

@@ -1,4 +1,6 @@
-"""The graphs. They run eagerly as they stand, and are what AOTInductor compiles.
+"""The graphs. They run eagerly as they stand, and are what Inductor compiles.
+
+A compiler fuses the element-wise steps, so for it they are in fp32. Run eagerly, they stay in the model's dtype.
 
 Weights are arguments, under the model's own names. A block's graphs take one sample and treat each token alone:
 
@@ -18,7 +20,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..attention.exact import attend
-from ..quantize.fp8 import Matrix, linear, quantize_rows
+from ..quantize.fp8 import FP8, Matrix
+from ..quantize.product import KERNELS, Kernel, linear, quantize_tokens
 from .parts import for_compiler, part
 
 Weights = Mapping[str, Tensor]
@@ -31,12 +34,23 @@ CONTEXTS = (("", "prompt", "cross-attention"), ("_img", "image", "image attentio
 class BlockConfig:
     heads: int
     eps: float
-    fp8: bool
-    """Each linear layer has a `.scale` beside its codes, and its input is quantized per token."""
+    kernel_name: str | None = None
+    """With one, each linear layer has a `.scale` beside its codes, and its input is quantized per token.
+
+    INT8 also takes the weight `rotation`.
+    """
+
+    @property
+    def kernel(self) -> Kernel | None:
+        return None if self.kernel_name is None else KERNELS[self.kernel_name]
+
+    @property
+    def codes(self) -> torch.dtype | None:
+        return self.kernel.codes if self.kernel else None
 
     def attention_dtype(self, dtype: torch.dtype) -> torch.dtype:
         """Self-attention's. After FP8 products, fp16's extra bits hold only noise, and bf16 is 3% faster on an H100."""
-        return torch.bfloat16 if self.fp8 and dtype == torch.float16 else dtype
+        return torch.bfloat16 if self.codes == FP8 and dtype == torch.float16 else dtype
 
 
 def stem(_: None, w: Weights, video: Tensor) -> tuple[Tensor]:
@@ -49,11 +63,10 @@ def before(config: BlockConfig, w: Weights, x: Tensor, e: Tensor, rows: Tensor, 
     """Up to self-attention: Q, K and V, each [L, C]."""
     dtype = config.attention_dtype(x.dtype)
     with part("self-attention norm"):
-        shift, scale = (_modulation(w, e, rows, i) for i in (0, 1))
-        h = _operand(config, torch.addcmul(shift, _layer_norm(config, x), 1 + scale), x.dtype)
+        h = _operand(config, w, _modulated(config, w, x, e, rows, 0), x.dtype)
     q, k = (_rotated(config, w, h, letter, freqs, dtype) for letter in "qk")
     with part("self-attention V"):
-        return q, k, _project(w, "self_attn.v", h).to(dtype)
+        return q, k, _project(config, w, "self_attn.v", h, dtype).to(dtype)
 
 
 def after(
@@ -75,61 +88,76 @@ def feed(config: BlockConfig, w: Weights, x: Tensor, e: Tensor, rows: Tensor) ->
     """`after` from cross-attention on."""
     dtype = x.dtype
     with part("feed-forward norm"):
-        h = torch.addcmul(_modulation(w, e, rows, 3), _layer_norm(config, x), 1 + _modulation(w, e, rows, 4))
-        operand = _operand(config, h, dtype)
+        operand = _operand(config, w, _modulated(config, w, x, e, rows, 3), dtype)
     with part("feed-forward up"):
-        h = _project(w, "ffn.0", operand)
+        h = _project(config, w, "ffn.0", operand, dtype)
     with part("feed-forward GELU"):
         # The scale comes from a bound on GELU, which spares computing it once more only to find each row's largest.
-        operand = _operand(config, _gelu(h), dtype, bound=h.clamp_min(LOWEST_GELU) if config.fp8 else None)
+        bound = h.clamp_min(LOWEST_GELU) if config.codes == FP8 and for_compiler() else None
+        h = _gelu(h)
+        operand = _operand(config, w, h, dtype, bound)
     with part("feed-forward down"):
-        return (torch.addcmul(x, _project(w, "ffn.2", operand), _modulation(w, e, rows, 5)).to(dtype),)
+        y = _project(config, w, "ffn.2", operand, dtype)
+        return (torch.addcmul(x, y, _modulation(w, e, rows, 5)).to(dtype),)
 
 
 def product(config: BlockConfig, w: Weights, x: Tensor) -> tuple[Tensor]:
     """One linear layer, for the host's code between `middle` and `feed`."""
-    return (_project(w, "layer", _operand(config, x, x.dtype)).to(x.dtype),)
+    return (_project(config, w, "layer", _operand(config, w, x, x.dtype), x.dtype).to(x.dtype),)
 
 
 def _rotated(config: BlockConfig, w: Weights, h: Matrix, letter: str, freqs: Tensor, dtype: torch.dtype) -> Tensor:
     with part(f"self-attention {letter.upper()}"):
-        y = _project(w, f"self_attn.{letter}", h)
+        y = _project(config, w, f"self_attn.{letter}", h, dtype)
     with part(f"{letter.upper()} norm and RoPE"):
         y = _rms_norm(config, y, w[f"self_attn.norm_{letter}.weight"])
-        return _rope(y, freqs).to(dtype)
+        return _rope(y, freqs.to(y.dtype)).to(dtype)
 
 
 def _add_attended(config: BlockConfig, w: Weights, x: Tensor, attended: Tensor, e: Tensor, rows: Tensor) -> Tensor:
     with part("self-attention output"):
-        y = _project(w, "self_attn.o", _operand(config, attended, x.dtype))
+        y = _project(config, w, "self_attn.o", _operand(config, w, attended, x.dtype), x.dtype)
         return _stored(torch.addcmul(x, y, _modulation(w, e, rows, 2)).to(x.dtype))
 
 
+def _modulated(config: BlockConfig, w: Weights, x: Tensor, e: Tensor, rows: Tensor, index: int) -> Tensor:
+    shift, scale = _modulation(w, e, rows, index), _modulation(w, e, rows, index + 1, plus_one=True)
+    return torch.addcmul(shift, _layer_norm(config, x), scale)
+
+
 def _norm3(config: BlockConfig, w: Weights, x: Tensor) -> Tensor:
-    return torch.addcmul(w["norm3.bias"], _layer_norm(config, x), w["norm3.weight"])
+    weight, bias = w["norm3.weight"], w["norm3.bias"]
+    if not for_compiler():
+        return F.layer_norm(x, x.shape[-1:], weight.to(x.dtype), bias.to(x.dtype), config.eps)
+    return torch.addcmul(bias, _layer_norm(config, x), weight)
 
 
 def _add_cross_attention(config: BlockConfig, w: Weights, x: Tensor, contexts: Sequence[Tensor]) -> Tensor:
     dtype = x.dtype
+
+    def project(layer: str, h: Matrix) -> Tensor:
+        return _project(config, w, f"cross_attn.{layer}", h, dtype)
+
     with part("cross-attention norm"):
-        h = _operand(config, _norm3(config, w, x), dtype)
+        h = _operand(config, w, _norm3(config, w, x), dtype)
     with part("cross-attention Q"):
-        q = _rms_norm(config, _project(w, "cross_attn.q", h), w["cross_attn.norm_q.weight"]).to(dtype)
+        q = _rms_norm(config, project("q", h), w["cross_attn.norm_q.weight"]).to(dtype)
     results = []
     for (kind, source, name), context in zip(CONTEXTS, contexts, strict=False):
         with part(f"{source} K and V"):
-            h = _operand(config, context, dtype)
-            k = _rms_norm(config, _project(w, f"cross_attn.k{kind}", h), w[f"cross_attn.norm_k{kind}.weight"]).to(dtype)
-            v = _project(w, f"cross_attn.v{kind}", h).to(dtype)
+            h = _operand(config, w, context, dtype)
+            k = _rms_norm(config, project(f"k{kind}", h), w[f"cross_attn.norm_k{kind}.weight"]).to(dtype)
+            v = project(f"v{kind}", h).to(dtype)
         with part(name):
             results.append(attend(q, k, v, config.heads))
     with part("cross-attention output"):
-        y = _project(w, "cross_attn.o", _operand(config, reduce(torch.add, results), dtype))
+        y = project("o", _operand(config, w, reduce(torch.add, results), dtype))
         return _stored((x + y).to(dtype))
 
 
-def _operand(config: BlockConfig, x: Tensor, dtype: torch.dtype, bound: Tensor | None = None) -> Matrix:
-    values, scale = quantize_rows(x, bound) if config.fp8 else Matrix(x.to(dtype))
+def _operand(config: BlockConfig, w: Weights, x: Tensor, dtype: torch.dtype, bound: Tensor | None = None) -> Matrix:
+    kernel = config.kernel
+    values, scale = quantize_tokens(kernel, x, w.get("rotation"), bound) if kernel else Matrix(x.to(dtype))
     return Matrix(_stored(values), scale)
 
 
@@ -138,25 +166,34 @@ def _stored(x: Tensor) -> Tensor:
     return x.as_strided(x.shape, x.stride()) if for_compiler() else x
 
 
-def _project(w: Weights, layer: str, x: Matrix) -> Tensor:
-    return linear(x, Matrix(w[f"{layer}.weight"], w.get(f"{layer}.scale")), w[f"{layer}.bias"])
+def _project(config: BlockConfig, w: Weights, layer: str, x: Matrix, dtype: torch.dtype) -> Tensor:
+    weight, bias = w[f"{layer}.weight"], w.get(f"{layer}.bias")
+    if config.kernel:
+        return linear(config.kernel, x, Matrix(weight, w[f"{layer}.scale"]), bias, dtype)
+    return F.linear(x.values, weight, None if bias is None else bias.to(x.values.dtype))
 
 
-def _modulation(w: Weights, e: Tensor, rows: Tensor, index: int) -> Tensor:
-    return (e[:, index].float() + w["modulation"][0, index]).index_select(0, rows)
+def _modulation(w: Weights, e: Tensor, rows: Tensor, index: int, plus_one: bool = False) -> Tensor:
+    table = e[:, index].float() + w["modulation"][0, index]
+    table = table + 1 if plus_one else table
+    if for_compiler():
+        return table.index_select(0, rows)
+    timesteps = e.shape[0]  # a symbol in a trace for any number of them
+    return table.to(e.dtype) if type(timesteps) is int and timesteps == 1 else table.to(e.dtype).index_select(0, rows)
 
 
 def _layer_norm(config: BlockConfig, x: Tensor) -> Tensor:
-    x = x.float()
     if not for_compiler():
         return F.layer_norm(x, x.shape[-1:], eps=config.eps)
+    x = x.float()
     # Two plain sums. Inductor's own one-pass variance divides at every element, and is slower.
     x = x - x.mean(-1, keepdim=True)
     return x * torch.rsqrt((x * x).mean(-1, keepdim=True) + config.eps)
 
 
 def _rms_norm(config: BlockConfig, x: Tensor, weight: Tensor) -> Tensor:
-    return F.rms_norm(x.float(), x.shape[-1:], weight.float(), config.eps)
+    x = x.float() if for_compiler() else x
+    return F.rms_norm(x, x.shape[-1:], weight.to(x.dtype), config.eps)
 
 
 def _gelu(x: Tensor) -> Tensor:

@@ -14,6 +14,7 @@ from .graphs import BlockConfig, Weights
 Graph = Callable[..., Sequence[Tensor]]
 """Called as `graph(weights, *activations)`."""
 
+SHARED_WEIGHTS = ("modulation", "rotation")
 GRAPH_WEIGHTS = {
     "before": ("self_attn.q.", "self_attn.k.", "self_attn.v.", "self_attn.norm_"),
     "after": ("self_attn.o.", "norm3.", "cross_attn.", "ffn."),
@@ -61,6 +62,12 @@ class Signature:
 
     def eager(self, weights: Weights, *activations: Tensor) -> Sequence[Tensor]:
         return getattr(graphs, self.graph)(self.config, weights, *activations)
+
+    def is_too_short(self, activations: Sequence[Tensor]) -> bool:
+        """For its kernel. Only the eager code can pad a handful of tokens."""
+        kernel = self.config and self.config.kernel
+        inputs = zip(self.activations, activations, strict=True)
+        return bool(kernel and any(len(t) < kernel.least_rows for wanted, t in inputs if len(wanted.shape) == 2))
 
     def flatten(self, weights: Weights, activations: Sequence[Tensor]) -> list[Tensor]:
         """In the order of `inputs`, as an exported graph takes them."""
@@ -116,10 +123,11 @@ def block_signatures(config: BlockConfig, weights: Weights, dtype: torch.dtype) 
         contexts.append(Input("image", dtype, (IMAGE, width)))
 
     def signature(graph: str, *activations: Input) -> Signature:
-        used = {name: t for name, t in weights.items() if name.startswith(("modulation", *GRAPH_WEIGHTS[graph]))}
+        used = {name: t for name, t in weights.items() if name.startswith((*SHARED_WEIGHTS, *GRAPH_WEIGHTS[graph]))}
         return Signature(graph, config, _described(used), activations)
 
     square = {name.replace("self_attn.o.", "layer."): t for name, t in weights.items() if "self_attn.o." in name}
+    square |= {"rotation": weights["rotation"]} if "rotation" in weights else {}
     return BlockSignatures(
         signature("before", x, e, rows, freqs),
         signature("after", x, attended, e, rows, *contexts),

@@ -8,6 +8,7 @@ import torch
 
 from ..errors import WanSprintError
 from .fp8 import FP8
+from .product import KERNELS
 
 BLOCK_LAYER = re.compile(r"(vace_)?blocks\.(\d+)\.(?:self_attn|cross_attn|ffn)\.")
 BLOCK_RANGE = re.compile(r"(-?\d{1,4})(?:-(\d{1,4}))?")
@@ -20,18 +21,30 @@ class Form(Enum):
     PLAIN = "plain"
     FP8_STORED = "FP8 weights, expanded for each product"
     FP8 = "FP8 weights and activations"
+    INT8 = "INT8 weights and activations"
     INT8_STORED = "INT8 weights, expanded for each product"
     PACKED = "the file's own codes, as in GGUF, decoded and fused for each product"
 
     def dtype(self, plain: torch.dtype) -> torch.dtype:
         """What the weight's trip gives."""
-        return {Form.FP8: FP8, Form.FP8_STORED: FP8, Form.INT8_STORED: torch.int8}.get(self, plain)
+        codes = {Form.FP8: FP8, Form.FP8_STORED: FP8, Form.INT8: torch.int8, Form.INT8_STORED: torch.int8}
+        return codes.get(self, plain)
+
+    @property
+    def multiplies_codes(self) -> bool:
+        return self in (Form.FP8, Form.INT8)
 
 
 @dataclass(frozen=True)
 class Quantization:
+    kernel: str
+    """Its name in `product.KERNELS`, which also gives the format."""
     keep_blocks: frozenset[int] = frozenset()
     keep_vace_blocks: frozenset[int] = frozenset()
+
+    @property
+    def form(self) -> Form:
+        return Form.FP8 if KERNELS[self.kernel].codes == FP8 else Form.INT8
 
     def covers(self, layer: str) -> bool:
         found = BLOCK_LAYER.match(layer)
@@ -40,7 +53,7 @@ class Quantization:
 
 def form_of(layer: str, in_file: Form, quantization: Quantization | None) -> Form:
     if quantization is not None and quantization.covers(layer):
-        return Form.FP8
+        return quantization.form
     # The blocks of a quantized file must not grow. Its few other layers take a LoRA better unrounded.
     return in_file if "blocks." in layer else Form.PLAIN
 

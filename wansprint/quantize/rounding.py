@@ -13,6 +13,16 @@ from .fp8 import FP8, FP8_MAX, Matrix
 SMALL_CHANGE = 0.03
 # fp32 has 23 bits of mantissa and e4m3 has 3.
 DROPPED_BITS = 20
+SAMPLED_ROWS = 64
+
+
+def sample_of(weight: Tensor) -> Tensor:
+    return weight[:: len(weight) // SAMPLED_ROWS or 1]
+
+
+def barely_moved(change: Tensor, before: Tensor) -> Tensor:
+    """A bool on their device."""
+    return change.norm() < SMALL_CHANGE * before.norm()
 
 
 def round_on_grid(codes: Tensor, seed: int) -> Matrix:

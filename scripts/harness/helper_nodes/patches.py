@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable
 from types import MethodType
 from typing import Any
+from unittest.mock import patch
 
 import comfy.model_management
 import torch
@@ -128,6 +129,21 @@ def _budget(fraction: float) -> Callable[[ModelPatcher], None]:
     return lambda model: model.add_wrapper(WrappersMP.PREPARE_SAMPLING, squeeze)
 
 
+def _with_no_room(run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """As with a --reserve-vram that leaves nothing."""
+    with patch.object(comfy.model_management, "EXTRA_RESERVED_VRAM", 1 << 50):
+        return run(*args, **kwargs)
+
+
+def _run_out_of_memory(call: dict[str, Any], original: dict[str, Any]) -> Any:
+    call["img"].new_empty(1 << 50)
+    return original["original_block"](call)
+
+
+def _skip_block(call: dict[str, Any], _: object) -> Any:
+    return {"img": call["img"]}
+
+
 PATCHES: dict[str, Callable[[ModelPatcher], None]] = {
     "time steps": lambda model: model.add_wrapper(WrappersMP.PREDICT_NOISE, _time_step),
     "static shapes": lambda model: model.add_wrapper(WrappersMP.PREDICT_NOISE, _with_static_shapes),
@@ -146,6 +162,10 @@ PATCHES: dict[str, Callable[[ModelPatcher], None]] = {
     "cancel": _cancel_at_last_block,
     "weight wrapper": lambda model: model.add_weight_wrapper("diffusion_model.head.head.weight", lambda w: w / 2),
     "half the memory": _budget(0.5),
+    "no weights kept": _budget(0),
+    "no room": lambda model: model.add_wrapper(WrappersMP.OUTER_SAMPLE, _with_no_room),
+    "out of memory": lambda model: model.set_model_patch_replace(_run_out_of_memory, "dit", "double_block", 1),
+    "skip a block": lambda model: model.set_model_patch_replace(_skip_block, "dit", "double_block", 1),
     "half a MiB short": _load_short_by(1 << 19),
     "1.5 MiB short": _load_short_by(3 << 19),
 }

@@ -16,7 +16,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from ...errors import WanSprintError
-from .launch import Launch
+from ...launch import Launch
 from .prepare import DEPTH, HEAD_SIZE, MASKED, TILE, Operands, in_operand_order
 
 if tuple(map(int, triton.__version__.split(".")[:2])) < (3, 6):

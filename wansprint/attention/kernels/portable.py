@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .launch import Launch
+from ...launch import Launch
 from .prepare import DEPTH, HEAD_SIZE, MASKED, TILE, VALUE_MAX, Operands, in_operand_order
 
 # With fewer rows than keys, Triton spreads a row over the warps, and the softmax goes through shared memory.

@@ -7,9 +7,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ...launch import Launch
 from .. import eight_bit
 from ..eight_bit import FP8_MAX
-from .launch import Launch
 
 TILE, HEAD_SIZE = tl.constexpr(eight_bit.TILE), tl.constexpr(eight_bit.HEAD_SIZE)
 INT8_MAX, VALUE_MAX = tl.constexpr(eight_bit.INT8_MAX), tl.constexpr(FP8_MAX)

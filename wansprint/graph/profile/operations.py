@@ -15,6 +15,7 @@ WORDS = {
     "linear": "product",
     "matmul": "product",
     "_scaled_mm": "FP8 product",
+    "_int_mm": "INT8 product",
     "scaled_dot_product_attention": "attention",
     "to": "cast",
     "_to_copy": "cast",
@@ -26,7 +27,7 @@ WORDS = {
     "layer_norm": "layer norm",
     "rms_norm": "RMS norm",
     "gelu": "GELU",
-    "choose_scale_float8": "row scales",
+    "linalg_vector_norm": "row maximum",
     "clamp_min": "clamp",
 }
 

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor, fx
 from ...attention.exact import Attention
 from ...model.export import shape_at
 from ...model.graphs import Weights
-from ...model.signature import TOKENS, BlockSignatures, Signature
+from ...model.signature import TIMESTEPS, TOKENS, BlockSignatures, Signature
 from ..node import traced_value
 from ..program import Program
 from ..wan import SELF_ATTENTION, single_node, traced
@@ -61,6 +62,12 @@ def _program(
     signature: Signature, weights: Weights, sizes: Mapping[str, int], layers: Mapping[torch.Size, tuple[Callable, int]]
 ) -> Program:
     device, sizes = weights["modulation"].device, {**sizes, TOKENS.name: 2}
+    # With one timestep the eager code has less to do, so the trace has to know their number.
+    shapes = (
+        tuple(sizes[TIMESTEPS.name] if n == TIMESTEPS else n for n in wanted.shape) for wanted in signature.activations
+    )
+    fixed = (wanted._replace(shape=shape) for wanted, shape in zip(signature.activations, shapes, strict=True))
+    signature = replace(signature, activations=tuple(fixed))
     module = fx.GraphModule({}, copy.deepcopy(traced(signature, device).graph))
     for node in module.graph.nodes if layers else ():
         if node.target is torch.ops.aten.linear.default:

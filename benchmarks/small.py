@@ -1,0 +1,184 @@
+"""WanSprint beside stock ComfyUI on a modest machine: little VRAM, no compiler, no FP8. One JSON line for each figure.
+
+The card is capped by holding the rest of its memory in this process, so a cap includes the server's CUDA context.
+"""
+
+import argparse
+import itertools
+import json
+import statistics
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+from files import EXPERTS, write_files
+from job import ONE_FRAME, SIZES, STRENGTHS, TINY_SIZES, Side, VideoSize, prompt, said, stock, stock_on_cudnn, unload
+from job import wansprint_exact as exact
+from memory import Peaks, vram_in_use
+from safetensors.torch import load_file
+
+from harness import random_wan
+from harness.bare import CPP_AND_TOOLKIT, EVERY_COMPILER, without_libraries, without_programs
+from harness.client import PromptError, Result
+from harness.graph import Graph, Link
+from harness.server import Server
+from harness.tiny_files import run_with_comfyui
+from wansprint.numerics import relative_error
+
+# GiB, where None is the whole card.
+CAPS = {"480p": (None, 6, 16, 24), "720p": (None, 10, 16, 24)}
+JOB_CAP, LEAN_CAP = 12, 6
+RUNS = itertools.count()
+
+
+def ours(format: str = "auto", attention: bool = True) -> Side:
+    def side(graph: Graph, model: Link, lora: str, strength: float) -> Link:
+        model = graph.compile(graph.quantize(graph.fuse(model, lora, strength), format=format), backend="auto")
+        return graph.attention(model) if attention else model
+
+    return side
+
+
+def report(what: str, **figures: object) -> None:
+    rounded = {name: round(value, 4) if isinstance(value, float) else value for name, value in figures.items()}
+    print(json.dumps({"what": what, **rounded}, ensure_ascii=False), flush=True)
+
+
+def lines(result: Result, *words: str) -> list[str]:
+    texts = (text for output in result.entry["outputs"].values() for text in output.get("text", ()))
+    return [line for text in texts for line in text.splitlines() if any(word in line for word in words)]
+
+
+@dataclass
+class Bench:
+    work: Path
+    tiny: bool
+    caps_wanted: list[int] | None
+    idle: int = field(default_factory=vram_in_use)
+
+    @property
+    def sizes(self) -> dict[str, VideoSize]:
+        return TINY_SIZES if self.tiny else SIZES
+
+    def serve(self, cache: str = "cache", **environment: str) -> Server:
+        flags = ["--disable-xformers", *(["--cpu"] if self.tiny else [])]
+        environment["WANSPRINT_CACHE"] = str(self.work / cache)
+        return Server(Path(tempfile.mkdtemp(dir=self.work)), self.work / "models", flags, environment)
+
+    @contextmanager
+    def capped(self, server: Server, gib: int | None) -> Iterator[Peaks]:
+        unload(server)
+        size = 0 if self.tiny or gib is None else torch.cuda.mem_get_info()[1] - self.idle - (gib << 30)
+        ballast = torch.empty(size, dtype=torch.uint8, device="cpu" if self.tiny else "cuda")
+        try:
+            with Peaks(server.process, self.idle + size) as peaks:
+                yield peaks
+        finally:
+            del ballast
+            torch.cuda.empty_cache()
+
+    def step(self, server: Server, side: Side, size: str) -> tuple[float, torch.Tensor, Result]:
+        """The seconds of a step after the first, and the latents of a fixed seed."""
+        graph = prompt(side, self.sizes[size], (3 if size == "480p" else 2,))
+        sampler, _ = graph["report"]["inputs"]["samples"]
+        graph[sampler]["inputs"].update(noise_seed=1, end_at_step=10 + next(RUNS))  # so that it is not cached
+        graph.add("SaveLatent", "saved", samples=[sampler, 0], filename_prefix="latents")
+        result = server.run(graph)
+        latents = load_file(server.file(result.output("saved")["latents"][0]))["latent_tensor"]
+        return statistics.median(result.output("report")["steps"][1:]), latents, result
+
+    def memory(self) -> None:
+        for name, side in (("WanSprint", ours()), ("stock", stock)):
+            with self.serve() as server:
+                server.run(prompt(side, ONE_FRAME, (1,)))
+                for size, caps in CAPS.items():
+                    self.under_caps(
+                        server, name, side, size, caps + (LEAN_CAP,) * (size == "720p" and side is not stock)
+                    )
+                self.job(server, name, side)
+
+    def under_caps(self, server: Server, name: str, side: Side, size: str, caps: tuple[int | None, ...]) -> None:
+        whole: tuple[float, torch.Tensor] | None = None
+        for cap in (cap for cap in caps if cap is None or cap in (self.caps_wanted or [cap])):
+            what = f"{name}, {size}, {cap or 'all'} GiB"
+            try:
+                with self.capped(server, cap) as peaks:
+                    seconds, latents, result = self.step(server, side, size)
+            except PromptError as error:
+                report(what, error=str(error)[:200])
+                continue
+            whole = whole or (seconds, latents)
+            figures = {"speed": whole[0] / seconds, "latents_off": relative_error(latents, whole[1])}
+            memory = {"vram_gib": peaks.vram, "private_ram_gib": peaks.private_ram}
+            report(what, step_s=seconds, **figures, **memory, said=lines(result, "Loaded", "To fit", "Even so"))
+
+    def job(self, server: Server, name: str, side: Side) -> None:
+        """The official workflow from the start image to the frames, without the text encoder."""
+        with self.capped(server, JOB_CAP) as peaks:
+            seconds = [server.run(self._job(side, seed)).seconds for seed in (1, 2)]
+        figures = {"vram_gib": peaks.vram, "private_ram_gib": peaks.private_ram}
+        report(f"{name}, whole job, {JOB_CAP} GiB", first_s=seconds[0], second_s=seconds[1], **figures)
+
+    def _job(self, side: Side, seed: int) -> Graph:
+        graph, (width, height, length) = Graph(), self.sizes["480p"]
+        positive, negative, _ = graph.random_inputs(ONE_FRAME)
+        vae = graph.add("VAELoader", vae_name="wan.safetensors")
+        image = graph.add("EmptyImage", width=width, height=height, batch_size=1, color=seed)
+        size = {"width": width, "height": height, "length": length, "batch_size": 1}
+        node, _ = graph.add(
+            "WanImageToVideo", None, positive=positive, negative=negative, vae=vae, start_image=image, **size
+        )
+        latent = [node, 2]
+        for first, expert, strength in zip((0, 2), EXPERTS, STRENGTHS, strict=True):
+            model = side(graph, graph.load(f"{expert}.safetensors"), f"{expert}.safetensors", strength)
+            model = graph.add("ModelSamplingSD3", model=model, shift=5.0)
+            latent = graph.sampler(model, ([node, 0], [node, 1], latent), range(first, first + 2), 4, seed)
+        frames = graph.add("VAEDecode", samples=latent, vae=vae)
+        graph.add("PreviewImage", images=graph.add("ImageFromBatch", image=frames, batch_index=0, length=1))
+        return graph
+
+    def rungs(self) -> None:
+        """Every side is `auto`, and only the machine differs."""
+        folder = Path(tempfile.mkdtemp(dir=self.work))
+        nothing = without_programs(folder / "eager", EVERY_COMPILER) | without_libraries(folder, ("triton",))
+        machines: dict[str, tuple[dict[str, str], dict[str, Side]]] = {
+            "all tools": ({}, {"FP8": ours(), "FP8, exact attention": exact, "INT8": ours("int8")}),
+            "no C++ or toolkit": (without_programs(folder / "jit", CPP_AND_TOOLKIT), {"FP8": ours()}),
+            "no compiler or Triton": (
+                nothing,
+                {"FP8": ours(), "INT8": ours("int8"), "stock": stock, "stock on cuDNN": stock_on_cudnn},
+            ),
+        }
+        for number, (machine, (environment, sides)) in enumerate(machines.items()):
+            with self.serve(f"cache{number or ''}", **environment) as server:
+                for name, side in sides.items():
+                    if not (self.tiny and side is stock_on_cudnn):
+                        seconds, _, result = self.step(server, side, "480p")
+                        rung = lines(result, "AOTInductor:", "torch.compile:", "Eager")[:1]
+                        compiled = said(result, r"packages in ([\d.]+) s")
+                        report(f"{machine}, {name}", step_s=seconds, compile_s=compiled, said=rung)
+
+
+def main() -> None:
+    parser, parts = argparse.ArgumentParser(description=__doc__), ["memory", "rungs"]
+    parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
+    parser.add_argument("--caps", nargs="+", type=int, help="only these of the caps, in GiB")
+    parser.add_argument("--tiny", action="store_true", help="a tiny model on the CPU, to try the benchmark itself")
+    parser.add_argument("--work", type=Path, help="keep the model files and logs in this folder, and reuse the files")
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        work = args.work.resolve() if args.work else Path(folder)
+        write_files(work / "models", *((random_wan.TINY, "cpu") if args.tiny else (random_wan.FULL, "cuda")))
+        if "memory" in args.parts and not (work / "models" / "vae").exists():
+            run_with_comfyui("full_vae.py", work / "models", "4" if args.tiny else "96")
+        torch.cuda.empty_cache()
+        bench = Bench(work, args.tiny, args.caps)
+        for part in args.parts:
+            getattr(bench, part)()
+
+
+if __name__ == "__main__":
+    main()

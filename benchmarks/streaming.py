@@ -1,0 +1,84 @@
+"""Three ways to feed a block of the 14B model whose weights do not fit, beside weights that stay on the card."""
+
+import json
+import os
+import tempfile
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from unittest.mock import patch
+
+import torch
+from clock import in_turns
+
+from harness import random_wan
+from harness.one_block import HEAD_SIZE, OneBlock
+from wansprint.attention.choice import AttentionPlan, choose
+from wansprint.attention.guard import Tally
+from wansprint.attention.probe import Site
+from wansprint.compile.options import Compilation
+from wansprint.load import trip
+from wansprint.load.conveyor import Conveyor
+from wansprint.load.trip import Trip
+from wansprint.lora.delta import Delta
+from wansprint.quantize.fp8 import FP8
+
+BLOCKS, TOKENS, RANK = 8, 32_760, 128
+
+
+def trips_of(block: OneBlock, change: float) -> dict[str, Trip]:
+    """From FP8 codes in RAM, of which each block has its own. With no change, they stand for kept results."""
+    trips = {}
+    for name, codes in block.weights.items():
+        if codes.dtype == FP8:
+            unit = float(block.weights[name.replace("weight", "scale")].mean())
+            up, down = (
+                torch.randn(len(codes), RANK) / RANK**0.5,
+                torch.randn(RANK, codes.shape[1]) / codes.shape[1] ** 0.5,
+            )
+            deltas = (Delta((up.bfloat16(), down.bfloat16()), change),) if change else ()
+            trips |= {(key := f"blocks.{i}.{name}"): Trip(key, codes.cpu(), FP8, unit, deltas) for i in range(BLOCKS)}
+    return trips
+
+
+@torch.inference_mode()
+def main() -> None:
+    device = torch.device("cuda", 0)
+    block = OneBlock.random(random_wan.FULL, torch.float16, "cuda").quantized()
+    attention = choose(AttentionPlan.of("auto"), Site(device, torch.bfloat16, HEAD_SIZE), Tally()).attend
+    program, inputs = replace(block.program(Compilation("auto")), self_attention=attention), block.inputs(TOKENS)
+    names = [name for name, weight in block.weights.items() if weight.dtype == FP8]
+
+    def streamed(trips: dict[str, Trip]) -> Callable[[], None]:
+        wanted = [[(f"blocks.{i}.{name}", FP8) for name in names] for i in range(BLOCKS)]
+        conveyor = Conveyor([each for some in wanted for each in some], device, pinned=True)
+
+        def run() -> None:
+            for some in wanted:
+                weights = dict(block.weights)
+                for name, (codes, scale) in zip(names, conveyor.take(some, lambda key, _: trips[key]), strict=True):
+                    assert scale is not None
+                    weights |= {name: codes, name.replace("weight", "scale"): scale}
+                program(weights, *inputs)
+
+        return run
+
+    def unfused(run: Callable[[], None]) -> None:
+        with patch.object(trip, "can_fuse", lambda *_: False):
+            run()
+
+    again = streamed(trips_of(block, 0.02))
+    runs = {
+        "on the card": lambda: [program(block.weights, *inputs).numel() for _ in range(BLOCKS)],
+        "results kept in RAM": streamed(trips_of(block, 0)),
+        "the trip again": again,
+        "the trip again, without Triton": partial(unfused, again),
+    }
+    print(torch.cuda.get_device_name(), "torch", torch.__version__)
+    print(json.dumps({name: round(ms / BLOCKS, 2) for name, ms in in_turns(runs, calls=2).items()}))
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as cache:
+        os.environ.setdefault("WANSPRINT_CACHE", cache)
+        main()

@@ -1,0 +1,67 @@
+"""The Doctor's report, with what only ComfyUI knows: its own settings, and the MODEL."""
+
+from collections.abc import Iterator
+
+import comfy.model_management as manager
+import comfyui_version
+import torch
+from comfy.cli_args import args, parser
+from comfy.model_patcher import ModelPatcher
+
+from ...wansprint.doctor.report import report
+from ...wansprint.units import size_text
+from . import status
+from .adopt import adopt
+from .source import compute_dtype
+
+SIZES = {"832×480×81": (1, 16, 21, 60, 104), "1280×720×81": (1, 16, 21, 90, 160)}
+
+
+def diagnose(model: ModelPatcher | None) -> str:
+    device, node = model.load_device if model else manager.get_torch_device(), status.current_node()
+    dtype = torch.float16 if device.type != "cpu" and manager.should_use_fp16(device) else torch.float32
+    sections = {"ComfyUI": _comfyui(), "Model": _model(model) if model else ()}
+    with status.progress(node) as update:
+        update(0, "Trying the kernels")
+        text = report(device, dtype, sections, _steps(model), manager.throw_exception_if_processing_interrupted)
+    status.say(node, text)
+    return text
+
+
+def _comfyui() -> Iterator[str]:
+    yield f"Version {comfyui_version.__version__}, VRAM state {manager.vram_state.name}"
+    # Names only, since values may be paths, addresses or keys.
+    flags = [
+        name.replace("_", "-") for name, value in vars(args).items() if value and value != parser.get_default(name)
+    ]
+    yield f"Flags: {', '.join(sorted(flags)) or 'none'}"
+    limit = int(manager.MAX_PINNED_MEMORY)
+    yield f"Pinned RAM: {f'{size_text(manager.TOTAL_PINNED_MEMORY)} of {size_text(limit)}' if limit > 0 else 'off'}"
+
+
+def _model(model: ModelPatcher) -> Iterator[str]:
+    """No file is named, since people name LoRAs after themselves."""
+    yield f"{type(model.model).__name__}, computed in {str(compute_dtype(model)).removeprefix('torch.')}"
+    ours = adopt(model)
+    net, recipe = ours.model.diffusion_model, ours.recipe
+    layers = [layer for layer in ours.model.linears if "blocks." in layer.name]
+    in_file = ", ".join(sorted({layer.in_file.value for layer in layers}))
+    yield f"{len(net.blocks)} blocks, {net.dim} wide. From the file: {in_file}"
+    yield f"{len(recipe.loras)} fused LoRAs; {len(ours.patches)} weights are patched in all"
+    yield f"Quantize: {recipe.quantization.form.value if recipe.quantization else 'no node'}"
+    yield f"Compile: {recipe.compilation.backend if recipe.compilation else 'no node'}"
+    yield f"Attention: {recipe.attention.mode if recipe.attention else 'no node'}"
+    size, room = ours.model_size(), manager.get_total_memory(ours.load_device) - manager.extra_reserved_memory()
+    for name, shape in SIZES.items() if ours.model.latent_format.latent_channels == 16 else ():
+        need = ours.memory_required(shape)
+        kept = min(1, max(0, room - need) / size)
+        yield f"{name} takes {size_text(need)} to run, and leaves room for at most {kept:.0%} of {size_text(size)} of weights"
+
+
+def _steps(model: ModelPatcher | None) -> Iterator[str]:
+    if recipe := model and adopt(model).recipe:
+        steps = {"Attention": recipe.attention, "Quantize": recipe.quantization, "Compile": recipe.compilation}
+        if missing := [f"WanSprint {name}" for name, step in steps.items() if step is None]:
+            yield f"Pass this model through {', '.join(missing)}."
+    if args.disable_pinned_memory:
+        yield "For faster loading and streaming: start ComfyUI without --disable-pinned-memory."

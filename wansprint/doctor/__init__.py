@@ -1,0 +1,1 @@
+"""One report on this machine, to paste into a bug report."""
