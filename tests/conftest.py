@@ -1,6 +1,8 @@
 """One server and one cache of packages for the whole run, since starting and compiling are what takes time."""
 
+import itertools
 import os
+import shutil
 from dataclasses import replace
 
 import pytest
@@ -107,6 +109,25 @@ def with_packs(request, tmp_path_factory, models):
     flags = ["--cpu"] if request.param == "cpu" else ["--use-pytorch-cross-attention"]
     with Studio(tmp_path_factory.mktemp("packs"), models, flags, with_optional_libraries(), packs) as studio:
         yield studio
+
+
+@pytest.fixture
+def restart(tmp_path, models):
+    """Makes another server, to be used as a context."""
+    numbers = itertools.count()
+
+    def server(cache, flags=("--cpu",), **environment):
+        return Studio(
+            tmp_path / f"server {next(numbers)}", models, flags, {"WANSPRINT_CACHE": str(cache), **environment}
+        )
+
+    return server
+
+
+@pytest.fixture
+def copied_cache(cache, tmp_path):
+    """Call it when the cache holds what the test needs."""
+    return lambda: shutil.copytree(cache, tmp_path / "cache (copy)")
 
 
 @pytest.fixture(params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])

@@ -14,7 +14,9 @@ from harness import stress
 from wansprint.attention import eight_bit
 from wansprint.attention.kernels import hopper, portable
 from wansprint.attention.kernels.prepare import prepare
+from wansprint.load.kernels.requantize import requantize
 from wansprint.numerics import relative_error
+from wansprint.quantize.fp8 import FP8
 
 # Compute capability, the KiB of shared memory that one program may have, the kernel, and the instruction of P @ V.
 CARDS = {
@@ -30,8 +32,12 @@ CARDS = {
 def compiled(launch, capability):
     kernel, arguments = launch.kernel, launch.arguments
     signature = dict(zip(kernel.arg_names, map(mangle_type, arguments), strict=True))
+    constants = {
+        name: value for name, value in zip(kernel.arg_names, arguments, strict=True) if value is None or name.isupper()
+    }
+    signature |= dict.fromkeys(constants, "constexpr")
     aligned = {(i,): [["tt.divisibility", 16]] for i, argument in enumerate(arguments) if torch.is_tensor(argument)}
-    source = (GluonASTSource if kernel.is_gluon() else ASTSource)(kernel, signature, {}, aligned)
+    source = (GluonASTSource if kernel.is_gluon() else ASTSource)(kernel, signature, constants, aligned)
     return triton.compile(source, GPUTarget("cuda", capability, 32), launch.options)
 
 
@@ -44,6 +50,13 @@ def test_it_compiles_to_tensor_core_code_within_the_shared_memory(card):
     assert max(kernel.metadata.shared for kernel in kernels) <= kib * 1024
     assert product in kernels[1].asm["ptx"]
     assert "s32.s8.s8" in kernels[1].asm["ptx"]
+
+
+@pytest.mark.parametrize(("capability", "dtype"), [(86, torch.int8), (89, FP8), (120, FP8)], ids=str)
+def test_the_kernel_that_fuses_and_rounds_compiles_for_the_widest_layer(capability, dtype):
+    source, on_grid = torch.zeros(2, 13824).to(FP8), torch.tensor(True) if dtype == FP8 else None
+    _, launch = requantize(source, source.float(), 0.5, dtype, on_grid, seed=7)
+    assert compiled(launch, capability).metadata.shared <= 99 * 1024
 
 
 @pytest.mark.gpu

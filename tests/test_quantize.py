@@ -2,11 +2,13 @@
 
 import pytest
 from safetensors.torch import load_file, save_file
-from studio import compile_, fuse, patch, quantize
+from studio import compile_, executor, fuse, patch, quantize, stock_lora
 
 from harness.client import PromptError
 from harness.graph import Graph
 from harness.random_wan import TINY, shapes
+
+pytestmark = pytest.mark.core
 
 
 @pytest.mark.parametrize("model", ["fp16", "bf16", "fp8_scaled"])
@@ -32,13 +34,32 @@ def test_kept_blocks_are_not_quantized(studio):
     assert "5 packages" in some.text("compile")
 
 
-@pytest.mark.parametrize("chain", [[], [quantize()], [quantize(), compile_()]], ids=["fused", "eager", "compiled"])
-def test_weights_that_do_not_fit_give_the_same_latents(studio, chain):
-    chain = [fuse("lightx2v", 0.1, "fuse"), *chain]
-    reference = studio.sample(chain, model="fp8_scaled")
-    assert studio.sample([*chain, patch("half the memory")], model="fp8_scaled").distance(reference) == 0
-    again = studio.sample(chain, model="fp8_scaled")
-    assert again.distance(reference) == 0
+@pytest.mark.smoke
+@pytest.mark.parametrize("model", ["fp16", "fp8_scaled"])
+def test_int8_is_closer_to_stock_than_fp8(studio, model):
+    reference = studio.sample([stock_lora("lightning")], model=model)
+    int8, fp8 = (studio.sample([fuse("lightning"), quantize(format=name)], model=model) for name in ("int8", "fp8"))
+    assert 0.001 < int8.distance(reference) < fp8.distance(reference)
+    assert "INT8 weights and activations, scaled per row, in 30 layers" in int8.text("quantize")
+
+
+@pytest.mark.parametrize(
+    "chain", [[patch("attn2_patch")], [patch("halve ffn")], [executor("streams")]], ids=["open", "stock", "traced"]
+)
+def test_int8_also_runs_under_patches_and_executors(studio, chain):
+    for settings in ({}, {"size": (16, 16, 1), "prompt_tokens": 3}):
+        assert (
+            studio.sample([quantize(format="int8"), *chain], **settings).distance(studio.sample(chain, **settings))
+            < 0.02
+        )
+
+
+@pytest.mark.gpu
+def test_int8_compiles_with_aotinductor(gpu):
+    for settings in ({"size": (160, 96, 9)}, {"size": (16, 16, 1), "prompt_tokens": 3}):
+        assert (
+            gpu.sample([quantize(format="int8"), compile_()], **settings).distance(gpu.sample([], **settings)) < 0.015
+        )
 
 
 def test_fp8_blocks_take_one_byte_a_weight_with_or_without_the_node(cpu):

@@ -1,12 +1,18 @@
-"""Fusing and rounding weights, and the FP8 product."""
+"""Fusing and rounding weights."""
+
+from dataclasses import replace
 
 import pytest
 import torch
 
-from wansprint.load.trip import Trip, make_trips
+from wansprint.load.fused import why_not_fused
+from wansprint.load.trip import Trip, make_trips, summed
 from wansprint.lora.delta import Delta
 from wansprint.numerics import relative_error
-from wansprint.quantize.fp8 import FP8
+from wansprint.quantize.fp8 import FP8, from_bytes
+from wansprint.quantize.int8 import GROUP, hadamard, rotated
+
+pytestmark = pytest.mark.core
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
@@ -64,3 +70,50 @@ def test_many_tensors_arrive_whole_and_in_order(device):
     sources.append(torch.randn(40, 30).t())
     results = list(make_trips([Trip(str(i), source, source.dtype) for i, source in enumerate(sources)], device))
     assert all(torch.equal(result.values.cpu(), source) for result, source in zip(results, sources, strict=True))
+
+
+@pytest.mark.parametrize("source_dtype", [FP8, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("change", [0.002, 0.01, 1.0])
+def test_a_lora_keeps_its_strength_in_rotated_int8(device, source_dtype, change):
+    codes, unit = fp8_source()
+    before, lora = codes.float() * unit, lora_for(codes.float() * unit, change)
+    delta = lora.scale * lora.factors[0] @ lora.factors[1]
+    [result] = make_trips([Trip("w", codes.to(source_dtype), torch.int8, unit, (lora,), rotate=True)], device)
+    after = rotated(result.dense(torch.float32).cpu(), hadamard(torch.device("cpu"), torch.float32).t() / GROUP)
+    assert float(((after - before) * delta).sum() / delta.square().sum()) == pytest.approx(1, abs=0.05)
+    assert relative_error(after, before + delta) < 0.01
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [FP8, torch.int8])
+@pytest.mark.parametrize("columns", [128, 5120, 13824])
+@pytest.mark.parametrize("change", [0.01, 0.3])
+def test_the_fused_kernel_is_as_close_to_the_sum_as_pytorch_is(dtype, columns, change, monkeypatch):
+    device, source = torch.device("cuda", 0), (torch.randn(256, columns) * 80).clamp(-448, 448).to(FP8)
+    loras = [lora_for(source.float() / 1000, change) for _ in range(3)]
+    kinds = zip(loras, (torch.bfloat16, torch.float32, torch.float16), strict=True)
+    deltas = tuple(replace(lora, factors=tuple(t.to(kind) for t in lora.factors)) for lora, kind in kinds)
+    trip = Trip("w", source, dtype, 0.001, deltas, rotate=dtype == torch.int8)
+    exact = summed(trip) / 1000
+    exact = rotated(exact, hadamard(exact.device, exact.dtype)) if trip.rotate else exact
+    assert why_not_fused(device, dtype) is None
+    [fused] = make_trips([trip], device)
+    monkeypatch.setattr("wansprint.load.trip.can_fuse", lambda *_: False)
+    [plain] = make_trips([trip], device)
+    ours, torchs = (relative_error(result.dense(torch.float32).cpu(), exact) for result in (fused, plain))
+    assert ours == pytest.approx(torchs, rel=0.05)
+
+
+@pytest.mark.parametrize("dtype", [FP8, torch.int8])
+def test_a_nan_in_a_weight_is_not_rounded_away(device, dtype):
+    codes, unit = fp8_source()
+    codes.view(torch.uint8)[3, 5] = 0x7F
+    trip = Trip("w", codes, dtype, unit, (Delta((torch.zeros(codes.shape),)),), rotate=dtype == torch.int8)
+    [result] = make_trips([trip], device)
+    assert result.dense(torch.float32)[3].isnan().any()
+
+
+@pytest.mark.parametrize("dtype", [FP8, torch.float8_e5m2])
+def test_a_device_without_fp8_decodes_its_bytes_exactly(device, dtype):
+    codes, unit = fp8_source(dtype)
+    assert torch.equal(from_bytes(dtype, unit, codes.view(torch.uint8).to(device)).cpu(), codes.float() * unit)

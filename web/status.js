@@ -5,6 +5,7 @@ import { element, findNode, rootGraph } from "./dom.js";
 import { profileView } from "./profile.js";
 
 const PROFILE = "WanSprintProfile";
+const DOCTOR = "WanSprintDoctor";
 // What needs attention comes first, where it is seen without scrolling.
 const LEVELS = ["progress", "error", "warning", "result", "info", "detail"];
 
@@ -19,12 +20,24 @@ function addBox(node) {
   box.addEventListener("pointerdown", (event) => event.target.closest("button, select") && event.stopPropagation());
   box.dataset.captureWheel = "true";
   box.tabIndex = -1;
-  const height = node.comfyClass === PROFILE ? 300 : 90;
+  const large = [PROFILE, DOCTOR].includes(node.comfyClass);
+  const height = large ? 300 : 90;
   box.style.setProperty("--height", `${height - 20}px`);
   const widget = node.addDOMWidget("status", "wansprint-status", box, { serialize: false, getMinHeight: () => height });
   widget.serialize = false;
   boxes.set(node, { lines, table });
-  if (node.comfyClass === PROFILE) node.setSize([560, node.computeSize()[1] + 200]);
+  if (large) node.setSize([560, node.computeSize()[1] + 200]);
+  if (node.comfyClass === DOCTOR) lines.before(copyButton(lines));
+}
+
+function copyButton(lines) {
+  const button = element("button", { className: "wansprint-copy" }, "Copy the report");
+  button.addEventListener("click", () => {
+    // The clipboard's own API is missing on a server that is reached by plain HTTP.
+    getSelection().selectAllChildren(lines);
+    navigator.clipboard ? navigator.clipboard.writeText(lines.innerText) : document.execCommand("copy");
+  });
+  return button;
 }
 
 function stateOf(workflow, id) {

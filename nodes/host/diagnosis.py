@@ -55,7 +55,7 @@ def _model(model: ModelPatcher) -> Iterator[str]:
     for name, shape in SIZES.items() if ours.model.latent_format.latent_channels == 16 else ():
         need = ours.memory_required(shape)
         kept = min(1, max(0, room - need) / size)
-        yield f"{name} takes {size_text(need)} to run, and leaves room for at most {kept:.0%} of {size_text(size)} of weights"
+        yield f"{name} needs {size_text(need)}; up to {kept:.0%} of the {size_text(size)} of weights fit beside it"
 
 
 def _steps(model: ModelPatcher | None) -> Iterator[str]:

@@ -15,7 +15,7 @@ from .torch_private import OPENERS
 class Package:
     def __init__(self, job: Job, path: Path) -> None:
         self.job = job
-        self._run = OPENERS[job.backend](path, job.device)
+        self._run = OPENERS[job.backend](job, path)
 
     def __call__(self, weights: Weights, *activations: Tensor) -> Sequence[Tensor]:
         """The native code trusts its inputs' shapes, dtypes, strides and addresses, so they are checked here."""

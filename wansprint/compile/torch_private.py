@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .job import Job
+
 Runner = Callable[[list[Tensor]], Sequence[Tensor]]
 
 JIT_OPTIONS: dict[str, object] = {
@@ -23,33 +25,41 @@ JIT_OPTIONS: dict[str, object] = {
 }
 
 
-def build_aoti(program: torch.export.ExportedProgram, options: dict[str, object], path: Path) -> None:
+def build_aoti(_: Job, program: torch.export.ExportedProgram, options: dict[str, object], path: Path) -> None:
     torch._inductor.aoti_compile_and_package(program, package_path=str(path), inductor_configs=options)
 
 
-def build_jit(program: torch.export.ExportedProgram, options: dict[str, object], path: Path) -> None:
+def build_jit(job: Job, program: torch.export.ExportedProgram, options: dict[str, object], path: Path) -> None:
     """What torch.compile does after Dynamo, saved as its cache entries. With no Dynamo, no guard can recompile."""
     from torch._inductor import config, standalone_compile
 
     module = program.graph_module
     for node in module.graph.output_node().all_input_nodes:
         node.meta["example_value"] = node.meta["val"]  # where it looks for the symbols
-    inputs = [node.meta["val"] for node in module.graph.find_nodes(op="placeholder")]
+    tensors = module.graph.find_nodes(op="placeholder")
+    sizes = [tensors[i].meta["val"].shape[j] for i, j in job.signature.dynamic_sizes]
+    # They come first, as from Dynamo. In torch 2.14 the wrapper does not read them all from the tensors.
+    with module.graph.inserting_before(tensors[0]):
+        for number, size in enumerate(sizes):
+            module.graph.placeholder(f"size_{number}").meta["val"] = size
+    module.recompile()
+    inputs = [*sizes, *(node.meta["val"] for node in tensors)]
     with config.patch({**options, **_known(JIT_OPTIONS)}):
         standalone_compile(module, inputs, dynamic_shapes="from_graph").save(path=str(path))
 
 
-def open_jit(path: Path, device: torch.device) -> Runner:
+def open_jit(job: Job, path: Path) -> Runner:
     from torch._inductor import CompiledArtifact, config
 
+    device, places = job.device, job.signature.dynamic_sizes
     settings = _known({**JIT_OPTIONS, "compile_threads": 1, "cpp.vec_isa_ok": device.type == "cpu"})
     with torch.inference_mode(False), torch.no_grad(), config.patch(settings), tuned_reductions(device):
         artifact = CompiledArtifact.load(path=str(path))
-    return lambda tensors: artifact(*tensors)
+    return lambda tensors: artifact(*(tensors[i].shape[j] for i, j in places), *tensors)
 
 
-def open_aoti(path: Path, device: torch.device) -> Runner:
-    index = -1 if device.index is None else device.index
+def open_aoti(job: Job, path: Path) -> Runner:
+    index = -1 if job.device.index is None else job.device.index
     try:
         # The public call first probes the CPU's vector instructions, which takes 20 to 40 s and a compiler.
         return torch._C._aoti.AOTIModelPackageLoader(str(path), "model", False, 1, index).run

@@ -60,10 +60,10 @@ def build(job: Job, folder: Path) -> None:
         (folder / STAGE_FILE).write_text("exporting")
         program = export(job.signature, _examples(job, EXPORT_SIZES))
         (folder / STAGE_FILE).write_text("compiling")
-        BUILDERS[job.backend](program, options, package)
+        BUILDERS[job.backend](job, program, options, package)
         (folder / STAGE_FILE).write_text("checking")
         inputs = _examples(job, CHECK_SIZES)
-        for expected, actual in zip(module(*inputs), OPENERS[job.backend](package, job.device)(inputs), strict=True):
+        for expected, actual in zip(module(*inputs), OPENERS[job.backend](job, package)(inputs), strict=True):
             if actual.shape != expected.shape or not relative_error(actual, expected) < TOLERANCE:
                 raise WanSprintError("the compiled code gives other numbers than the eager code")
     (folder / STAGE_FILE).write_text("done")

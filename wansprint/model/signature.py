@@ -60,6 +60,12 @@ class Signature:
     def inputs(self) -> tuple[Input, ...]:
         return self.weights + self.activations
 
+    @property
+    def dynamic_sizes(self) -> list[tuple[int, int]]:
+        """For each Axis, the first input that has it, and its place there."""
+        places = ((axis, (i, j)) for i, wanted in enumerate(self.inputs) for j, axis in enumerate(wanted.shape))
+        return sorted({axis: place for axis, place in reversed(list(places)) if isinstance(axis, Axis)}.values())
+
     def eager(self, weights: Weights, *activations: Tensor) -> Sequence[Tensor]:
         return getattr(graphs, self.graph)(self.config, weights, *activations)
 

@@ -48,8 +48,8 @@ def choose_kernel(format: str, device: torch.device, dtype: torch.dtype, sizes: 
             return Choice(best, f"auto chose {name.upper()}{because}.")
         causes[name] = f"{device} has no INT8 kernel that is faster than 16 bits"
     if format != "auto":
-        raise WanSprintError(f"{format.upper()} cannot run: {causes[format]}. Or set format to auto.")
-    return Choice(None, f"Not quantized: {'; '.join(dict.fromkeys(causes.values()))}.")
+        raise WanSprintError(f"{format.upper()} cannot run: {causes[format]}\nOr set format to auto.")
+    return Choice(None, f"Not quantized: {'; '.join(dict.fromkeys(causes.values()))}")
 
 
 def kernels_for(device: torch.device) -> list[Kernel]:

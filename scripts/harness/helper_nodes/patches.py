@@ -1,5 +1,6 @@
 """Changes a MODEL in the ways that other packs do."""
 
+import sys
 import time
 from collections.abc import Callable
 from types import MethodType
@@ -135,6 +136,21 @@ def _with_no_room(run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         return run(*args, **kwargs)
 
 
+def _on_a_small_device(run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    with patch.object(comfy.model_management, "get_total_memory", lambda *_, **__: 1 << 20):
+        return run(*args, **kwargs)
+
+
+def _fp8_dtype(present: bool) -> Callable[[ModelPatcher], None]:
+    """From now on, WanSprint's probe of the device gives this answer."""
+
+    def answer(_: ModelPatcher) -> None:
+        source = next(module for name, module in sys.modules.items() if name.endswith(".nodes.host.source"))
+        vars(source).update(holds_fp8=lambda _: present)
+
+    return answer
+
+
 def _run_out_of_memory(call: dict[str, Any], original: dict[str, Any]) -> Any:
     call["img"].new_empty(1 << 50)
     return original["original_block"](call)
@@ -164,6 +180,9 @@ PATCHES: dict[str, Callable[[ModelPatcher], None]] = {
     "half the memory": _budget(0.5),
     "no weights kept": _budget(0),
     "no room": lambda model: model.add_wrapper(WrappersMP.OUTER_SAMPLE, _with_no_room),
+    "a device of 1 MiB": lambda model: model.add_wrapper(WrappersMP.OUTER_SAMPLE, _on_a_small_device),
+    "no FP8 dtype": _fp8_dtype(False),
+    "the FP8 dtype": _fp8_dtype(True),
     "out of memory": lambda model: model.set_model_patch_replace(_run_out_of_memory, "dit", "double_block", 1),
     "skip a block": lambda model: model.set_model_patch_replace(_skip_block, "dit", "double_block", 1),
     "half a MiB short": _load_short_by(1 << 19),
@@ -176,6 +195,11 @@ class Patch(io.ComfyNode):
     def define_schema(cls) -> io.Schema:
         inputs = [io.Model.Input("model"), io.Combo.Input("patch", options=list(PATCHES))]
         return io.Schema(node_id="HarnessPatch", inputs=inputs, outputs=[io.Model.Output()])
+
+    @classmethod
+    def fingerprint_inputs(cls, patch: str = "", **_: object) -> int:
+        """Those that change the server must run each time."""
+        return time.time_ns() if patch.endswith("FP8 dtype") else 0
 
     @classmethod
     def execute(cls, model: ModelPatcher, patch: str) -> io.NodeOutput:

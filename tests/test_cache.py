@@ -1,0 +1,128 @@
+"""A cache that is damaged, foreign, read-only, full or too large. The stem stands for every graph."""
+
+import os
+import subprocess
+import time
+from contextlib import contextmanager
+from dataclasses import replace
+
+import pytest
+import torch
+
+from wansprint.compile import cache, job, ladder
+from wansprint.compile.options import Compilation
+from wansprint.compile.workspace import workspace
+from wansprint.errors import WanSprintError
+from wansprint.model.signature import stem_signature
+from wansprint.numerics import relative_error
+
+CPU = torch.device("cpu")
+WEIGHTS = {"weight": torch.randn(32, 4, 1, 2, 2), "bias": torch.randn(32)}
+JOB = job.Job(stem_signature(WEIGHTS), CPU, (), (), "aoti")
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    (folder := tmp_path / "cache").mkdir()
+    monkeypatch.setenv("WANSPRINT_CACHE", str(folder))
+    monkeypatch.setattr(ladder, "_loaded", {})
+    return folder
+
+
+def rung(backend="aoti"):
+    return ladder.choose_rung([JOB.signature], Compilation(backend), CPU, (), lambda _: None)
+
+
+def store(folder, key, content=b"not a package"):
+    (built := folder.parent / "built.pt2").write_bytes(content)
+    return cache.store_package(key, built)
+
+
+@contextmanager
+def small_disk(folder):
+    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=16k", "tmpfs", folder], capture_output=True).returncode:
+        pytest.skip("needs the right to mount")
+    try:
+        yield
+    finally:
+        subprocess.run(["umount", folder], check=True)
+
+
+@pytest.mark.core
+@pytest.mark.parametrize(
+    "damage", [lambda b: b[:-1], lambda b: b"N" + b[1:], lambda b: b""], ids=["cut", "altered", "empty"]
+)
+def test_a_damaged_package_is_removed_and_never_loaded(folder, damage, caplog):
+    path = store(folder, JOB.key)
+    assert cache.find_package(JOB.key) == path
+    path.write_bytes(damage(path.read_bytes()))
+    assert cache.find_package(JOB.key) is None
+    assert list(folder.iterdir()) == []
+    assert f"{path.name} is damaged" in caplog.text
+
+
+@pytest.mark.core
+def test_a_package_that_does_not_load_is_removed(folder, monkeypatch, caplog):
+    store(folder, JOB.key)
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    with pytest.raises(WanSprintError, match="'no-such-compiler' was not found"):
+        rung()
+    assert list(folder.iterdir()) == []
+    assert "does not load" in caplog.text
+
+
+def test_another_torchs_package_is_neither_loaded_nor_removed(folder, monkeypatch):
+    with monkeypatch.context() as other:
+        other.setattr(torch, "__version__", "2.7.0")
+        other.setattr(job, "_software", job._software.__wrapped__)
+        theirs = store(folder, replace(JOB).key)
+    assert cache.find_package(JOB.key) is None
+    assert theirs.exists()
+
+
+@pytest.mark.parametrize(("fault", "cause"), [("full", "No space left"), ("read-only", "Read-only file system")])
+def test_a_cache_that_cannot_be_written_costs_only_the_keeping(folder, fault, cause):
+    with small_disk(folder):
+        if fault == "read-only":
+            store(folder, JOB.key).write_bytes(b"altered")
+            subprocess.run(["mount", "-o", "remount,ro", folder], check=True)
+        before, result = list(folder.iterdir()), rung()
+        assert list(folder.iterdir()) == before
+    assert cause in result.warnings[0]
+    assert "set WANSPRINT_CACHE" in result.warnings[0]
+    video = torch.randn(1, 4, 2, 6, 4)
+    [actual], [expected] = (graph(WEIGHTS, video) for graph in (result.graphs[JOB.signature], JOB.signature.eager))
+    assert result.compiled
+    assert relative_error(actual, expected) < 1e-5
+
+
+def test_the_limit_removes_the_longest_unused_packages_and_nothing_else(folder, monkeypatch):
+    monkeypatch.setenv("WANSPRINT_CACHE_MIB", "3")
+    keys = [f"stem-{i:016x}" for i in range(5)]
+    paths = [store(folder, key, bytes(1 << 20)) for key in keys]
+    others = [folder / name for name in ("my model.pt2", "timing-0123456789abcdef.txt", f"{keys[0]}.0a.partial")]
+    stale = folder / f"{keys[0]}.0b.partial"
+    for path in (*others, stale):
+        path.write_bytes(bytes(1 << 20))
+    for age, path in enumerate([stale, *reversed(paths)], start=1):
+        os.utime(path, (time.time() - 100 * age,) * 2)
+    cache.find_package(keys[1])
+    cache.trim(keep=[keys[0]])
+    assert set(folder.iterdir()) == {paths[0], paths[1], paths[4], *others}
+
+
+def test_a_limit_that_is_no_number_is_refused(monkeypatch):
+    monkeypatch.setenv("WANSPRINT_CACHE_MIB", "2 GB")
+    with pytest.raises(WanSprintError, match="WANSPRINT_CACHE_MIB must be a whole number, such as 512, not '2 GB'"):
+        rung("auto")
+
+
+def test_a_dead_servers_work_folder_is_swept_and_a_live_ones_is_not(tmp_path, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    (ended := subprocess.Popen(["true"])).wait()
+    dead, live = (tmp_path / f"wansprint-{pid}-abcdefgh" for pid in (ended.pid, os.getpid()))
+    for path in (dead, live):
+        (path / "0").mkdir(parents=True)
+    with workspace() as folder:
+        assert folder.parent == tmp_path
+    assert [path.exists() for path in (dead, live, folder)] == [False, True, False]

@@ -1,0 +1,108 @@
+"""The Doctor's report, its advice for machines that are not here, and what it leaves out."""
+
+import getpass
+import re
+import subprocess
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+from studio import compile_, fuse, load, quantize, through
+
+from harness.graph import Graph
+from wansprint.compile.triton_setup import Interpreter, setup_lacks
+from wansprint.doctor.privacy import anonymous
+
+pytestmark = pytest.mark.core
+
+
+def report(studio, chain=None, model="fp8_scaled"):
+    graph = Graph()
+    inputs = {} if chain is None else {"model": through(chain, graph, load(graph, model))}
+    graph.add("PreviewAny", "shown", source=graph.add("WanSprintDoctor", "doctor", **inputs))
+    result = studio.run(graph)
+    assert result.text("doctor") == result.text("shown")
+    return result.text("doctor")
+
+
+@pytest.mark.smoke
+def test_it_reports_the_machine_and_no_user(studio):
+    text = report(studio)
+    print(text)
+    titles = [section.partition("\n")[0] for section in text.split("\n\n")]
+    assert titles == ["Next step", "Versions", "ComfyUI", "Machine", "Compilers", "Probes", "What auto picks", "Cache"]
+    facts = ["WanSprint 0.", f"torch {torch.__version__}", "torchao 0.17", "Version 0.", "Quantize: auto chose FP8"]
+    facts += ["Compile: AOTInductor", "Attention: Self-attention: ", "SDPA's default kernel: works", ", writable"]
+    facts += ["Use a GPU"] if "--cpu" in studio.flags else [torch.cuda.get_device_name(), "Triton: works"]
+    assert [fact for fact in facts if fact not in text] == []
+    assert "section failed" not in text
+    assert not re.search(rf"\b{getpass.getuser()}\b|127\.0\.0\.1", text)
+
+
+def test_with_a_model_it_gives_its_needs_and_the_nodes_that_it_lacks(studio):
+    text = report(studio, [fuse("lightning"), quantize(format="int8"), compile_(backend="jit")])
+    facts = ["3 blocks, 256 wide", "1 fused LoRAs", "Quantize: INT8", "Compile: jit", "1280×720×81 needs "]
+    assert [fact for fact in facts if fact not in text] == []
+    assert "Pass this model through WanSprint Attention." in text
+    assert "lightning" not in text
+    assert "WanSprint Attention, WanSprint Quantize, WanSprint Compile." in report(studio, [])
+
+
+def test_a_model_that_is_not_wan_still_gets_a_report(cpu):
+    text = report(cpu, [], model=lambda graph: graph.add("HarnessTinyFlux"))
+    assert "WanSprint needs a Wan model" in text
+    assert "Compile: AOTInductor" in text
+
+
+@pytest.fixture
+def portable(tmp_path):
+    """ComfyUI's portable Python, as it is unpacked."""
+    executable = r"C:\Users\Ann Lee\ComfyUI\python_embeded\python.exe"
+    return Interpreter("win32", executable, (3, 13), tmp_path / "Include", (2, 9), rocm=False, has_triton=False)
+
+
+def test_portable_python_is_told_of_triton_windows_and_of_its_missing_folders(portable):
+    triton, folders = setup_lacks(portable)
+    assert triton.remedy == f'Run: "{portable.executable}" -m pip install "triton-windows>=3.5,<3.6"'
+    assert "include and libs" in folders.cause
+    assert folders.remedy.endswith(f'python_3.13.2_include_libs.zip && tar -xf h.zip -C "{portable.include.parent}"')
+
+    installed = replace(portable, has_triton=True)
+    for path in (portable.include / "Python.h", portable.include.parent / "libs" / "python313.lib"):
+        assert setup_lacks(installed) == [folders]
+        path.parent.mkdir()
+        path.touch()
+    assert setup_lacks(installed) == []
+
+
+def test_the_triton_that_it_names_is_the_one_that_this_torch_asks_for():
+    import triton
+
+    [lack] = setup_lacks(replace(Interpreter.this(), has_triton=False))
+    assert f'"triton>={triton.__version__.rpartition(".")[0]},' in lack.remedy
+
+
+def test_names_and_secrets_are_taken_out_of_windows_paths():
+    environment = {"USERPROFILE": r"C:\Users\Ann Lee", "USERNAME": "Ann Lee", "CIVITAI_API_KEY": "0123456789"}
+    lines = {
+        r'"C:\Users\Ann Lee\Comfy\python.exe" -m pip': r'"%USERPROFILE%\Comfy\python.exe" -m pip',
+        r"'c:\\users\\ann lee\\AppData'": r"'%USERPROFILE%\\AppData'",
+        r"D:\Ann Lee\cache, writable": r"D:\%USERNAME%\cache, writable",
+        r"C:\Users\ANNLEE~1\AppData": r"C:\Users\<hidden>\AppData",
+        "key 0123456789, hf_abcdefghijklmnop": "key <hidden>, <hidden>",
+        "https://ann:secret@proxy.example/": "https://<hidden>@proxy.example/",
+    }
+    assert {line: anonymous(line, environment, "win32") for line in lines} == lines
+
+
+def test_a_command_still_runs_without_the_users_name(tmp_path):
+    home = tmp_path / "ann"
+    program = Path(home, "ann-venv", "python")
+    program.parent.mkdir(parents=True)
+    program.write_text("#!/bin/sh\necho ran")
+    program.chmod(0o755)
+    environment = {"HOME": str(home), "USER": "ann"}
+    command = anonymous(f"{program} -m pip", environment, "linux")
+    assert command == "${HOME}/${USER}-venv/python -m pip"
+    assert subprocess.check_output(command, shell=True, env=environment, text=True) == "ran\n"

@@ -1,0 +1,128 @@
+"""Cancels and kills, on a real server. After each, the next prompt works and nothing is left behind."""
+
+import asyncio
+import re
+import time
+from pathlib import Path
+
+import aiohttp
+import psutil
+import pytest
+from studio import compile_, fuse, patch, quantize
+
+pytestmark = pytest.mark.core
+
+CHAIN = [fuse("lightx2v"), quantize(), compile_()]
+
+
+@pytest.fixture
+def reference(cpu):
+    return cpu.sample(CHAIN)
+
+
+def is_compiler(process):
+    try:
+        return process.name() == "cc1plus"
+    except psutil.NoSuchProcess:
+        return False
+
+
+def soon(condition):
+    deadline = time.monotonic() + 300
+    while not (found := condition()):
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+    return found
+
+
+def have_ended(processes):
+    _, alive = psutil.wait_procs(processes, timeout=10)
+    return all(process.status() == psutil.STATUS_ZOMBIE for process in alive)
+
+
+def once_the_compiler_runs(server):
+    """The server's child that started it, and all of the server's processes."""
+    compiler = soon(lambda: next(filter(is_compiler, server.process.children(recursive=True)), None))
+    children = server.process.children()
+    return next(parent for parent in compiler.parents() if parent in children), server.process.children(recursive=True)
+
+
+def test_two_servers_mend_one_cache_and_a_killed_one_leaves_nothing(reference, restart, copied_cache, tmp_path):
+    cache, temporary = copied_cache(), tmp_path / "Ann's temp"
+    temporary.mkdir()
+    for package in cache.glob("stem-*.pt2"):
+        package.write_bytes(package.read_bytes()[:-100])
+    with restart(cache, TMPDIR=str(temporary)) as first, restart(cache) as second:
+        prompts = [(server, server.queue(server.prompt(CHAIN))) for server in (first, second)]
+        for server, prompt in prompts:
+            video = server.video(server.wait(prompt))
+            assert "compiled 1 of 3 packages" in video.text("compile")
+            assert video.distance(reference) == 0
+        assert "is damaged, and is built again" in first.log + second.log
+        before = sorted(cache.iterdir())
+        assert len({path.name.rpartition("-")[0] for path in before}) == len(before)
+
+        second.queue(second.prompt([compile_(options='{"max_fusion_size": 11}')]))
+        child, family = once_the_compiler_runs(second)
+        folder = Path(child.cwd()).parent
+        second.process.kill()
+        assert have_ended(family)
+        assert not folder.exists()
+        assert sorted(cache.iterdir()) == before
+        assert first.sample(CHAIN).distance(reference) == 0
+
+
+def test_a_compile_that_is_killed_is_named_and_its_compilers_end(cpu, reference):
+    prompt = cpu.queue(cpu.prompt([compile_(options='{"max_fusion_size": 13}')]))
+    child, family = once_the_compiler_runs(cpu)
+    folder = Path(child.cwd()).parent
+    child.kill()
+    assert (
+        "its process was killed or crashed (code -9)" in cpu.wait(prompt).events["execution_error"]["exception_message"]
+    )
+    assert have_ended(family)
+    assert not folder.exists()
+    assert cpu.sample(CHAIN).distance(reference) == 0
+
+
+@pytest.mark.smoke
+def test_a_cancel_while_streaming_ends_the_sampler_and_the_next_prompt_works(studio):
+    chain = [*CHAIN[:2], patch("no weights kept")]
+    reference, logged = studio.sample(chain), len(studio.log)
+    prompt = studio.queue(studio.prompt(chain, steps=9000))
+    soon(lambda: re.search(r"[1-9]\d*/9000", studio.log[logged:]))
+    studio.request("/interrupt", {})
+    assert "execution_interrupted" in studio.wait(prompt).events
+    assert studio.sample(chain).distance(reference) == 0
+
+
+def test_compiling_shows_progress_and_a_cancel_leaves_nothing_behind(cpu, reference, cache):
+    before = set(cache.iterdir())
+    texts, bars = [], []
+
+    async def cancel_once_the_compiler_runs():
+        async with aiohttp.ClientSession() as session, session.ws_connect(f"{cpu.url}/ws?clientId=test") as socket:
+            prompt_id = cpu.queue(cpu.prompt([compile_(options='{"max_fusion_size": 9}')]), client_id="test")
+            async for message in socket:
+                kind, data = message.json()["type"], message.json()["data"]
+                assert kind not in ("execution_success", "execution_error")
+                if kind == "wansprint.status" and data["node"] == "compile":
+                    texts.append(data["text"])
+                if kind == "progress" and data["node"] == "compile":
+                    bars.append(data["value"])
+                family = cpu.process.children(recursive=True)
+                if any("after: compiling" in text for text in texts) and any(map(is_compiler, family)):
+                    folders = [Path(child.cwd()) for child in cpu.process.children()]
+                    cpu.request("/interrupt", {})
+                    return cpu.wait(prompt_id), family, folders
+        raise AssertionError("the socket closed")
+
+    result, family, folders = asyncio.run(asyncio.wait_for(cancel_once_the_compiler_runs(), 600))
+    assert "execution_interrupted" in result.events
+    assert "Compiling, " in texts[-1]
+    assert bars[0] < bars[-1] < 100
+    assert have_ended(family)
+    assert folders
+    assert not any(folder.exists() for folder in folders)
+    assert all(path.suffix == ".pt2" for path in set(cache.iterdir()) - before)
+    assert cpu.sample(CHAIN).distance(reference) == 0

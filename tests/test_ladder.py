@@ -1,0 +1,113 @@
+"""Each rung, on servers that really lack a compiler, the CUDA toolkit or a library."""
+
+import shutil
+
+import pytest
+from studio import attention, compile_, fuse, quantize
+
+from harness.bare import CPP_AND_TOOLKIT, EVERY_COMPILER, without_libraries, without_programs
+from harness.client import PromptError
+from harness.graph import Graph
+
+pytestmark = pytest.mark.core
+
+CHAIN = [fuse("lightx2v"), quantize(), compile_()]
+OTHER_SIZES = [{"size": (16, 16, 1), "prompt_tokens": 1}, {"size": (72, 40, 5), "cfg": 2.0}, {"size": (528, 496, 5)}]
+
+
+def doctor(server):
+    graph = Graph()
+    graph.add("WanSprintDoctor", "doctor")
+    return server.run(graph).text("doctor")
+
+
+def test_jit_compiles_once_for_every_size_lora_and_expert(studio, cache):
+    jit = [quantize(format="int8"), compile_(backend="jit")]
+    first = studio.sample(jit)
+    assert "torch.compile: compiled 2 of 2 packages" in first.text("compile")
+    assert 0.001 < first.distance(studio.sample([])) < 0.015
+    before = set(cache.iterdir())
+    for chain, settings in [([fuse("lightning")], {"model": "low"}), *(([], size) for size in OTHER_SIZES)]:
+        video = studio.sample([*chain, *jit], **settings)
+        assert "torch.compile: 2 packages, already loaded" in video.text("compile")
+        assert video.distance(studio.sample(chain, **settings)) < 0.015 * settings.get("cfg", 1)
+    assert set(cache.iterdir()) == before
+
+
+def test_with_no_compiler_cached_packages_load_and_only_auto_steps_down(cpu, restart, copied_cache, tmp_path):
+    reference, uncached = cpu.sample(CHAIN), '{"max_fusion_size": 7}'
+    with restart(copied_cache(), **without_programs(tmp_path, EVERY_COMPILER)) as server:
+        video = server.sample(CHAIN)
+        assert "3 packages, loaded from the cache" in video.text("compile")
+        assert video.distance(reference) == 0
+
+        eager = server.sample([*CHAIN[:2], compile_(backend="auto", options=uncached)])
+        assert "Fell back to eager.\nNot torch.compile or AOTInductor: the C++ compiler 'g++'" in eager.text("compile")
+        assert "apt install g++" in eager.text("compile")
+        assert eager.distance(cpu.sample(CHAIN[:2])) == 0
+        for backend, name in (("aoti", "AOTInductor"), ("jit", "torch.compile")):
+            with pytest.raises(PromptError, match=rf"Compile \(node compile\): {name} cannot run: the C\+\+ compiler"):
+                server.sample([*CHAIN[:2], compile_(backend=backend, options=uncached)])
+        assert server.sample(CHAIN).distance(reference) == 0
+        assert "Compile: eager. Not AOTInductor: the C++ compiler 'g++' was not found." in doctor(server)
+
+
+def test_a_compiler_that_fails_gives_one_line_and_is_not_tried_again(cpu, restart, tmp_path):
+    broken = tmp_path / "g++"
+    fails_on_source = 'case "$*" in *.cpp*) echo "a.cpp:1: error: out of order"; exit 1;; esac'
+    broken.write_text(f'#!/bin/sh\n{fails_on_source}\nexec {shutil.which("g++")} "$@"')
+    broken.chmod(0o755)
+    with restart(tmp_path / "cache", CXX=str(broken)) as server:
+        first, second = (server.sample([compile_(backend="auto")]) for _ in range(2))
+        assert server.log.count("the compiler's output") == 2  # once for each rung
+        assert "earlier in this server: compiling" in doctor(server)
+    assert "failed: a.cpp:1: error: out of order. The log has the details." in second.text("compile")
+    assert first.distance(cpu.sample([])) < cpu.rounding
+
+
+@pytest.mark.smoke
+def test_a_broken_torchao_and_no_diffusers_hide_no_node(cpu, restart, tmp_path):
+    with restart(tmp_path / "cache", **without_libraries(tmp_path, ("diffusers",), broken=("torchao",))) as server:
+        names = [[name for name in each.request("/object_info") if "WanSprint" in name] for each in (server, cpu)]
+        assert names[0] == names[1] != []
+        assert server.sample([fuse("lightning")]).distance(cpu.sample([fuse("lightning")])) == 0
+        remedy = r'torchao cannot be imported \(undefined symbol.*-m pip install .*"torchao>=0.17,<0.18"'
+        with pytest.raises(PromptError, match=f"(?s)node quantize: FP8 cannot run: {remedy}"):
+            server.sample([quantize()])
+        with pytest.raises(PromptError, match=remedy):
+            server.sample([fuse("lightning")], model="fp8_scaled")
+        assert "Not quantized: torchao cannot be imported" in server.sample([quantize(format="auto")]).text("quantize")
+        assert "For 8-bit products: torchao cannot be imported" in doctor(server)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("static_launcher", ["1", "0"], ids=["as on Linux", "as on Windows"])
+def test_with_only_triton_auto_takes_jit_and_a_restart_gives_the_same_video(gpu, restart, tmp_path, static_launcher):
+    chain, videos = [*CHAIN[:2], compile_(backend="auto"), attention("auto")], []
+    for run in ("first", "second"):
+        hidden = without_programs(tmp_path / run, CPP_AND_TOOLKIT)
+        with restart(
+            tmp_path / "cache", (), TORCHINDUCTOR_USE_STATIC_CUDA_LAUNCHER=static_launcher, **hidden
+        ) as server:
+            videos.append(server.sample(chain))
+            if run == "first":
+                for settings in OTHER_SIZES:
+                    assert server.sample(chain, **settings).distance(gpu.sample(CHAIN[:1], **settings)) < 0.1
+                assert "Compile: torch.compile. Not AOTInductor" in doctor(server)
+    assert "torch.compile: compiled 2 of 2" in videos[0].text("compile")
+    assert "Not AOTInductor: the C++ compiler 'g++' was not found" in videos[0].text("compile")
+    assert "torch.compile: 2 packages, loaded from the cache" in videos[1].text("compile")
+    assert videos[1].distance(videos[0]) == 0
+
+
+@pytest.mark.gpu
+def test_with_no_triton_and_no_compiler_a_cached_package_still_runs(gpu, restart, copied_cache, tmp_path):
+    reference, hidden = gpu.sample(CHAIN), without_programs(tmp_path, EVERY_COMPILER)
+    with restart(copied_cache(), (), **hidden, **without_libraries(tmp_path, ("triton",))) as server:
+        video = server.sample([*CHAIN[:2], compile_(backend="auto"), attention("auto")])
+        assert "AOTInductor: 3 packages, loaded from the cache" in video.text("compile")
+        assert video.distance(reference) < 0.03
+        eager = server.sample([quantize(format="int8"), compile_(backend="auto", options='{"max_fusion_size": 7}')])
+        assert "Not torch.compile or AOTInductor: Triton is not installed. Run: " in eager.text("compile")
+        assert eager.distance(gpu.sample([])) < 0.015
+        assert 'pip install "triton>=3.' in doctor(server).split("\n\n")[0]
