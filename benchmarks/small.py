@@ -8,9 +8,11 @@ import itertools
 import json
 import statistics
 import tempfile
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -140,6 +142,27 @@ class Bench:
         graph.add("PreviewImage", images=graph.add("ImageFromBatch", image=frames, batch_index=0, length=1))
         return graph
 
+    def cancels(self) -> None:
+        """From the request to the prompt's end, at moments all over a first run with nothing cached."""
+        graph = partial(prompt, ours(), self.sizes["720p"], (40,))
+        with self.serve("cancels", TRITON_CACHE_DIR=str(self.work / "triton")) as server, self.capped(server, JOB_CAP):
+
+            def cancel(after: float) -> float:
+                prompt_id = server.queue(graph())
+                time.sleep(after)
+                start = time.perf_counter()
+                server.request("/interrupt", {})
+                server.wait(prompt_id)
+                return round(time.perf_counter() - start, 2)
+
+            report(
+                "cancel on a first run: loading files, probing, compiling",
+                seconds=[cancel(s) for s in (1, 2, 2, 3, 4, 8)],
+            )
+            server.run(prompt(ours(), ONE_FRAME, (1,)))
+            unload(server)
+            report("cancel while loading, and while sampling", seconds=[cancel(s) for s in (0.3, 0.6, 2, 3.1, 4.2)])
+
     def rungs(self) -> None:
         """Every side is `auto`, and only the machine differs."""
         folder = Path(tempfile.mkdtemp(dir=self.work))
@@ -163,7 +186,7 @@ class Bench:
 
 
 def main() -> None:
-    parser, parts = argparse.ArgumentParser(description=__doc__), ["memory", "rungs"]
+    parser, parts = argparse.ArgumentParser(description=__doc__), ["memory", "rungs", "cancels"]
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
     parser.add_argument("--caps", nargs="+", type=int, help="only these of the caps, in GiB")
     parser.add_argument("--tiny", action="store_true", help="a tiny model on the CPU, to try the benchmark itself")

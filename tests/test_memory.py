@@ -93,7 +93,8 @@ def test_ram_and_vram_stay_flat_over_200_prompts(studio):
         time.sleep(1.5)
         [device, *_] = studio.request("/system_stats")["devices"]
         vram = device["torch_vram_total"] - device["torch_vram_free"] if device["type"] == "cuda" else 0
-        return studio.process.memory_full_info().uss, vram
+        ram = studio.process.memory_info()
+        return ram.rss - getattr(ram, "shared", 0), vram
 
     loras, models = itertools.cycle(["lightx2v", "lightning", "no_modulation"]), itertools.cycle(["fp16", "fp8_scaled"])
     levels = []

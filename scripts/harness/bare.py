@@ -18,7 +18,14 @@ def without_programs(folder: Path, hidden: str) -> dict[str, str]:
             if not re.search(hidden, program.name) and not os.path.lexists(programs / program.name):
                 (programs / program.name).symlink_to(program.absolute())
     caches = {"TRITON_CACHE_DIR": str(folder / "triton"), "TORCHINDUCTOR_CACHE_DIR": str(folder / "inductor")}
-    return {"PATH": str(programs), "CUDA_HOME": str(toolkit), "CUDA_PATH": str(toolkit), **caches}
+    return {
+        "PATH": str(programs),
+        "CUDA_HOME": str(toolkit),
+        "CUDA_PATH": str(toolkit),
+        "CXX": "g++",
+        "CC": "gcc",
+        **caches,
+    }
 
 
 def without_libraries(folder: Path, missing: tuple[str, ...], broken: tuple[str, ...] = ()) -> dict[str, str]:

@@ -33,7 +33,8 @@ def compiler_name() -> str:
 def compiler_lack() -> Lack | None:
     if shutil.which(compiler_name()):
         return None
-    remedy = "Correct CXX, or unset it" if os.environ.get("CXX") else COMPILERS.get(sys.platform, OTHERWISE)[1]
+    usual, remedy = COMPILERS.get(sys.platform, OTHERWISE)
+    remedy = remedy if compiler_name() == usual else "Correct CXX, or unset it"
     return Lack(f"the C++ compiler '{compiler_name()}' was not found", remedy)
 
 

@@ -5,11 +5,20 @@ from typing import NamedTuple
 
 import torch
 
-# What a token holds at the feed-forward's peak, in tensors of that width, by the codes' dtype and whether compiled.
-FEED_FORWARD_COPIES = {(None, True): 2.0, (torch.float8_e4m3fn, True): 1.5, (torch.int8, True): 3.0}
-EAGER_COPIES = 4.0
-# And in tensors of the model's width.
-NARROW_COPIES = 2.5
+from ..quantize.fp8 import FP8
+
+# What a token holds at the peak of `before`, in tensors of the model's width, and at that of `after`, in tensors of the
+# feed-forward's. By the codes' dtype, and whether compiled.
+COPIES = {
+    (FP8, True): (6, 1.5),
+    (FP8, False): (6, 3.5),
+    (torch.int8, True): (9, 3.0),
+    (torch.int8, False): (9, 4.0),
+    (None, True): (6, 2.0),
+    (None, False): (6, 2.0),
+}
+# For a prompt, and for the guard's sample, in tokens.
+SPARE_TOKENS = 8192
 # Beside Q, K and V: the result, and the operands of an 8-bit kernel.
 ATTENTION_COPIES = 3
 # Tokens at once, and the share of the heads at once. Each costs a little more time than the one before.
@@ -40,12 +49,11 @@ class Footprint:
     def need(self, tokens: int, split: Split) -> int:
         """The peak for one sample, beside the block's input and weights."""
         whole, chunk = tokens * self.row, min(tokens, split.chunk)
-        wide = FEED_FORWARD_COPIES.get((self.codes, self.compiled), EAGER_COPIES)
-        working = chunk * (NARROW_COPIES * self.row + wide * self.feed_forward * self.dtype.itemsize)
-        # In chunks, `before` holds all of Q, K and V. In one piece, `after` holds attention's result.
-        halves = working + (3 if chunk < tokens else 1) * whole
+        (narrow, wide), chunked = COPIES[self.codes, self.compiled], chunk < tokens
+        before = chunk * narrow * self.row + 3 * whole * chunked
+        after = chunk * (self.row + wide * self.feed_forward * self.dtype.itemsize) + whole * (1 + chunked)
         copies = ATTENTION_COPIES if split.group >= self.heads else (3 + ATTENTION_COPIES) * split.group / self.heads
-        return int(max(halves, (3 + copies) * whole))
+        return int(max(before, (3 + copies) * whole, after)) + SPARE_TOKENS * self.row
 
     def splits(self, chunk: int) -> list[Split]:
         """The fastest first, and the leanest last."""
