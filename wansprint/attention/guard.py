@@ -77,7 +77,10 @@ class Guard:
         # Zero for a finite column, and NaN for any other: one pass over the result, with no copy.
         poison = out.sum(0, dtype=torch.float32) * 0
         squares = torch.stack([out[rows] - expected + poison, expected]).square_()
-        wrong, whole = squares.unflatten(-1, (heads, -1)).sum((1, 3)).tolist()
+        sums = squares.unflatten(-1, (heads, -1)).sum((1, 3))
+        if sums.is_cuda:  # waiting inside the copy would block the driver for the thread that streams weights
+            torch.cuda.current_stream(sums.device).synchronize()
+        wrong, whole = sums.tolist()
         errors = (math.sqrt(a / max(b, 1e-38)) for a, b in zip(wrong, whole, strict=True))
         return [math.inf if math.isnan(error) else error for error in errors]
 
