@@ -18,7 +18,6 @@ from pathlib import Path
 import torch
 from files import EXPERTS, write_files
 from job import ONE_FRAME, SIZES, STRENGTHS, TINY_SIZES, Side, VideoSize, prompt, said, stock, stock_on_cudnn, unload
-from job import wansprint_exact as exact
 from memory import Peaks, vram_in_use
 from safetensors.torch import load_file
 
@@ -36,10 +35,10 @@ JOB_CAP, LEAN_CAP = 12, 6
 RUNS = itertools.count()
 
 
-def ours(format: str = "auto", attention: bool = True) -> Side:
+def ours(format: str = "auto") -> Side:
     def side(graph: Graph, model: Link, lora: str, strength: float) -> Link:
         model = graph.compile(graph.quantize(graph.fuse(model, lora, strength), format=format), backend="auto")
-        return graph.attention(model) if attention else model
+        return graph.attention(model)
 
     return side
 
@@ -115,14 +114,16 @@ class Bench:
             whole = whole or (seconds, latents)
             figures = {"speed": whole[0] / seconds, "latents_off": relative_error(latents, whole[1])}
             memory = {"vram_gib": peaks.vram, "private_ram_gib": peaks.private_ram}
-            report(what, step_s=seconds, **figures, **memory, said=lines(result, "Loaded", "To fit", "Even so"))
+            report(
+                what, step_s=seconds, **figures, **memory, said=lines(result, "Loaded", "To fit", "Even so", "ran out")
+            )
 
     def job(self, server: Server, name: str, side: Side) -> None:
         """The official workflow from the start image to the frames, without the text encoder."""
         with self.capped(server, JOB_CAP) as peaks:
-            seconds = [server.run(self._job(side, seed)).seconds for seed in (1, 2)]
-        figures = {"vram_gib": peaks.vram, "private_ram_gib": peaks.private_ram}
-        report(f"{name}, whole job, {JOB_CAP} GiB", first_s=seconds[0], second_s=seconds[1], **figures)
+            first, second = (server.run(self._job(side, seed)) for seed in (1, 2))
+        figures = {"vram_gib": peaks.vram, "private_ram_gib": peaks.private_ram, "said": lines(second, "ran out")}
+        report(f"{name}, whole job, {JOB_CAP} GiB", first_s=first.seconds, second_s=second.seconds, **figures)
 
     def _job(self, side: Side, seed: int) -> Graph:
         graph, (width, height, length) = Graph(), self.sizes["480p"]
@@ -168,7 +169,7 @@ class Bench:
         folder = Path(tempfile.mkdtemp(dir=self.work))
         nothing = without_programs(folder / "eager", EVERY_COMPILER) | without_libraries(folder, ("triton",))
         machines: dict[str, tuple[dict[str, str], dict[str, Side]]] = {
-            "all tools": ({}, {"FP8": ours(), "FP8, exact attention": exact, "INT8": ours("int8")}),
+            "all tools": ({}, {"FP8": ours(), "INT8": ours("int8")}),
             "no C++ or toolkit": (without_programs(folder / "jit", CPP_AND_TOOLKIT), {"FP8": ours()}),
             "no compiler or Triton": (
                 nothing,

@@ -88,6 +88,23 @@ def test_cudnn_is_the_fastest_kernel_on_hopper():
     assert fastest_kernels(Site(torch.device("cuda", 0), torch.float16, HEAD_SIZE))[0] == "cuDNN"
 
 
+@pytest.mark.gpu
+def test_a_package_that_runs_out_of_memory_says_so_and_works_again():
+    block = OneBlock.random(random_wan.FULL, torch.float16, "cuda").quantized()
+    program, inputs = block.program(AOTI), block.inputs(32_760)
+    expected = program(block.weights, *inputs)
+    torch.cuda.empty_cache()
+    torch.cuda.set_per_process_memory_fraction(
+        (torch.cuda.memory_reserved() + (400 << 20)) / torch.cuda.mem_get_info()[1]
+    )
+    try:
+        with pytest.raises(torch.OutOfMemoryError, match="ran out of memory in the compiled graph 'before'"):
+            program(block.weights, *inputs)
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert torch.equal(program(block.weights, *inputs), expected)
+
+
 def test_a_package_checks_its_inputs():
     block = OneBlock.random(random_wan.TINY, torch.float32, "cpu")
     program, (x, e, freqs, context) = block.program(AOTI), block.inputs(20)

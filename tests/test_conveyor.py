@@ -80,9 +80,9 @@ def test_attention_in_pieces_is_exact(monkeypatch):
 
 def test_less_room_never_picks_a_larger_split():
     footprint = Footprint(5120, 13824, 40, torch.float16, torch.float8_e4m3fn, compiled=True)
-    needs = [footprint.need(75_600, footprint.split_for(75_600, 81_920, gib << 30)) for gib in range(8, 1, -1)]
+    needs = [footprint.reserve(75_600, footprint.fitting(75_600, 81_920, gib << 30)[0]) for gib in range(10, 1, -1)]
     assert needs == sorted(needs, reverse=True)
-    assert needs[-1] < 0.6 * needs[0]
+    assert needs[-1] < 0.4 * needs[0]
 
 
 @pytest.mark.gpu
@@ -104,7 +104,7 @@ def test_the_14b_block_takes_no_more_memory_than_it_announces(format, backend):
     program = replace(block.program(backend and Compilation(backend)), self_attention=attention)
     footprint, inputs = Footprint(5120, 13824, 40, torch.float16, codes, bool(backend)), block.inputs(32_760)
     whole, shares = program(block.weights, *inputs), []
-    for split in footprint.splits(program.chunk):
+    for split in footprint.splits(32_760, program.chunk):
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
         result = replace(program, chunk=split.chunk, group=split.group)(block.weights, *inputs)

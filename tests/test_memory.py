@@ -30,10 +30,10 @@ def test_streamed_weights_give_the_same_latents(studio, chain):
 
 @pytest.mark.parametrize("patches", [[], [patch("attn2_patch")]], ids=["whole", "open"])
 def test_with_no_room_blocks_run_in_chunks_and_groups_and_say_so(studio, patches):
-    chain, size = [quantize(keep_blocks="0-2"), attention("exact"), *patches], (320, 320, 9)
+    chain, size = [quantize(keep_blocks="0-2"), attention("exact"), *patches], (448, 448, 9)
     lean = studio.sample([*chain, patch("no room")], size=size)
     assert lean.distance(studio.sample(patches, size=size)) < studio.rounding
-    assert "blocks run 1,024 tokens and 1 heads at a time" in lean.text("quantize")
+    assert "blocks run up to 2,048 tokens and 1 head at a time" in lean.text("quantize")
     assert "Even so, memory is" in lean.text("quantize")
     assert "at a time" not in studio.sample(chain, size=size).text("quantize")
 
@@ -85,6 +85,16 @@ def test_running_out_of_memory_is_named_and_the_next_prompt_works(studio):
     with pytest.raises(PromptError, match=r"out of memory|can't allocate memory"):
         studio.sample([*chain, patch("out of memory")])
     assert studio.sample(chain).distance(reference) == 0
+
+
+def test_a_block_that_runs_out_of_memory_goes_on_in_smaller_pieces(studio):
+    chain, size = [quantize(keep_blocks="0-2"), patch("no weights kept")], (448, 448, 9)
+    video = studio.sample([*chain, patch("out of memory in attention, once")], size=size)
+    assert video.distance(studio.sample([], size=size)) < studio.rounding
+    assert "Memory ran out, so blocks run up to" in video.text("quantize")
+    with pytest.raises(PromptError, match="out of memory"):
+        studio.sample([*chain, patch("out of memory in attention")], size=size)
+    assert "Out of memory, also in the smallest pieces. Close other programs" in studio.log
 
 
 def test_ram_and_vram_stay_flat_over_200_prompts(studio):

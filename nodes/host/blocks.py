@@ -22,7 +22,7 @@ from ...wansprint.quantize.fp8 import Matrix
 from ...wansprint.recipe import Recipe
 from .linear import Linear, fetch, layer_weights
 from .notes import Role
-from .pacing import split_for
+from .pacing import run_split
 from .runtime import Runtime, Shell
 from .toggle import foreign_override
 
@@ -115,8 +115,7 @@ class Block(wan.WanAttentionBlock):
         after_cross_attention: Callable[[Tensor], Tensor],
     ) -> Tensor | None:
         """None where the stock code has to run."""
-        pause = self.runtime.pace
-        pause()
+        self.runtime.pace()
         if self.program is None and self.open_program is None:
             return None
         dtype, why_open, why_stock = self.runtime.dtype, self.why_open(options), self.why_stock()
@@ -127,9 +126,7 @@ class Block(wan.WanAttentionBlock):
         if self.program and not (why_open or why_stock):
             # Where `image_tokens` is None, both slices are the whole prompt. So they are in the stock block.
             contexts = (context[:, image_tokens:], context[:, :image_tokens]) if has_image else (context,)
-            chunk, group = self._split(x, self.program.chunk)
-            program = replace(self.program, chunk=chunk, group=group, pause=pause)
-            return program(self._fetch(list(self.linears)), *inputs, *(part.to(dtype) for part in contexts))
+            return self._run_whole(self.program, *inputs, *(part.to(dtype) for part in contexts))
         if self.open_program is None or why_stock:
             text = f"Blocks run on stock code, uncompiled, where {why_stock or why_open} needs it."
             self.runtime.notes.say(Role.COMPILE, text, logging.WARNING)
@@ -139,17 +136,37 @@ class Block(wan.WanAttentionBlock):
             y = self.cross_attn(normed, context, context_img_len=image_tokens, transformer_options=options)
             return after_cross_attention(x + y).to(dtype)
 
-        chunk, group = self._split(x, self.open_program.chunk)
-        weights = self._fetch([name for name in self.linears if not name.startswith("cross_attn")])
-        self_attention = partial(self.self_attn.attend, partial(in_groups, self.self_attention, group, pause), options)
-        return replace(self.open_program, chunk=chunk, pause=pause)(weights, *inputs, self_attention, cross_attention)
+        return self._run_open(self.open_program, options, cross_attention, *inputs)
 
-    def _split(self, x: Tensor, chunk: int) -> Split:
+    def _run_whole(self, program: BlockProgram, *inputs: Tensor) -> Tensor:
+        def run(split: Split) -> Tensor:
+            paced = replace(program, chunk=split.chunk, group=split.group, pause=self.runtime.pace)
+            return paced(self._fetch(list(self.linears)), *inputs)
+
+        return self._run_split(program.chunk, inputs[0], run)
+
+    def _run_open(
+        self,
+        program: OpenProgram,
+        options: Options,
+        cross_attention: Callable[[Tensor, Tensor], Tensor],
+        x: Tensor,
+        e: Tensor,
+        freqs: Tensor,
+    ) -> Tensor:
+        def run(split: Split) -> Tensor:
+            weights = self._fetch([name for name in self.linears if not name.startswith("cross_attn")])
+            chosen = partial(in_groups, self.self_attention, split.group, self.runtime.pace)
+            paced = replace(program, chunk=split.chunk, pause=self.runtime.pace)
+            return paced(weights, x, e, freqs, partial(self.self_attn.attend, chosen, options), cross_attention)
+
+        return self._run_split(program.chunk, x, run)
+
+    def _run_split(self, chunk: int, x: Tensor, run: Callable[[Split], Tensor]) -> Tensor:
         runtime = self.runtime
-        site = Site(
-            runtime.device, self.config(runtime.recipe).attention_dtype(runtime.dtype), self.dim // self.num_heads
-        )
-        return split_for(runtime, self.footprint(runtime, self.compiled), site, chunk, len(x), x.shape[1])
+        dtype = self.config(runtime.recipe).attention_dtype(runtime.dtype)
+        site = Site(runtime.device, dtype, self.dim // self.num_heads)
+        return run_split(runtime, self.footprint(runtime, self.compiled), site, chunk, x, run)
 
     def _fetch(self, names: Sequence[str]) -> dict[str, Tensor]:
         return self._weights(names, fetch([self.linears[name] for name in names]))

@@ -12,7 +12,7 @@ from comfy.model_base import BaseModel
 
 from ...wansprint.load.budget import group_of
 from ...wansprint.model.block import chunk_tokens
-from ...wansprint.model.footprint import Footprint, Split
+from ...wansprint.model.footprint import GAPS, Footprint
 from ...wansprint.quantize.plan import Form
 from .blocks import INNER_PATCHES, Block
 from .shell_patcher import ShellPatcher
@@ -37,8 +37,8 @@ def tokens_of(latent_shape: Sequence[int]) -> int:
 class Need:
     """Stands in for the shell's `memory_required`, so it holds the shell only weakly."""
 
-    ways: tuple[tuple[Footprint, Split], ...]
-    """How the blocks may turn out to run. Empty for stock code."""
+    ways: tuple[tuple[Footprint, int], ...]
+    """How the blocks may turn out to run, each with its largest chunk. Empty for stock code."""
     row: int
     sources: int
     """The bytes of one streamed block's sources."""
@@ -70,7 +70,7 @@ class Need:
         ways = []
         for compiled in {False, model.recipe.compilation is not None} if _is_on_graphs(model) else ():
             for footprint in {block.footprint(runtime, compiled) for block in shell.blocks}:
-                ways.append((footprint, Split(chunk_tokens(runtime.device, compiled), footprint.heads)))
+                ways.append((footprint, chunk_tokens(runtime.device, compiled)))
         plain = type(shell.diffusion_model) is WanModel and not shell.memory_usage_factor_conds
         row = shell.diffusion_model.dim * runtime.dtype.itemsize
         return Need(tuple(ways), row, source_bytes, results, work, None if plain else weakref.ref(shell))
@@ -86,9 +86,10 @@ class Need:
         if shell := self.stock and self.stock():
             running = int(type(shell).memory_required(shell, input_shape, cond_shapes or {}))
         elif self.ways:  # they take one sample at a time, and then stack the results
-            running = x + max(2 * x, x - x // batch + max(way.need(tokens, split) for way, split in self.ways))
+            one = max(way.reserve(tokens, way.usual(tokens, chunk)) for way, chunk in self.ways)
+            running = x + max(2 * x, x - x // batch + one)
         else:
-            running = STOCK_COPIES * x + self.sources
+            running = int(GAPS * STOCK_COPIES * x) + self.sources
         return max(running, x + self.sources + self.work) + self.streaming + MARGIN + ROPE_BYTES * tokens
 
     def least(self, input_shape: Sequence[int]) -> int:

@@ -45,8 +45,8 @@ class Runtime:
     """Sources that are kept on the device in the file's own codes, so that their trips start there."""
     streaming: int = 0
     """The bytes that the conveyor holds at most."""
-    splits: dict[object, Split] = field(default_factory=dict)
-    """Those of this sampling."""
+    splits: dict[object, list[Split]] = field(default_factory=dict)
+    """For this sampling: the one in use, and then the leaner ones."""
     conveyor: Conveyor = field(init=False)
     pace: Pace = field(init=False)
 

@@ -24,7 +24,15 @@ class Package:
         signature.check(tensors)
         if signature.is_too_short(activations):
             return signature.eager(weights, *activations)
-        return self._run([self._laid_out(tensor) for tensor in tensors])
+        try:
+            return self._run([self._laid_out(tensor) for tensor in tensors])
+        except RuntimeError as error:
+            if "API call failed" not in str(error):
+                raise
+        # AOTInductor only prints the cause. With checked inputs that leaves memory, or a fault that this raises again.
+        if self.job.device.type == "cuda":
+            torch.cuda.synchronize(self.job.device)
+        raise torch.OutOfMemoryError(f"{self.job.device} ran out of memory in the compiled graph '{signature.graph}'.")
 
     def _laid_out(self, tensor: Tensor) -> Tensor:
         if tensor.device != self.job.device:

@@ -57,7 +57,7 @@ class Conveyor:
         self._last, self._arrived, self._coming = None, {}, None
 
     def _advance(self, group: str, trip_of: TripOf) -> None:
-        if self._last is not None:
+        if self._last is not None and self._last != group:
             self._following[self._last] = group
         if self._coming is None or self._coming.group != group:
             self.release()

@@ -21,8 +21,12 @@ COPIES = {
 SPARE_TOKENS = 8192
 # Beside Q, K and V: the result, and the operands of an 8-bit kernel.
 ATTENTION_COPIES = 3
-# Tokens at once, and the share of the heads at once. Each costs a little more time than the one before.
-SPLITS = ((16_384, 1), (8192, 4), (4096, 8), (1024, 40))
+# The most tokens at once, and into how many groups the heads go. Each costs a little more time than the one before.
+LEAN_SPLITS = ((8192, 4), (4096, 8), (2048, 40))
+SMALLEST_CHUNK = 4096
+# An allocator takes more than is in use, for the gaps between tensors. Far more where a temporary is too large for
+# the gap that Q, K or V has left. Measured on cudaMallocAsync, which ComfyUI chooses.
+GAPS, WIDE_GAPS = 1.3, 1.85
 
 
 class Split(NamedTuple):
@@ -55,12 +59,27 @@ class Footprint:
         copies = ATTENTION_COPIES if split.group >= self.heads else (3 + ATTENTION_COPIES) * split.group / self.heads
         return int(max(before, (3 + copies) * whole, after)) + SPARE_TOKENS * self.row
 
-    def splits(self, chunk: int) -> list[Split]:
-        """The fastest first, and the leanest last."""
-        leaner = (Split(min(chunk, most), max(1, self.heads // parts)) for most, parts in SPLITS)
-        return [Split(chunk, self.heads), *leaner]
+    def reserve(self, tokens: int, split: Split) -> int:
+        """What the allocator takes for that."""
+        return int(self.need(tokens, split) * (GAPS if min(tokens, split.chunk) <= self._narrow(tokens) else WIDE_GAPS))
 
-    def split_for(self, tokens: int, chunk: int, room: float) -> Split:
-        """The leanest if none fits."""
-        splits = self.splits(chunk)
-        return next((split for split in splits if self.need(tokens, split) <= room), splits[-1])
+    def usual(self, tokens: int, chunk: int) -> Split:
+        """The split to ask room for: 2% slower than one piece, in two thirds of its memory."""
+        return Split(min(chunk, self._narrow(tokens)), self.heads)
+
+    def splits(self, tokens: int, chunk: int) -> list[Split]:
+        """The fastest first, and the leanest last."""
+        chunk = min(chunk, tokens)
+        usual = self.usual(tokens, chunk)
+        lean = (Split(min(usual.chunk, most), max(1, self.heads // parts)) for most, parts in LEAN_SPLITS)
+        return list(dict.fromkeys([Split(chunk, self.heads), usual, *lean]))
+
+    def fitting(self, tokens: int, chunk: int, room: float) -> list[Split]:
+        """From the first that fits, or else only the leanest."""
+        splits = self.splits(tokens, chunk)
+        return splits[next((i for i, split in enumerate(splits) if self.reserve(tokens, split) <= room), -1) :]
+
+    def _narrow(self, tokens: int) -> int:
+        """The chunk whose widest temporary is as large as Q. INT8's sums take four bytes."""
+        widest = self.feed_forward * (4 if self.codes == torch.int8 else self.dtype.itemsize)
+        return max(SMALLEST_CHUNK, tokens * self.row // widest)

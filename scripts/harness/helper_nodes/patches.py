@@ -156,6 +156,19 @@ def _run_out_of_memory(call: dict[str, Any], original: dict[str, Any]) -> Any:
     return original["original_block"](call)
 
 
+def _attention_short_of_memory(times: int) -> Callable[[ModelPatcher], None]:
+    """A CPU raises another error than a GPU does, so this raises the GPU's itself."""
+    failures = [None] * times
+
+    def attend(stock: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+        if failures:
+            failures.pop()
+            raise torch.OutOfMemoryError("Allocation on device: out of memory")
+        return stock(*args, **kwargs)
+
+    return _override(attend)
+
+
 def _skip_block(call: dict[str, Any], _: object) -> Any:
     return {"img": call["img"]}
 
@@ -184,6 +197,8 @@ PATCHES: dict[str, Callable[[ModelPatcher], None]] = {
     "no FP8 dtype": _fp8_dtype(False),
     "the FP8 dtype": _fp8_dtype(True),
     "out of memory": lambda model: model.set_model_patch_replace(_run_out_of_memory, "dit", "double_block", 1),
+    "out of memory in attention": lambda model: _attention_short_of_memory(100)(model),
+    "out of memory in attention, once": lambda model: _attention_short_of_memory(1)(model),
     "skip a block": lambda model: model.set_model_patch_replace(_skip_block, "dit", "double_block", 1),
     "half a MiB short": _load_short_by(1 << 19),
     "1.5 MiB short": _load_short_by(3 << 19),
