@@ -29,8 +29,8 @@ from harness.server import Server
 from harness.tiny_files import run_with_comfyui
 from wansprint.numerics import relative_error
 
-# GiB, where None is the whole card.
-CAPS = {"480p": (None, 6, 16, 24), "720p": (None, 10, 16, 24)}
+# GiB
+CAPS = {"480p": (6, 16, 24), "720p": (10, 16, 24)}
 JOB_CAP, LEAN_CAP = 12, 6
 RUNS = itertools.count()
 
@@ -96,12 +96,12 @@ class Bench:
             with self.serve() as server:
                 server.run(prompt(side, ONE_FRAME, (1,)))
                 for size, caps in CAPS.items():
-                    self.under_caps(
-                        server, name, side, size, caps + (LEAN_CAP,) * (size == "720p" and side is not stock)
-                    )
+                    lean = (LEAN_CAP,) * (size == "720p")
+                    self.under_caps(server, name, side, size, caps if side is stock else (None, *caps, *lean))
                 self.job(server, name, side)
 
     def under_caps(self, server: Server, name: str, side: Side, size: str, caps: tuple[int | None, ...]) -> None:
+        """A cap of None is the whole card, with which the others are compared."""
         whole: tuple[float, torch.Tensor] | None = None
         for cap in (cap for cap in caps if cap is None or cap in (self.caps_wanted or [cap])):
             what = f"{name}, {size}, {cap or 'all'} GiB"
@@ -111,8 +111,8 @@ class Bench:
             except PromptError as error:
                 report(what, error=str(error)[:200])
                 continue
-            whole = whole or (seconds, latents)
-            figures = {"speed": whole[0] / seconds, "latents_off": relative_error(latents, whole[1])}
+            whole = (seconds, latents) if cap is None else whole
+            figures = {"speed": whole[0] / seconds, "latents_off": relative_error(latents, whole[1])} if whole else {}
             memory = {"vram_gib": peaks.vram, "private_ram_gib": peaks.private_ram}
             report(
                 what, step_s=seconds, **figures, **memory, said=lines(result, "Loaded", "To fit", "Even so", "ran out")
