@@ -7,6 +7,8 @@ from studio import attention, compile_, fuse, patch, quantize, stock
 
 from harness.client import PromptError
 
+pytestmark = pytest.mark.core
+
 # 1170 tokens: longer than the probe, and no multiple of a tile.
 SIZE = (240, 208, 21)
 FAULTS = ["NaN in one place", "infinity in one place", "garbage in one head", "garbage in the last tile"]

@@ -12,6 +12,8 @@ from wansprint.compile.options import Compilation
 from wansprint.errors import WanSprintError
 from wansprint.numerics import relative_error
 
+pytestmark = pytest.mark.core
+
 AOTI = Compilation("aoti")
 DIFFUSERS_NAMES = {
     "self_attn": "attn1",

@@ -98,6 +98,17 @@ def test_an_example_opens_from_the_templates_gives_its_api_prompt_runs_and_shows
     canvas.screenshot(name)
 
 
+def test_the_doctors_report_is_copied_whole(canvas):
+    canvas.page.context.grant_permissions(["clipboard-read", "clipboard-write"])
+    canvas.open_template("wan22_i2v_12gb")
+    [node] = nodes_of(load_example("wan22_i2v_12gb"), "WanSprintDoctor")
+    canvas.look_at(node)
+    report = canvas.run().text(node)
+    expect(canvas.box(node)).to_contain_text(report.splitlines()[-1])
+    canvas.box(node).get_by_role("button", name="Copy the report").click()
+    assert canvas.page.evaluate("navigator.clipboard.readText()") == report
+
+
 @pytest.mark.parametrize("vue", [False, True], ids=["litegraph", "vue"])
 def test_the_table_sorts_and_all_is_readable_in_both_themes(canvas, vue):
     canvas.set("Comfy.VueNodes.Enabled", vue)

@@ -5,6 +5,8 @@ from studio import compile_, fuse, quantize, stock
 
 from harness.client import PromptError
 
+pytestmark = pytest.mark.core
+
 SETTINGS = {
     "one token": {"size": (16, 16, 1)},
     "one row": {"size": (16, 96, 5)},
@@ -40,6 +42,7 @@ def test_matches_stock_in_fp16_on_a_cpu_too(cpu):
     assert 0 < cpu.sample([compile_(), half]).distance(reference) < 3e-3
 
 
+@pytest.mark.smoke
 def test_a_new_size_lora_strength_or_expert_compiles_nothing(studio, cache):
     videos = [studio.sample([fuse("lightx2v"), quantize(), compile_()])]
     before = packages(cache)

@@ -10,6 +10,8 @@ from harness.client import OPENER
 from harness.environment import ROOT
 from harness.server import PACK_FOLDER
 
+pytestmark = pytest.mark.core
+
 # Required inputs, optional inputs, outputs.
 CONTRACT = {
     "WanSprintFuseLora": (["model", "lora_name", "strength"], [], ["MODEL"]),

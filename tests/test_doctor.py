@@ -42,7 +42,7 @@ def test_it_reports_the_machine_and_no_user(studio):
 
 def test_with_a_model_it_gives_its_needs_and_the_nodes_that_it_lacks(studio):
     text = report(studio, [fuse("lightning"), quantize(format="int8"), compile_(backend="jit")])
-    facts = ["3 blocks, 256 wide", "1 fused LoRAs", "Quantize: INT8", "Compile: jit", "1280×720×81 needs "]
+    facts = ["3 blocks, 256 wide", "Fused LoRAs: 1.", "Quantize: INT8", "Compile: jit", "1280×720×81 needs "]
     assert [fact for fact in facts if fact not in text] == []
     assert "Pass this model through WanSprint Attention." in text
     assert "lightning" not in text

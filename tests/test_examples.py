@@ -16,6 +16,7 @@ from harness.tiny_files import FILE_INPUTS, SIZES, shrink, write_start_image
 NAMES = [
     "wan22_5b",
     "wan22_bake",
+    "wan22_i2v_12gb",
     "wan22_i2v_4step",
     "wan22_i2v_lightx2v",
     "wan22_i2v_stock_vs_wansprint",
@@ -58,6 +59,7 @@ def test_runs_on_the_tiny_model_and_every_node_of_ours_reports(cpu, name):
             "WanSprintQuantizeTextEncoder": "INT8 weights",
             "WanSprintSave": "layers are FP8",
             "WanSprintFuseLora": "layers changed",
+            "WanSprintDoctor": "Next step",
             "WanSprintProfile": "so a step takes",
         }
         if entry["class_type"] in said:

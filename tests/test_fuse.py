@@ -11,6 +11,8 @@ from harness import random_wan
 from harness.client import PromptError
 from harness.graph import Graph
 
+pytestmark = pytest.mark.core
+
 
 @pytest.mark.parametrize("model", ["fp16", "bf16"])
 @pytest.mark.parametrize(("lora", "strength"), [("no_modulation", 3.0), ("lightning", 1.0), ("lightning", -0.5)])

@@ -28,6 +28,7 @@ def test_streamed_weights_give_the_same_latents(studio, chain):
         assert studio.sample([*chain, *budget], **settings).distance(reference) == 0
 
 
+@pytest.mark.smoke
 @pytest.mark.parametrize("patches", [[], [patch("attn2_patch")]], ids=["whole", "open"])
 def test_with_no_room_blocks_run_in_chunks_and_groups_and_say_so(studio, patches):
     chain, size = [quantize(keep_blocks="0-2"), attention("exact"), *patches], (448, 448, 9)

@@ -14,6 +14,8 @@ from harness.client import PromptError
 from harness.graph import Graph
 from wansprint.numerics import relative_error
 
+pytestmark = pytest.mark.core
+
 PROMPTS = [
     "A white dragon warrior stands in the rain, and the camera slowly circles him.",
     "Two cats in boxing gloves fight on a spotlit stage, cinematic lighting, 35mm film, shallow depth of field",

@@ -10,6 +10,8 @@ from studio import compile_, fuse, patch, quantize, stock, stock_lora
 from harness.client import PromptError
 from harness.graph import Graph
 
+pytestmark = pytest.mark.core
+
 
 def test_every_order_of_the_three_nodes_gives_the_same_latents(studio):
     orders = itertools.permutations([fuse("lightx2v", 0.2), quantize(), compile_()])

@@ -47,7 +47,7 @@ def _model(model: ModelPatcher) -> Iterator[str]:
     layers = [layer for layer in ours.model.linears if "blocks." in layer.name]
     in_file = ", ".join(sorted({layer.in_file.value for layer in layers}))
     yield f"{len(net.blocks)} blocks, {net.dim} wide. From the file: {in_file}"
-    yield f"{len(recipe.loras)} fused LoRAs; {len(ours.patches)} weights are patched in all"
+    yield f"Fused LoRAs: {len(recipe.loras)}. Patched weights: {len(ours.patches)}"
     yield f"Quantize: {recipe.quantization.form.value if recipe.quantization else 'no node'}"
     yield f"Compile: {recipe.compilation.backend if recipe.compilation else 'no node'}"
     yield f"Attention: {recipe.attention.mode if recipe.attention else 'no node'}"

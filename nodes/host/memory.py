@@ -23,8 +23,8 @@ STOCK_COPIES = 11
 # Bytes a weight while a layer is on its trip: the fp32 sum and a 16-bit result, or the temporaries of rounding, and
 # those of decoding.
 PLAIN_WORK, ROUNDING_WORK, DECODING_WORK = 6, 16, 8
-# The latents, the prompt, and the libraries' workspaces. RoPE's table comes on top, with 1 KiB a token.
-MARGIN, ROPE_BYTES = 256 << 20, 1024
+# The prompt and the libraries' workspaces, and for each token RoPE's table and a sampler's copies of the latents.
+MARGIN, TOKEN_BYTES = 256 << 20, 6 << 10
 
 
 def tokens_of(latent_shape: Sequence[int]) -> int:
@@ -90,7 +90,7 @@ class Need:
             running = x + max(2 * x, x - x // batch + one)
         else:
             running = int(GAPS * STOCK_COPIES * x) + self.sources
-        return max(running, x + self.sources + self.work) + self.streaming + MARGIN + ROPE_BYTES * tokens
+        return max(running, x + self.sources + self.work) + self.streaming + MARGIN + TOKEN_BYTES * tokens
 
     def least(self, input_shape: Sequence[int]) -> int:
         """No split helps below this: the tokens, Q, K and V of one sample."""

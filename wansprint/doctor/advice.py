@@ -15,7 +15,7 @@ def machine_steps(device: torch.device) -> Iterator[str]:
     if device.type == "cpu":
         has_build = torch.version.cuda or torch.version.hip
         how = "Check its driver, and start without --cpu" if has_build else "Install a build of torch for it"
-        yield f"Use a GPU, since Wan takes hours on a CPU. {how}."
+        yield f"Use a GPU. {how}."
     try:
         torchao("quantization")
     except WanSprintError as error:
