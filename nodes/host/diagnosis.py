@@ -6,12 +6,15 @@ import comfy.model_management as manager
 import comfyui_version
 import torch
 from comfy.cli_args import args, parser
+from comfy.ldm.wan.model import WanModel
 from comfy.model_patcher import ModelPatcher
 
 from ...wansprint.doctor.report import report
+from ...wansprint.recipe import Recipe
 from ...wansprint.units import size_text
 from . import status
 from .adopt import adopt
+from .patcher import SprintPatcher
 from .source import compute_dtype
 
 SIZES = {"832×480×81": (1, 16, 21, 60, 104), "1280×720×81": (1, 16, 21, 90, 160)}
@@ -23,7 +26,8 @@ def diagnose(model: ModelPatcher | None) -> str:
     sections = {"ComfyUI": _comfyui(), "Model": _model(model) if model else ()}
     with status.progress(node) as update:
         update(0, "Trying the kernels")
-        text = report(device, dtype, sections, _steps(model), manager.throw_exception_if_processing_interrupted)
+        check, cancels = manager.throw_exception_if_processing_interrupted, (manager.InterruptProcessingException,)
+        text = report(device, dtype, sections, _steps(model), check, cancels)
     status.say(node, text)
     return text
 
@@ -59,7 +63,8 @@ def _model(model: ModelPatcher) -> Iterator[str]:
 
 
 def _steps(model: ModelPatcher | None) -> Iterator[str]:
-    if recipe := model and adopt(model).recipe:
+    if model and isinstance(model.get_model_object("diffusion_model"), WanModel):
+        recipe = model.recipe if isinstance(model, SprintPatcher) else Recipe()
         steps = {"Attention": recipe.attention, "Quantize": recipe.quantization, "Compile": recipe.compilation}
         if missing := [f"WanSprint {name}" for name, step in steps.items() if step is None]:
             yield f"Pass this model through {', '.join(missing)}."

@@ -23,8 +23,6 @@ ADVICE = "Choose a smaller size or fewer frames, or sample in context windows."
 def prepare_sampling(
     run: WrapperExecutor, model: ShellPatcher, shape: Sequence[int], conds: Mapping[str, Any], *args: Any, **kwargs: Any
 ) -> Any:
-    if not isinstance(model, ShellPatcher):  # a merge has handed our wrappers to a stock model
-        return run(model, shape, conds, *args, **kwargs)
     need = Need.of(model)
     try:
         _check(model, need, shape, conds)

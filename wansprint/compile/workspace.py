@@ -22,7 +22,8 @@ def workspace() -> Iterator[Path]:
     for place in places:
         _sweep(place)
     plain = (place for place in places if re.fullmatch(r"[\w./\\:~-]+", str(place)) and _is_writable(place))
-    with tempfile.TemporaryDirectory(None, f"wansprint-{os.getpid()}-", next(plain, None), True) as folder:
+    prefix = f"wansprint-{os.getpid()}-"
+    with tempfile.TemporaryDirectory(prefix=prefix, dir=next(plain, None), ignore_cleanup_errors=True) as folder:
         yield Path(folder)
 
 

@@ -16,8 +16,9 @@ def report(
     host: Mapping[str, Iterable[str]],
     host_steps: Iterable[str] = (),
     check: findings.Check = lambda: None,
+    cancels: tuple[type[BaseException], ...] = (),
 ) -> str:
-    """`host` has more sections. `check` is called between probes, and cancels by raising."""
+    """`host` has more sections. `check` is called between probes, and cancels by raising one of `cancels`."""
     sections = {
         "Versions": findings.versions(),
         **host,
@@ -27,8 +28,8 @@ def report(
         "What auto picks": findings.picks(device, dtype, check),
         "Cache": findings.cache_state(),
     }
-    lines = {title: _gathered(section) for title, section in sections.items()}
-    steps = _gathered(chain(advice.machine_steps(device), host_steps, advice.small_steps(device)))
+    lines = {title: _gathered(section, cancels) for title, section in sections.items()}
+    steps = _gathered(chain(advice.machine_steps(device), host_steps, advice.small_steps(device)), cancels)
     lines = {
         "Next step": steps[:1] or ["None: nothing here is known to hold it back."],
         "After that": steps[1:],
@@ -38,13 +39,13 @@ def report(
     return anonymous("\n\n".join(texts))
 
 
-def _gathered(section: Iterable[str]) -> list[str]:
+def _gathered(section: Iterable[str], cancels: tuple[type[BaseException], ...]) -> list[str]:
     lines = []
     try:
         for line in section:
             lines.append(line)
+    except cancels:
+        raise
     except Exception as error:
-        if type(error).__name__ == "InterruptProcessingException":  # before ComfyUI made a cancel a BaseException
-            raise
         lines.append(f"The rest of this section failed: {first_line(error)}")
     return lines

@@ -84,7 +84,8 @@ def finish(trip: Trip) -> Matrix:
         if trip.dtype not in SCALED and trip.unit == 1:
             return Matrix(source.to(trip.dtype))
     if (trip.dtype == FP8 or trip.rotate) and not trip.patch:
-        trip = replace(trip, source=trip.decode(source), decode=None) if trip.decode else trip
+        if trip.decode:  # the result is new, so `summed` need not copy it
+            trip = replace(trip, source=trip.decode(source), decode=Tensor.contiguous)
         if can_fuse(trip.source, trip.deltas, trip.dtype):
             return fuse_and_round(trip.source, trip.deltas, trip.unit, trip.dtype, trip.seed)
     weight = summed(trip)
