@@ -28,7 +28,7 @@ BLOCKS, TOKENS, RANK = 8, 32_760, 128
 
 def trips_of(block: OneBlock, change: float) -> dict[str, Trip]:
     """From FP8 codes in RAM, of which each block has its own. With no change, they stand for kept results."""
-    trips = {}
+    trips: dict[str, Trip] = {}
     for name, codes in block.weights.items():
         if codes.dtype == FP8:
             unit = float(block.weights[name.replace("weight", "scale")].mean())
@@ -68,7 +68,7 @@ def main() -> None:
             run()
 
     again = streamed(trips_of(block, 0.02))
-    runs = {
+    runs: dict[str, Callable[[], object]] = {
         "on the card": lambda: [program(block.weights, *inputs).numel() for _ in range(BLOCKS)],
         "results kept in RAM": streamed(trips_of(block, 0)),
         "the trip again": again,

@@ -100,6 +100,7 @@ class Need:
 def _is_on_graphs(model: ShellPatcher) -> bool:
     """Before the patches are applied, so any on a block is taken to call for stock code."""
     options = model.model_options.get("transformer_options", {})
-    patched = any(options.get("patches", {}).get(name) for name in INNER_PATCHES) or foreign_override(options)
-    patched = patched or model.injections or any("blocks." in key for key in model.object_patches)
-    return model.recipe.replaces_blocks and not patched and all(type(block) is Block for block in model.model.blocks)
+    in_attention = any(options.get("patches", {}).get(name) for name in INNER_PATCHES) or foreign_override(options)
+    if in_attention or model.injections or any("blocks." in key for key in model.object_patches):
+        return False
+    return model.recipe.replaces_blocks and all(type(block) is Block for block in model.model.blocks)

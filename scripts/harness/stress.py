@@ -53,7 +53,8 @@ def _trained(name: str) -> Tensor:
     if not path.exists():
         qkv = _of_a_picture(name) if "dino" in name else _of_a_text(name)
         path.parent.mkdir(parents=True, exist_ok=True)
-        save_file({"qkv": qkv.bfloat16().contiguous()}, path)
+        save_file({"qkv": qkv.bfloat16().contiguous()}, partial := path.with_suffix(f".{os.getpid()}"))
+        partial.replace(path)  # another of the tests' processes may be reading it
     return load_file(path)["qkv"]
 
 
