@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
@@ -66,8 +66,12 @@ class Canvas:
 
     def add_by_search(self, text):
         before = len(self.workflow()["nodes"])
-        self.page.mouse.dblclick(1300, 250)
         box = self.page.get_by_role("dialog").get_by_role("combobox")
+        for _ in range(5):  # a busy browser takes a double click for two single ones
+            self.page.mouse.dblclick(1300, 250)
+            with suppress(AssertionError):
+                expect(box).to_be_visible(timeout=10_000)
+                break
         box.fill(text)
         self.page.get_by_role("option").filter(has=self.page.get_by_text(text, exact=True)).first.click()
         expect(box).to_have_count(0)
