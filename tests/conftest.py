@@ -16,8 +16,11 @@ from harness.random_wan import TINY
 from harness.server import with_optional_libraries
 from harness.tiny_files import run_with_comfyui, write_tiny_files
 
-# The tests of the engine have the optional libraries. Of the servers, only those below that ask for them.
-use_optional_libraries()
+if torch.__version__ >= "2.10":
+    # The tests of the engine have the optional libraries. Of the servers, only those below that ask for them.
+    use_optional_libraries()
+else:  # too old for that xformers, and its Triton for the Hopper kernel
+    collect_ignore = ["test_other_cards.py"]
 
 
 def pytest_collection_modifyitems(items):
