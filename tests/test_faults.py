@@ -27,6 +27,10 @@ def is_compiler(process):
         return False
 
 
+def is_janitor(process):
+    return any(word.endswith("janitor.py") for word in process.cmdline())
+
+
 def soon(condition):
     deadline = time.monotonic() + 300
     while not (found := condition()):
@@ -112,7 +116,7 @@ def test_compiling_shows_progress_and_a_cancel_leaves_nothing_behind(cpu, refere
                     bars.append(data["value"])
                 family = cpu.process.children(recursive=True)
                 if any("after: compiling" in text for text in texts) and any(map(is_compiler, family)):
-                    folders = [Path(child.cwd()) for child in cpu.process.children()]
+                    folders = [Path(child.cwd()) for child in cpu.process.children() if not is_janitor(child)]
                     cpu.request("/interrupt", {})
                     return cpu.wait(prompt_id), family, folders
         raise AssertionError("the socket closed")

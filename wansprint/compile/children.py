@@ -15,8 +15,9 @@ import psutil
 import torch
 
 from ..errors import WanSprintError
+from .janitor import kill_tree
 from .job import Job
-from .workspace import kill_strays, kill_tree, workspace
+from .workspace import workspace
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +32,7 @@ PASSING = ("out of memory", "no space left", "killed signal", "cannot allocate m
 LAUNCHER = """import pathlib, sys
 sys.path.append(sys.argv[1])
 from wansprint.compile.worker import main
-main(pathlib.Path.cwd(), int(sys.argv[2]))"""
+main(pathlib.Path.cwd())"""
 
 
 class CompileError(WanSprintError):
@@ -63,7 +64,7 @@ class Child:
         environment = {**os.environ, **scratch, "TORCHINDUCTOR_COMPILE_THREADS": "1"}
         if self.job.backend == "jit" and self.job.device.type != "cpu":
             environment["CXX"] = "no-cpu-kernels"  # so that one fails the build on every machine, and not only on some
-        command = [sys.executable, "-c", LAUNCHER, str(Path(__file__).parents[2]), str(os.getpid())]
+        command = [sys.executable, "-c", LAUNCHER, str(Path(__file__).parents[2])]
         with (self.folder / LOG_FILE).open("wb") as output:
             self.process = subprocess.Popen(
                 command, cwd=self.folder, env=environment, stdin=subprocess.DEVNULL, stdout=output, stderr=output
@@ -86,13 +87,9 @@ class Child:
         shutil.rmtree(self.folder, ignore_errors=True)
 
     def stop(self) -> None:
-        if self.process is None or self.collected:
-            return
-        if self.process.poll() is None:
+        if self.process is not None and self.process.poll() is None:
             kill_tree(psutil.Process(self.process.pid))
             self.process.wait()
-        else:
-            kill_strays(self.folder)
 
     def _failure(self, code: int) -> WanSprintError:
         log.warning("WanSprint: the compiler's output:\n%s", self._read(LOG_FILE)[-6000:])

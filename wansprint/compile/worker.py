@@ -1,15 +1,10 @@
 """The child process: exports one graph, compiles it, and checks the package against the eager graph."""
 
 import os
-import shutil
 import sys
-import threading
-import time
 import traceback
-from contextlib import suppress
 from pathlib import Path
 
-import psutil
 import torch
 from torch import Tensor
 
@@ -23,7 +18,6 @@ from ..quantize.int8 import token_rotation
 from .children import ERROR_FILE, JOB_FILE, PACKAGE_FILE, STAGE_FILE
 from .job import Job
 from .torch_private import BUILDERS, OPENERS, prepare_inductor, tuned_reductions
-from .workspace import kill_tree
 
 CHECK_SIZES = {
     "batch": 1,
@@ -39,8 +33,7 @@ CHECK_SIZES = {
 TOLERANCE = 0.1
 
 
-def main(folder: Path, parent: int) -> None:
-    threading.Thread(target=_end_with, args=(parent, folder), daemon=True).start()
+def main(folder: Path) -> None:
     try:
         build(Job.from_json((folder / JOB_FILE).read_text(encoding="utf-8")), folder)
     except Exception as error:
@@ -95,15 +88,3 @@ def _cause(error: Exception) -> str:
     """From a C++ compiler's page of output, the line that matters."""
     compiler_errors = (line.strip()[-300:] for line in str(error).splitlines() if " error: " in line)
     return next(compiler_errors, first_line(error))
-
-
-def _end_with(parent: int, folder: Path) -> None:
-    """A server that is killed cannot clean up."""
-    with suppress(psutil.NoSuchProcess):
-        server = psutil.Process(parent)
-        while server.is_running() and server.status() != psutil.STATUS_ZOMBIE:
-            time.sleep(0.5)
-    kill_tree(psutil.Process())
-    os.chdir(folder.parents[1])
-    shutil.rmtree(folder.parent, ignore_errors=True)
-    os._exit(1)

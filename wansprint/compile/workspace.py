@@ -3,6 +3,8 @@
 import os
 import re
 import shutil
+import subprocess
+import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -10,6 +12,7 @@ from pathlib import Path
 
 import psutil
 
+from . import janitor
 from .cache import cache_folder
 
 NAME = re.compile(r"wansprint-(\d+)-\w{8}")
@@ -24,28 +27,12 @@ def workspace() -> Iterator[Path]:
     plain = (place for place in places if re.fullmatch(r"[\w./\\:~-]+", str(place)) and _is_writable(place))
     prefix = f"wansprint-{os.getpid()}-"
     with tempfile.TemporaryDirectory(prefix=prefix, dir=next(plain, None), ignore_cleanup_errors=True) as folder:
-        yield Path(folder)
-
-
-def kill_tree(root: psutil.Process) -> None:
-    """All that it has started, and then itself, unless it is this process."""
-    family = []
-    with suppress(psutil.NoSuchProcess):
-        if root.pid != os.getpid():
-            root.suspend()  # or it could start a compiler after the list is made
-            family = [root]
-        family = [*root.children(recursive=True), *family]
-    for process in family:
-        with suppress(psutil.NoSuchProcess):
-            process.kill()
-
-
-def kill_strays(folder: Path) -> None:
-    """The compilers of a child that was killed, which have no parent left to find them by."""
-    for process in psutil.process_iter():
-        with suppress(psutil.Error):
-            if Path(process.cwd()).is_relative_to(folder.resolve()):
-                kill_tree(process)
+        command = [sys.executable, janitor.__file__, folder]
+        with subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True) as process:
+            try:
+                yield Path(folder)
+            finally:
+                process.communicate(b"\n")
 
 
 def _sweep(place: Path) -> None:
