@@ -2,17 +2,13 @@
 
 import os
 import subprocess
-import sys
 import time
 from contextlib import contextmanager
 from dataclasses import replace
-from pathlib import Path
 
-import psutil
 import pytest
 import torch
 
-from harness.environment import ROOT
 from wansprint.compile import cache, job, ladder
 from wansprint.compile.options import Compilation
 from wansprint.compile.workspace import workspace
@@ -130,22 +126,3 @@ def test_a_dead_servers_work_folder_is_swept_and_a_live_ones_is_not(tmp_path, mo
     with workspace() as folder:
         assert folder.parent == tmp_path
     assert [path.exists() for path in (dead, live, folder)] == [False, True, False]
-
-
-SERVER = """
-import subprocess, sys
-from wansprint.compile.workspace import workspace
-WRITER = "import os; here = os.getcwd(); print(here, flush=True)\\nwhile True: os.makedirs(here + '/a', exist_ok=True)"
-with workspace() as folder:
-    subprocess.call([sys.executable, "-c", WRITER], cwd=folder)
-"""
-
-
-def test_a_killed_server_leaves_no_process_and_no_folder_that_one_keeps_writing():
-    with subprocess.Popen([sys.executable, "-c", SERVER], cwd=ROOT, stdout=subprocess.PIPE, text=True) as server:
-        folder, family = Path(server.stdout.readline().strip()), psutil.Process(server.pid).children()
-        assert folder.name.startswith("wansprint-")
-        server.kill()
-    _, alive = psutil.wait_procs(family, timeout=10)
-    assert all(process.status() == psutil.STATUS_ZOMBIE for process in alive)
-    assert not folder.exists()

@@ -2,6 +2,8 @@
 
 import asyncio
 import re
+import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -9,6 +11,8 @@ import aiohttp
 import psutil
 import pytest
 from studio import compile_, fuse, patch, quantize
+
+from harness.environment import ROOT
 
 pytestmark = pytest.mark.core
 
@@ -130,3 +134,21 @@ def test_compiling_shows_progress_and_a_cancel_leaves_nothing_behind(cpu, refere
     assert not any(folder.exists() for folder in folders)
     assert all(path.suffix == ".pt2" for path in set(cache.iterdir()) - before)
     assert cpu.sample(CHAIN).distance(reference) == 0
+
+
+SERVER = """
+import subprocess, sys
+from wansprint.compile.workspace import workspace
+WRITER = "import os; here = os.getcwd(); print(here, flush=True)\\nwhile True: os.makedirs(here + '/a', exist_ok=True)"
+with workspace() as folder:
+    subprocess.call([sys.executable, "-c", WRITER], cwd=folder)
+"""
+
+
+def test_a_killed_server_leaves_no_process_and_no_folder_that_one_keeps_writing():
+    with subprocess.Popen([sys.executable, "-c", SERVER], cwd=ROOT, stdout=subprocess.PIPE, text=True) as server:
+        folder, family = Path(server.stdout.readline().strip()), psutil.Process(server.pid).children()
+        assert folder.name.startswith("wansprint-")
+        server.kill()
+    assert have_ended(family)
+    assert not folder.exists()
