@@ -126,3 +126,10 @@ def test_a_dead_servers_work_folder_is_swept_and_a_live_ones_is_not(tmp_path, mo
     with workspace() as folder:
         assert folder.parent == tmp_path
     assert [path.exists() for path in (dead, live, folder)] == [False, True, False]
+
+
+def test_two_servers_that_store_at_the_same_moment_leave_one_package(folder, monkeypatch):
+    monkeypatch.setattr(cache, "find_package", lambda key: None)  # both looked before either had stored
+    store(folder, JOB.key, b"one")
+    kept = store(folder, JOB.key, b"other")
+    assert list(folder.iterdir()) == [kept]

@@ -86,7 +86,7 @@ def discard(path: Path, fault: str) -> None:
 
 
 def store_package(key: str, built: Path) -> Path:
-    """Where another server was quicker, its package stays, so that both run the same code. Raises OSError."""
+    """Where another server was quicker, its package stays. Raises OSError."""
     if (path := find_package(key)) is None:
         cache_folder().mkdir(parents=True, exist_ok=True)
         partial, path = cache_folder() / f"{key}.{secrets.token_hex(4)}.partial", cache_folder() / _name(key, built)
@@ -96,6 +96,11 @@ def store_package(key: str, built: Path) -> Path:
         finally:
             with suppress(OSError):
                 partial.unlink()
+        # Two servers may both have found none. Each keeps the first by name.
+        path, *twins = sorted({path, *(other for other in stored() if other.name.startswith(f"{key}-"))})
+        for twin in twins:
+            with suppress(OSError):
+                twin.unlink()
     return path
 
 
