@@ -23,7 +23,14 @@ else:  # too old for that xformers, and its Triton for the Hopper kernel
     collect_ignore = ["test_other_cards.py"]
 
 
-def pytest_collection_modifyitems(items):
+def pytest_addoption(parser):
+    parser.addoption("--every-package", action="store_true", help="install all four forms of the project, not one")
+
+
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if item.get_closest_marker("every_package") and not config.getoption("--every-package"):
+            item.add_marker(pytest.mark.skip(reason="run with --every-package"))
     if not torch.cuda.is_available() or torch.cuda.get_device_capability() < (8, 9):
         for item in items:
             if item.get_closest_marker("gpu"):

@@ -89,6 +89,11 @@ class Studio(Server):
     def comfyui_version(self):
         return tuple(map(int, self.request("/system_stats")["system"]["comfyui_version"].split(".")))
 
+    def forget(self):
+        """Every node runs again. A busy server frees its cache only after the next prompt, so this sends one."""
+        self.request("/free", {"free_memory": True})
+        self.run({"1": {"class_type": "PreviewAny", "inputs": {"source": next(RUNS)}}})
+
     def prompt(self, chain, model="fp16", size=(64, 48, 9), cfg=1.0, steps=2, **inputs):
         graph = Graph()
         return self.finish(graph, load(graph, model), chain, graph.random_inputs(size, **inputs), cfg, steps)

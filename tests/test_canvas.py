@@ -115,7 +115,7 @@ def test_the_table_sorts_and_all_is_readable_in_both_themes(canvas, vue):
     canvas.open_template("wan22_profile")
     canvas.look_at("4", "5", "6", "7")
     before = next(node for node in canvas.workflow()["nodes"] if node["id"] == 6)
-    canvas.server.request("/free", {"free_memory": True})  # or no node would run
+    canvas.server.forget()
     canvas.run()
     box = canvas.box("6")
     expect(box.locator("tbody tr")).to_have_count(17)

@@ -55,7 +55,7 @@ def test_the_engine_imports_neither_comfyui_nor_a_heavy_library():
     code = """
 import importlib, pkgutil, sys, wansprint
 for module in pkgutil.walk_packages(wansprint.__path__, "wansprint."):
-    if ".kernels." not in module.name:
+    if ".kernels." not in module.name and ".pipeline." not in module.name:
         importlib.import_module(module.name)
 heavy = ("comfy", "torchao", "diffusers", "triton", "torch._inductor", "matplotlib")
 print([name for name in heavy if name in sys.modules])

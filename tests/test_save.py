@@ -18,7 +18,7 @@ from harness.formats import write_gguf
 from harness.graph import Graph
 from wansprint.errors import WanSprintError
 from wansprint.numerics import relative_error
-from wansprint.save.new_file import new_file
+from wansprint.save.new_file import new_file, numbered
 
 Q = "blocks.1.self_attn.q"
 
@@ -132,7 +132,7 @@ def test_never_overwrites(cpu, tmp_path):
     second = cpu.file(cpu.run(prompt([quantize()], "José 王\\same")).output("save")["files"][0])
     assert (first.read_bytes(), second) == (content, first.with_name("same_00002_.safetensors"))
 
-    with new_file(tmp_path, "a", 1, 0) as target:
+    with new_file(tmp_path, numbered("a", 1, ".safetensors"), 0) as target:
         target.file.write(b"ours")
         (tmp_path / "a_00001_.safetensors").write_bytes(b"came meanwhile")
     assert [path.read_bytes() for path in sorted(tmp_path.iterdir())] == [b"came meanwhile", b"ours"]
@@ -164,7 +164,7 @@ def test_a_disk_that_fills_up_leaves_no_file(cpu):
 
 
 def test_a_disk_that_is_too_small_is_refused_at_once(tmp_path):
-    with pytest.raises(WanSprintError, match=r"needs .* GiB free"), new_file(tmp_path, "a", 1, 1 << 60):
+    with pytest.raises(WanSprintError, match=r"needs .* GiB free"), new_file(tmp_path, ["a"], 1 << 60):
         pytest.fail("it began to write")
     assert not list(tmp_path.iterdir())
 

@@ -1,1 +1,22 @@
-"""WanSprint's engine: plain PyTorch, with no import of ComfyUI."""
+"""WanSprint's engine, its diffusers API and its command line: plain PyTorch, with no import of ComfyUI."""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from .errors import WanSprintError
+
+if TYPE_CHECKING:
+    from .lora.request import Lora
+    from .pipeline.optimize import optimize
+    from .pipeline.report import Report
+
+__all__ = ["Lora", "Report", "WanSprintError", "optimize"]
+
+# They import torch or diffusers, which takes seconds, and ComfyUI's nodes need no diffusers.
+_HOMES = {"Lora": ".lora.request", "Report": ".pipeline.report", "optimize": ".pipeline.optimize"}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOMES[name], __name__), name)

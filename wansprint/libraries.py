@@ -15,6 +15,17 @@ def pip_command(requirement: str, python: str = sys.executable, *flags: str) -> 
     return " ".join([python, "-m pip install", *flags, f'"{requirement}"'])
 
 
+def required(module: str, package: str | None = None) -> ModuleType:
+    """One that the wheel brings and the node pack does not."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        package = package or module.partition(".")[0]
+        raise WanSprintError(
+            f"This needs {package} ({first_line(error)}). Install it: {pip_command(package)}"
+        ) from None
+
+
 def torchao(module: str) -> ModuleType:
     """It takes seconds to import, so this waits for its first use."""
     try:

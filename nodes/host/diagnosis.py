@@ -9,7 +9,7 @@ from comfy.cli_args import args, parser
 from comfy.ldm.wan.model import WanModel
 from comfy.model_patcher import ModelPatcher
 
-from ...wansprint.doctor.report import report
+from ...wansprint.doctor.report import as_text, examine
 from ...wansprint.recipe import Recipe
 from ...wansprint.units import size_text
 from . import status
@@ -27,7 +27,7 @@ def diagnose(model: ModelPatcher | None) -> str:
     with status.progress(node) as update:
         update(0, "Trying the kernels")
         check, cancels = manager.throw_exception_if_processing_interrupted, (manager.InterruptProcessingException,)
-        text = report(device, dtype, sections, _steps(model), check, cancels)
+        text = as_text(examine(device, dtype, sections, _steps(model), check, cancels))
     status.say(node, text)
     return text
 

@@ -14,8 +14,8 @@ from ...wansprint.load.trip import SCALED
 from ...wansprint.model.block import chunk_tokens, in_chunks
 from ...wansprint.model.graphs import BlockConfig, product
 from ...wansprint.model.signature import Graph
+from ...wansprint.model.weights import with_rotation
 from ...wansprint.quantize.fp8 import Matrix
-from ...wansprint.quantize.int8 import token_rotation
 from ...wansprint.quantize.plan import Form, form_of
 from ...wansprint.recipe import Recipe
 from .runtime import Runtime
@@ -119,6 +119,4 @@ def layer_weights(names: Iterable[str], matrices: Iterable[Matrix], runtime: Run
         weights[f"{name}.weight"] = values
         if scale is not None:
             weights[f"{name}.scale"] = scale
-        if values.dtype == torch.int8:
-            weights["rotation"] = token_rotation(runtime.device, runtime.dtype)
-    return weights
+    return with_rotation(weights, runtime.device, runtime.dtype)

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -17,10 +17,8 @@ from ...wansprint.attention.exact import Attention, on_kernels
 from ...wansprint.attention.probe import Site
 from ...wansprint.compile.cache import key_of
 from ...wansprint.errors import WanSprintError
-from ...wansprint.graph.profile.inputs import check_room
 from ...wansprint.graph.profile.profiler import Subject, Whole
-from ...wansprint.graph.profile.wan import HostLayer, block_programs
-from ...wansprint.model.block import BlockProgram, chunk_tokens, rotations
+from ...wansprint.graph.profile.wan import ON_GRAPHS, SIZES, HostLayer, block_inputs, block_programs, eager_program
 from ...wansprint.model.signature import block_signatures
 from ...wansprint.quantize.plan import Form
 from .adopt import adopt
@@ -32,11 +30,7 @@ from .patcher import SprintPatcher
 from .runtime import Runtime
 from .toggle import OVERRIDE, TOGGLE, router_for
 
-PROMPT_TOKENS, IMAGE_TOKENS = 512, 257
-# The tensors of [tokens, width] that our block cannot do without.
-ON_GRAPHS = 6
 WARNING = "Warning:"
-SIZES = {"timesteps": 1, "prompt": PROMPT_TOKENS, "image": IMAGE_TOKENS}
 
 
 @dataclass(frozen=True)
@@ -79,8 +73,7 @@ class ProfiledBlock:
         kernels = fastest_kernels(site) if recipe.replaces_blocks else ()
         wholes = [Whole("the real block", self._as_it_runs, count)]
         if recipe.compilation:
-            chunk = chunk_tokens(device, compiled=False)
-            eager = BlockProgram(graphs.before.eager, graphs.after.eager, config.heads, chunk, kernels, attention)
+            eager = replace(eager_program(graphs, device), kernels=kernels, self_attention=attention)
             wholes.append(Whole("the uncompiled block", lambda tokens: partial(eager, weights, *self._inputs(tokens))))
         cancels = (comfy.model_management.InterruptProcessingException,)
         notes = self._notes(count, max(token_counts))
@@ -138,20 +131,18 @@ class ProfiledBlock:
         return lambda q, k, v, _: call(q[None], k[None], v[None])[0]
 
     def _inputs(self, tokens: int) -> tuple[Tensor, ...]:
-        """x, e, freqs, the prompt, and the image's tokens where the block takes them."""
-        runtime, width = self.runtime, self.block.dim
-        activations = ON_GRAPHS if runtime.recipe.replaces_blocks else STOCK_COPIES
-        check_room(activations * tokens * width * runtime.dtype.itemsize, runtime.device)
-        normal = partial(torch.randn, device=runtime.device, dtype=runtime.dtype)
-        freqs = rotations(normal(1, tokens, width // self.block.num_heads // 2))
-        images = [normal(1, IMAGE_TOKENS, width)] if "cross_attn.k_img" in self.block.linears else []
-        return normal(1, tokens, width), normal(1, 1, 6, width) / 2, freqs, normal(1, PROMPT_TOKENS, width), *images
+        runtime, block = self.runtime, self.block
+        copies, image = (
+            ON_GRAPHS if runtime.recipe.replaces_blocks else STOCK_COPIES,
+            "cross_attn.k_img" in block.linears,
+        )
+        return block_inputs(tokens, block.dim, block.num_heads, image, runtime.device, runtime.dtype, copies)
 
     def _as_it_runs(self, tokens: int) -> Callable[[], Tensor]:
         self._load(tokens)
         x, e, freqs, prompt, *images = self._inputs(tokens)
         arguments = {"e": e, "freqs": freqs[:, :, None], "context": torch.cat([*images, prompt], 1)}
-        others = {"context_img_len": IMAGE_TOKENS if images else None, "transformer_options": self._options()}
+        others = {"context_img_len": SIZES["image"] if images else None, "transformer_options": self._options()}
         return partial(self.model.model.diffusion_model.blocks[self.index], x, **arguments, **others)
 
     def _about(self, count: int) -> dict[str, Any]:

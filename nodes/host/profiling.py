@@ -2,7 +2,6 @@
 
 import json
 import logging
-from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,14 +18,13 @@ from ...wansprint.graph.profile.charts import check_charts, save_charts
 from ...wansprint.graph.profile.grid import Grid, parse_sms, parse_tokens
 from ...wansprint.graph.profile.profiler import Profiler
 from ...wansprint.graph.profile.results import FILE, Profile
-from ...wansprint.graph.profile.summary import plain_table, tokens_text, whole_texts
+from ...wansprint.graph.profile.summary import fault_texts, headline_texts, plain_table
 from . import status
 from .profiled_block import WARNING, ProfiledBlock
 
 log = logging.getLogger(__name__)
 
 FOLDER = "wansprint_profiles"
-MOST_REASONS = 3
 
 
 class Result(NamedTuple):
@@ -69,23 +67,11 @@ def profile(model: ModelPatcher, token_counts: str, sm_counts: str, warmup: int,
 
 
 def _lines(found: Profile) -> list[tuple[str, int]]:
-    lines = [
-        (f"{tokens_text(tokens)}: {texts[0]}.", status.RESULT)
-        for tokens in found["grid"]["token_counts"]
-        if (texts := whole_texts(found, tokens))
-    ]
-    if found["no_partitions"]:
-        lines.append((found["no_partitions"], logging.WARNING))
-    else:
+    lines = [(text, status.RESULT) for text in headline_texts(found)]
+    if not found["no_partitions"]:
         counts = ", ".join(f"{row['granted']} (asked for {row['asked']})" for row in found["partitions"])
         lines.append((f"SMs: {counts}.", logging.INFO))
-    reasons = Counter(row["failure"].split(": it needs")[0] for row in found["cells"] if "failure" in row)
-    lines += [
-        (f"{count} cells failed: {reason}", logging.WARNING) for reason, count in reasons.most_common(MOST_REASONS)
-    ]
-    for row in found["wholes"]:
-        if "failure" in row:
-            lines.append((f"{row['name']} failed at {tokens_text(row['tokens'])}: {row['failure']}", logging.WARNING))
+    lines += [(text, logging.WARNING) for text in fault_texts(found)]
     return [
         *lines,
         *((note, logging.WARNING if note.startswith(WARNING) else status.DETAIL) for note in found["notes"]),

@@ -124,8 +124,7 @@ def _choose_rung(runtime: Runtime, signatures: list[Signature], kernels: tuple[s
             if progress.fraction == 0 and runtime.device.type == "cuda":
                 comfy.model_management.free_memory(COMPILE_VRAM, runtime.device)
                 comfy.model_management.soft_empty_cache()
-            stages = ", ".join(f"{graph}: {stage}" for graph, stage in progress.stages)
-            update(progress.fraction, f"Compiling, {progress.seconds:.0f} s ({stages})")
+            update(progress.fraction, f"Compiling, {progress.seconds:.0f} s ({progress.text})")
 
         with runtime.notes.failing_on(Role.COMPILE):
             rung = choose_rung(signatures, compilation, runtime.device, kernels, on_progress)

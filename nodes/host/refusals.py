@@ -10,6 +10,11 @@ HOOK_LORAS = (
     "A hook LoRA changes weights between steps, which a WanSprint model cannot do. "
     "Load it with a LoRA loader, or take WanSprint's nodes out of this branch."
 )
+NO_CFG_SPLIT = (
+    "MultiGPU CFG Split cannot be used with WanSprint's nodes, whose model is made for one device. Take one of them "
+    "out. At cfg 1 it has nothing to split, and `wansprint generate` under torchrun shares one video among cards."
+)
+SELECT_FIRST = "Put Select Model Device or Select CLIP Device before WanSprint's nodes, which choose kernels for it."
 
 
 def check_adoptable(model: ModelPatcher) -> None:
@@ -28,6 +33,6 @@ def check_loadable(model: ModelPatcher) -> None:
     if any("torch.compile" in by_key for by_key in model.wrappers.values()):
         raise WanSprintError("TorchCompileModel cannot be used with WanSprint's nodes. Use WanSprint Compile instead.")
     if model.additional_models.get("multigpu"):
-        raise WanSprintError("MultiGPU CFG Split cannot be used with WanSprint's nodes. Take one of them out.")
+        raise WanSprintError(NO_CFG_SPLIT)
     for key in model.weight_wrapper_patches:
         raise WanSprintError(f"WanSprint cannot apply the weight wrapper on {key}. Take out the node that adds it.")

@@ -1,9 +1,7 @@
 """Writes a MODEL's weights, fused and quantized, as a file for stock ComfyUI's loader."""
 
-import json
 import os
-from collections.abc import Mapping
-from dataclasses import asdict
+from collections.abc import Iterator, Mapping
 from pathlib import Path, PureWindowsPath
 
 import comfy.model_management
@@ -13,14 +11,14 @@ from comfy.model_patcher import ModelPatcher
 from ...wansprint.errors import WanSprintError, first_line
 from ...wansprint.quantize.plan import Form
 from ...wansprint.save.checkpoint import Checkpoint
-from ...wansprint.save.new_file import new_file
+from ...wansprint.save.new_file import new_file, numbered
+from ...wansprint.save.record import describe_errors, metadata_of
 from . import status
 from .adopt import adopt
 from .patcher import SprintPatcher
 from .patches import Fused
 from .refusals import check_loadable
 
-RECIPE_FORMAT = 1
 MAX_PREFIX = 200
 # One layer's fp32 sum, a copy to measure the error against, and the temporaries of rounding.
 WORK_VRAM = 2 << 30
@@ -33,7 +31,7 @@ def save(model: ModelPatcher, prefix: str, metadata: Mapping[str, str]) -> dict[
         raise WanSprintError(f"The patch '{key}' changes no weight, so it cannot be saved. Use a plain LoRA loader.")
     model, node = adopt(model), status.current_node()
     check_loadable(model)
-    folder, stem, counter = _place(prefix)
+    folder, names = _place(prefix)
     model.notes.repeat()
     model.report_left_out()
     if model.load_device.type != "cpu":  # before the trips, which would hold a loaded source on the card
@@ -46,7 +44,7 @@ def save(model: ModelPatcher, prefix: str, metadata: Mapping[str, str]) -> dict[
     trips = [runtime.trip(name, forms.get(name, Form.PLAIN).dtype(outlines[name].dtype)) for name in outlines]
     checkpoint = Checkpoint(trips, {**metadata, **_metadata(model)})
 
-    with status.progress(node) as update, new_file(folder, stem, counter, checkpoint.size) as target:
+    with status.progress(node) as update, new_file(folder, names, checkpoint.size) as target:
 
         def on_progress(fraction: float) -> None:
             comfy.model_management.throw_exception_if_processing_interrupted()
@@ -60,8 +58,8 @@ def save(model: ModelPatcher, prefix: str, metadata: Mapping[str, str]) -> dict[
     return {"text": [text], "files": [{"filename": saved.name, "subfolder": subfolder, "type": "output"}]}
 
 
-def _place(prefix: str) -> tuple[Path, str, int]:
-    """The folder, the start of the name, and the first free number. Both kinds of slash part folders everywhere."""
+def _place(prefix: str) -> tuple[Path, Iterator[str]]:
+    """The folder, and the names to try. Both kinds of slash part folders everywhere."""
     output, path = Path(folder_paths.get_output_directory()), PureWindowsPath(prefix)
     if not path.name.strip() or len(prefix) > MAX_PREFIX or any(c in '<>"|?*' or c < " " for c in prefix):
         raise WanSprintError(f'filename_prefix needs a name of up to {MAX_PREFIX} characters, without < > " | ? *.')
@@ -73,35 +71,19 @@ def _place(prefix: str) -> tuple[Path, str, int]:
         folder, stem, counter, *_ = folder_paths.get_save_image_path(path.as_posix(), os.fspath(output))
     except OSError as error:
         raise WanSprintError(f"The folder for filename_prefix cannot be made: {first_line(error)}") from None
-    return Path(folder), stem, counter
+    return Path(folder), numbered(stem, counter, ".safetensors")
 
 
 def _metadata(model: SprintPatcher) -> dict[str, str]:
-    recipe, config = model.recipe, model.model.model_config
-    record = {
-        "format": RECIPE_FORMAT,
-        "loras": [{"name": name, "strength": strength} for name, strength in sorted(recipe.loras)],
-        "weights_patched_by_other_nodes": sum(
-            any(not isinstance(patch[1], Fused) for patch in patches) for patches in model.patches.values()
-        ),
-        "quantize": recipe.quantization and {"format": "fp8", "keep_blocks": sorted(recipe.quantization.keep_blocks)},
-        "compile": recipe.compilation and {**asdict(recipe.compilation), "options": dict(recipe.compilation.options)},
-        "attention": recipe.attention and asdict(recipe.attention),
-    }
-    # What the loader cannot tell from the shapes, such as a causal model.
+    config = model.model.model_config
     settings = {**{name: config.unet_config[name] for name in ("eps", "num_heads")}, **type(config).unet_config}
-    return {"wansprint": json.dumps(record), "config": json.dumps({"transformer": settings})}
+    by_others = sum(any(not isinstance(patch[1], Fused) for patch in patches) for patches in model.patches.values())
+    return metadata_of(model.recipe, settings, by_others)
 
 
 def _remarks(model: SprintPatcher, errors: Mapping[str, float], forms: Mapping[str, Form]) -> list[str]:
-    if errors:
-        worst = max(errors, key=errors.__getitem__)
-        lines = [
-            f"{len(errors)} layers are FP8, with one scale each. Relative error against the fp32 sum: "
-            f"{sum(errors.values()) / len(errors):.4f} on average, at most {errors[worst]:.4f} ({worst})."
-        ]
-    else:
-        lines = ["No layer is FP8. Put WanSprint Quantize before this node for a smaller file."]
+    unquantized = "No layer is FP8. Put WanSprint Quantize before this node for a smaller file."
+    lines = [describe_errors(errors) if errors else unquantized]
     if model.recipe.quantization and model.recipe.quantization.form is Form.INT8:
         lines.append("INT8 is saved as FP8. Keep WanSprint Quantize after the loader of this file.")
     if Form.PACKED in forms.values():

@@ -15,11 +15,13 @@ from torch import Tensor
 from ...wansprint.errors import WanSprintError
 from ...wansprint.load.budget import Hold, keeping_rank, plan_holds
 from ...wansprint.load.upload import upload_ahead
+from ...wansprint.quantize.choice import kernels_for
+from ...wansprint.quantize.product import KERNELS
 from ...wansprint.recipe import Recipe
 from .linear import Linear
 from .notes import Notes, Role
 from .patches import misfits, stock_skips
-from .refusals import HOOK_LORAS, check_loadable
+from .refusals import HOOK_LORAS, NO_CFG_SPLIT, SELECT_FIRST, check_loadable
 from .runtime import Runtime, Shell
 from .source import compute_dtype
 
@@ -101,6 +103,10 @@ class ShellPatcher(ModelPatcher):
     def patch_model(self, *args: Any, **kwargs: Any) -> torch.nn.Module:
         """ComfyUI calls this before every use, loaded or not."""
         check_loadable(self)
+        if (quantization := self.recipe.quantization) and KERNELS[quantization.kernel] not in kernels_for(
+            self.load_device
+        ):
+            raise WanSprintError(f"This model was quantized for another device than {self.load_device}. {SELECT_FIRST}")
         self.prepare(self.runtime)
         self._stream_the_rest()
         self.notes.repeat()
@@ -165,6 +171,10 @@ class ShellPatcher(ModelPatcher):
         text = "A stock save node writes the fused weights unquantized, all of them held in RAM."
         self.notes.say(Role.QUANTIZE, text)
         return {name: weight.values.cpu() for name in dtypes for weight in self.runtime.bring([(name, dtypes[name])])}
+
+    def deepclone_multigpu(self, *args: Any, **kwargs: Any) -> ModelPatcher:
+        """ComfyUI's own error would blame the loader, and Select Model Device would only log it and go on."""
+        raise WanSprintError(f"A WanSprint model cannot be copied to another card. {SELECT_FIRST} {NO_CFG_SPLIT}")
 
     def patch_hook_weight_to_device(self, *args: Any, **kwargs: Any) -> None:
         raise WanSprintError(HOOK_LORAS)

@@ -24,22 +24,33 @@ def with_optional_libraries() -> dict[str, str]:
 
 
 class Server(Client):
-    """`base` holds its files and log. It gets a copy of the node packs in `packs`, and runs as a context."""
+    """`base` holds its files and log. It gets a copy of the node packs in `packs`, and runs as a context.
+
+    With `installed_in` it runs on that Python, and WanSprint is the copy in `base`, not this checkout.
+    """
 
     def __init__(
-        self, base: Path, models: Path, flags: Sequence[str], environment: Mapping[str, str], packs: Path | None = None
+        self,
+        base: Path,
+        models: Path,
+        flags: Sequence[str],
+        environment: Mapping[str, str],
+        packs: Path | None = None,
+        installed_in: Path | None = None,
     ) -> None:
         with socket.socket() as free:
             free.bind(("127.0.0.1", 0))
             self.port = free.getsockname()[1]
         super().__init__(f"http://127.0.0.1:{self.port}")
         self.base, self.flags, self.environment = base, flags, environment
+        self.python = installed_in or Path(sys.executable)
         self.log_path = base / "server.log"
         for folder in ("custom_nodes", "input", "user"):
             (base / folder).mkdir(parents=True, exist_ok=True)
         if packs:
             shutil.copytree(packs, base / "custom_nodes", ignore=shutil.ignore_patterns(".git"), dirs_exist_ok=True)
-        links = {f"custom_nodes/{PACK_FOLDER}": ROOT, "custom_nodes/helper_nodes": HELPER_NODES, "models": models}
+        links = {"custom_nodes/helper_nodes": HELPER_NODES, "models": models}
+        links |= {} if installed_in else {f"custom_nodes/{PACK_FOLDER}": ROOT}
         for link, target in links.items():
             if not (base / link).exists():
                 (base / link).symlink_to(target, target_is_directory=True)
@@ -47,7 +58,7 @@ class Server(Client):
     def __enter__(self) -> "Server":
         if not (comfyui := os.environ.get("COMFYUI_DIR")):
             raise RuntimeError("COMFYUI_DIR is not set. The commands in scripts/ get a ComfyUI and set it.")
-        command = [sys.executable, "main.py", "--listen", "127.0.0.1", "--port", str(self.port), *self.flags]
+        command = [str(self.python), "main.py", "--listen", "127.0.0.1", "--port", str(self.port), *self.flags]
         command += ["--disable-api-nodes", "--disable-auto-launch", "--base-directory", str(self.base)]
         command += ["--database-url", f"sqlite:///{self.base / 'user' / 'comfyui.db'}"]
         with self.log_path.open("wb") as log:

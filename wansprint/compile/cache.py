@@ -22,6 +22,7 @@ log = logging.getLogger(__name__)
 
 PACKAGE = re.compile(r"[a-z]+(-[0-9a-f]{16}){2}\.(pt2|jit)")
 PARTIAL = re.compile(r"[a-z]+-[0-9a-f]{16}\.[0-9a-f]+\.partial")
+TIMING = re.compile(r"timing-[0-9a-f]{16}\.txt")
 # A copy takes milliseconds, so an older one belongs to a server that was killed.
 PARTIAL_SECONDS = 60
 DEFAULT_MIB = 512
@@ -116,6 +117,17 @@ def trim(keep: Iterable[str]) -> None:
     for path in doomed:
         with suppress(OSError):
             path.unlink()
+
+
+def clear(timings: bool) -> list[int]:
+    """Gives the size of each file that it removed."""
+    files = stored() | stored(PARTIAL) | (stored(TIMING) if timings else {})
+    for path in files:
+        try:
+            path.unlink(missing_ok=True)
+        except OSError as error:
+            raise WanSprintError(f"{path} cannot be removed: {error.strerror}.") from None
+    return [stat.st_size for stat in files.values()]
 
 
 def _name(key: str, path: Path) -> str:

@@ -28,9 +28,10 @@ RAM_PER_CHILD, VRAM_PER_CHILD = 3 << 30, 5 << 29
 MAX_CHILDREN = 3
 # Words in the cause of a failure that another try may not have.
 PASSING = ("out of memory", "no space left", "killed signal", "cannot allocate memory")
-# The path goes in by argument, since ComfyUI's portable Python ignores PYTHONPATH.
-LAUNCHER = """import pathlib, sys
-sys.path.append(sys.argv[1])
+# It loads this very copy of the engine by its path: a wheel of another release may be installed beside the node pack.
+LAUNCHER = """import importlib.util, pathlib, sys
+spec = importlib.util.spec_from_file_location("wansprint", sys.argv[1])
+spec.loader.exec_module(sys.modules.setdefault("wansprint", importlib.util.module_from_spec(spec)))
 from wansprint.compile.worker import main
 main(pathlib.Path.cwd())"""
 
@@ -49,6 +50,10 @@ class Progress:
     def fraction(self) -> float:
         return sum(STAGES.index(stage) for _, stage in self.stages) / (len(self.stages) * (len(STAGES) - 1))
 
+    @property
+    def text(self) -> str:
+        return ", ".join(f"{graph}: {stage}" for graph, stage in self.stages)
+
 
 class Child:
     def __init__(self, job: Job, folder: Path) -> None:
@@ -64,7 +69,7 @@ class Child:
         environment = {**os.environ, **scratch, "TORCHINDUCTOR_COMPILE_THREADS": "1"}
         if self.job.backend == "jit" and self.job.device.type != "cpu":
             environment["CXX"] = "no-cpu-kernels"  # so that one fails the build on every machine, and not only on some
-        command = [sys.executable, "-c", LAUNCHER, str(Path(__file__).parents[2])]
+        command = [sys.executable, "-c", LAUNCHER, str(Path(__file__).parents[1] / "__init__.py")]
         with (self.folder / LOG_FILE).open("wb") as output:
             self.process = subprocess.Popen(
                 command, cwd=self.folder, env=environment, stdin=subprocess.DEVNULL, stdout=output, stderr=output

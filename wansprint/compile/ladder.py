@@ -27,10 +27,21 @@ _failed: dict[frozenset[Job], str] = {}
 @dataclass(frozen=True)
 class Rung:
     graphs: dict[Signature, Graph]
-    compiled: bool
+    backend: str | None
+    """One of BACKENDS, or None for eager."""
     text: str
     """What runs and why, for the user."""
     warnings: tuple[str, ...] = ()
+
+    @property
+    def compiled(self) -> bool:
+        return self.backend is not None
+
+    @property
+    def packages(self) -> list[Path]:
+        """Its files in the cache."""
+        found = (find_package(graph.job.key) for graph in self.graphs.values() if isinstance(graph, Package))
+        return [path for path in found if path is not None]
 
     def block_program(self, signatures: BlockSignatures, site: Site) -> BlockProgram:
         """`site` is that of its self-attention."""
@@ -53,7 +64,7 @@ def choose_rung(
 ) -> Rung:
     eager: dict[Signature, Graph] = {signature: signature.eager for signature in signatures}
     if compilation is None:
-        return Rung(eager, False, "Eager, not compiled. WanSprint Compile makes it faster.")
+        return Rung(eager, None, "Eager, not compiled. WanSprint Compile makes it faster.")
     size_limit()  # a bad setting fails now, and is no reason to step down
     causes: dict[str, str] = {}
     for backend in BACKENDS if compilation.backend == "auto" else [compilation.backend]:
@@ -68,8 +79,8 @@ def choose_rung(
             causes[BACKENDS[backend]] = str(error)
         else:
             graphs = eager | {job.signature: _loaded[job] for job in jobs}
-            return Rung(graphs, True, "\n".join([f"{BACKENDS[backend]}: {text}", *_passed_over(causes)]), warnings)
-    return Rung(eager, False, "Eager, not compiled.", ("\n".join(["Fell back to eager.", *_passed_over(causes)]),))
+            return Rung(graphs, backend, "\n".join([f"{BACKENDS[backend]}: {text}", *_passed_over(causes)]), warnings)
+    return Rung(eager, None, "Eager, not compiled.", ("\n".join(["Fell back to eager.", *_passed_over(causes)]),))
 
 
 def failures() -> list[str]:

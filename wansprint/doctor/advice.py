@@ -14,7 +14,7 @@ from .findings import why_unwritable
 def machine_steps(device: torch.device) -> Iterator[str]:
     if device.type == "cpu":
         has_build = torch.version.cuda or torch.version.hip
-        how = "Check its driver, and start without --cpu" if has_build else "Install a build of torch for it"
+        how = "Check its driver, and that no flag asks for the CPU" if has_build else "Install a build of torch for it"
         yield f"Use a GPU. {how}."
     try:
         torchao("quantization")

@@ -1,14 +1,11 @@
 """What is installed here, what each probe says, and what `auto` makes of it. Each function gives a section's lines."""
 
-import importlib.metadata
 import os
 import platform
-import re
 import shutil
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
-from pathlib import Path
 
 import psutil
 import torch
@@ -23,6 +20,7 @@ from ..load.fused import TARGETS, why_not_fused
 from ..quantize.choice import choose_kernel, kernels_for, why_not
 from ..quantize.fp8 import FP8, holds_fp8
 from ..units import size_text
+from ..version import own_version
 
 LIBRARIES = (
     *("torchao", "triton", "triton-windows", "safetensors", "diffusers"),
@@ -34,7 +32,7 @@ Check = Callable[[], None]
 
 
 def versions() -> Iterator[str]:
-    yield f"WanSprint {_own_version()}"
+    yield f"WanSprint {own_version()}"
     yield f"Python {platform.python_version()} on {platform.system()} {platform.release()}, {platform.machine()}"
     yield f"Interpreter: {sys.executable}"
     build = f"ROCm {torch.version.hip}" if torch.version.hip else torch.version.cuda and f"CUDA {torch.version.cuda}"
@@ -109,12 +107,3 @@ def why_unwritable() -> str | None:
 
 def _site(device: torch.device, dtype: torch.dtype) -> Site:
     return Site(device, dtype, HEAD_SIZE)
-
-
-def _own_version() -> str:
-    """As a node pack it is not installed, and as a wheel it has no project file."""
-    try:
-        project = (Path(__file__).parents[2] / "pyproject.toml").read_text(encoding="utf-8")
-    except OSError:
-        return importlib.metadata.version("wansprint")
-    return "".join(re.findall(r'^version = "(.+)"', project, re.MULTILINE))

@@ -10,15 +10,15 @@ from . import advice, findings
 from .privacy import anonymous
 
 
-def report(
+def examine(
     device: torch.device,
     dtype: torch.dtype,
     host: Mapping[str, Iterable[str]],
     host_steps: Iterable[str] = (),
     check: findings.Check = lambda: None,
     cancels: tuple[type[BaseException], ...] = (),
-) -> str:
-    """`host` has more sections. `check` is called between probes, and cancels by raising one of `cancels`."""
+) -> dict[str, list[str]]:
+    """Each section's lines. `host` has more. `check` is called between probes, and may raise one of `cancels`."""
     sections = {
         "Versions": findings.versions(),
         **host,
@@ -35,8 +35,11 @@ def report(
         "After that": steps[1:],
         **lines,
     }
-    texts = ("\n".join([title, *(f"  {line}" for line in some)]) for title, some in lines.items() if some)
-    return anonymous("\n\n".join(texts))
+    return {title: [anonymous(line) for line in some] for title, some in lines.items() if some}
+
+
+def as_text(sections: Mapping[str, list[str]]) -> str:
+    return "\n\n".join("\n".join([title, *(f"  {line}" for line in lines)]) for title, lines in sections.items())
 
 
 def _gathered(section: Iterable[str], cancels: tuple[type[BaseException], ...]) -> list[str]:

@@ -49,10 +49,17 @@ def find_folders(root: Path, depth: int = MAX_DEPTH) -> Iterator[tuple[str, Path
 
 def read_folder(folder: Path, name: str) -> list[Transformer]:
     """One, or the high-noise expert and the low-noise one."""
-    index = _json(folder / "model_index.json", name) if (folder / "model_index.json").is_file() else {}
-    # A pipeline lists a component that it lacks as [null, null].
-    parts = [part for part in EXPERTS if (folder / part).is_dir() or index.get(part) not in (None, [None, None])]
-    return [_transformer(folder / part, f"{name}/{part}") for part in parts] or [_transformer(folder, name)]
+    return [_transformer(*part) for part in _parts(folder, name)]
+
+
+def read_configs(folder: Path, name: str) -> list[dict[str, Any]]:
+    """Of the same, whose weights need not be there."""
+    return [_config(*part) for part in _parts(folder, name)]
+
+
+def read_index(folder: Path, name: str) -> dict[str, Any]:
+    """Empty for a lone transformer."""
+    return _json(folder / "model_index.json", name) if (folder / "model_index.json").is_file() else {}
 
 
 def describe(folder: Path, transformers: Sequence[Transformer]) -> str:
@@ -66,10 +73,22 @@ def describe(folder: Path, transformers: Sequence[Transformer]) -> str:
     return text
 
 
-def _transformer(folder: Path, name: str) -> Transformer:
+def _parts(folder: Path, name: str) -> list[tuple[Path, str]]:
+    index = read_index(folder, name)
+    # A pipeline lists a component that it lacks as [null, null].
+    parts = [part for part in EXPERTS if (folder / part).is_dir() or index.get(part) not in (None, [None, None])]
+    return [(folder / part, f"{name}/{part}") for part in parts] or [(folder, name)]
+
+
+def _config(folder: Path, name: str) -> dict[str, Any]:
     config = _json(folder / "config.json", name)
     if config.get("_class_name") not in CLASSES:
         raise WanSprintError(f"{name} is {config.get('_class_name')}. WanSprint loads {' and '.join(CLASSES)}.")
+    return config
+
+
+def _transformer(folder: Path, name: str) -> Transformer:
+    config = _config(folder, name)
     if config.get("quantization_config"):
         raise WanSprintError(f"{name} is quantized for diffusers, which ComfyUI cannot read. Use the original folder.")
     for setting, assumed in {**ASSUMED, **_vace_layers(config)}.items():

@@ -7,7 +7,7 @@ from pathlib import Path
 from torch import Tensor
 
 from ..errors import WanSprintError
-from ..tensor_file import open_tensors
+from ..tensor_file import read_tensors
 from .config import Config, read_config
 
 
@@ -21,12 +21,10 @@ class LoraFile:
 def read_lora(path: Path, name: str | None = None) -> LoraFile:
     """The tensors stay mapped from the file. `name` is what users know it by."""
     name = name or path.name
-    with open_tensors(path, name) as file:
-        keys, metadata = file.keys(), file.metadata() or {}
-        tensors = {key: file.get_tensor(key) for key in keys}
-        for key, tensor in tensors.items():
-            if not _is_finite(tensor):
-                raise WanSprintError(f"{name} is damaged: {key} holds NaN or infinity. Get a good copy of the file.")
+    tensors, metadata = read_tensors(path, name)
+    for key, tensor in tensors.items():
+        if not _is_finite(tensor):
+            raise WanSprintError(f"{name} is damaged: {key} holds NaN or infinity. Get a good copy of the file.")
     has_alphas = any(key.endswith(".alpha") for key in tensors)
     return LoraFile(name, tensors, Config() if has_alphas else read_config(path, name, metadata))
 

@@ -40,10 +40,17 @@ class BlockProgram:
     pause: Pause = no_pause
     """Called between pieces of work."""
 
-    def __call__(self, weights: Weights, x: Tensor, e: Tensor, freqs: Tensor, *contexts: Tensor) -> Tensor:
-        """x [B, L, C], e [B, T, 6, C], freqs [B, L, D/2, 2, 2], contexts [B, S, C]. A batch of 1 is broadcast."""
+    def __call__(
+        self, weights: Weights, x: Tensor, e: Tensor, freqs: Tensor, *contexts: Tensor, rows: Tensor | None = None
+    ) -> Tensor:
+        """x [B, L, C], e [B, T, 6, C], freqs [B, L, D/2, 2, 2], contexts [B, S, C]. A batch of 1 is broadcast.
+
+        `rows` [L] says which of the T timesteps each token has. By default each has an equal run of the tokens.
+        """
         with preferring(self.kernels):
-            [x] = by_sample(partial(self._sample, weights, _rows(x, e)), x, e, freqs, *contexts)
+            [x] = by_sample(
+                partial(self._sample, weights, _rows(x, e) if rows is None else rows), x, e, freqs, *contexts
+            )
         return x
 
     def _sample(self, w: Weights, rows: Tensor, x: Tensor, e: Tensor, freqs: Tensor, *contexts: Tensor) -> Tensors:
@@ -91,7 +98,10 @@ class OpenProgram:
 
 def rotations(angles: Tensor) -> Tensor:
     """`freqs` [..., 2, 2] for RoPE's angles [...]."""
-    cos, sin = angles.float().cos(), angles.float().sin()
+    return rotations_of(angles.float().cos(), angles.float().sin())
+
+
+def rotations_of(cos: Tensor, sin: Tensor) -> Tensor:
     return torch.stack([cos, -sin, sin, cos], -1).unflatten(-1, (2, 2))
 
 

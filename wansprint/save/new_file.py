@@ -3,8 +3,9 @@
 import itertools
 import os
 import shutil
+import tempfile
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,9 +21,29 @@ class Target:
     """Its final one, once the context has ended."""
 
 
+def numbered(stem: str, counter: int, suffix: str) -> Iterator[str]:
+    """As ComfyUI names its outputs."""
+    return (f"{stem}_{number:05}_{suffix}" for number in itertools.count(counter))
+
+
+def check_new(path: Path) -> None:
+    """Before long work."""
+    if os.path.lexists(path):
+        raise WanSprintError(f"{path} exists, and WanSprint replaces no file. Choose another name, or remove it.")
+
+
+def check_writable(folder: Path) -> None:
+    """Before long work. It makes the folder."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise WanSprintError(f"The folder {folder} cannot be written to: {error.strerror}.") from None
+
+
 @contextmanager
-def new_file(folder: Path, stem: str, counter: int, size: int) -> Iterator[Target]:
-    """`<stem>_<number>_.safetensors`, with the first free number from `counter` on."""
+def new_file(folder: Path, names: Iterable[str], size: int) -> Iterator[Target]:
+    """It gets the first of `names` that is free when it is done."""
     draft = folder / f".{uuid.uuid4().hex}.partial"
     try:
         if (free := shutil.disk_usage(folder).free) < size:
@@ -35,7 +56,7 @@ def new_file(folder: Path, stem: str, counter: int, size: int) -> Iterator[Targe
             yield target
             file.flush()
             os.fsync(file.fileno())
-        target.path = _publish(draft, stem, counter)
+        target.path = _publish(draft, names)
     except OSError as error:
         cause = error.strerror or first_line(error)
         raise WanSprintError(f"The file cannot be written: {cause}. Nothing was saved. Check the disk.") from None
@@ -44,13 +65,15 @@ def new_file(folder: Path, stem: str, counter: int, size: int) -> Iterator[Targe
             draft.unlink()
 
 
-def _publish(draft: Path, stem: str, counter: int) -> Path:
-    for number in itertools.count(counter):
-        path = draft.with_name(f"{stem}_{number:05}_.safetensors")
+def _publish(draft: Path, names: Iterable[str]) -> Path:
+    for name in names:
+        path = draft.with_name(name)
         # The name is claimed first, since a rename would replace a file that has it.
         with suppress(FileExistsError):
             path.touch(exist_ok=False)
             break
+    else:  # a file has appeared under the only name, and hours of work should not be lost for that
+        return _publish(draft, numbered(path.stem, 1, path.suffix))
     try:
         return draft.replace(path)
     except OSError:

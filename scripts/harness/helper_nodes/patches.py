@@ -169,6 +169,11 @@ def _attention_short_of_memory(times: int) -> Callable[[ModelPatcher], None]:
     return _override(attend)
 
 
+def _copy_to_another_device(model: ModelPatcher) -> None:
+    """What MultiGPU CFG Split does for each further card."""
+    model.set_additional_models("multigpu", [model.deepclone_multigpu(new_load_device=torch.device("cpu", 1))])
+
+
 def _skip_block(call: dict[str, Any], _: object) -> Any:
     return {"img": call["img"]}
 
@@ -188,6 +193,7 @@ PATCHES: dict[str, Callable[[ModelPatcher], None]] = {
     "late override": lambda model: model.add_wrapper(WrappersMP.PREDICT_NOISE, _override_while_sampling),
     "attn1_patch": lambda model: model.set_model_attn1_patch(lambda c: c["x"] / 2 + (c["q"] - c["k"]).flatten(2) / 8),
     "attn2_patch": lambda model: model.set_model_attn2_patch(lambda call: call["x"] / 2),
+    "copy to another device": _copy_to_another_device,
     "cancel": _cancel_at_last_block,
     "weight wrapper": lambda model: model.add_weight_wrapper("diffusion_model.head.head.weight", lambda w: w / 2),
     "half the memory": _budget(0.5),

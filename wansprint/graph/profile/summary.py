@@ -1,6 +1,6 @@
 """What follows from a profile's cells: shares, rates, the parts' sums, and a plain table."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,6 +9,7 @@ from ..program import AS_GIVEN
 from .results import Profile
 
 Row = dict[str, Any]
+MOST_REASONS = 3
 
 
 def summarize(profile: Profile) -> None:
@@ -81,6 +82,22 @@ def whole_texts(profile: Profile, tokens: int) -> list[str]:
             step = f", so a step takes {figure(row['step_s'])} s" if "step_s" in row else ""
             texts.append(f"{row['name']} takes {figure(row['median_ms'])} ms{step}")
     return texts
+
+
+def headline_texts(profile: Profile) -> list[str]:
+    """The real block's time at each size."""
+    texts = {tokens: whole_texts(profile, tokens) for tokens in profile["grid"]["token_counts"]}
+    return [f"{tokens_text(tokens)}: {some[0]}." for tokens, some in texts.items() if some]
+
+
+def fault_texts(profile: Profile) -> list[str]:
+    reasons = Counter(row["failure"].split(": it needs")[0] for row in profile["cells"] if "failure" in row)
+    failed = [row for row in profile["wholes"] if "failure" in row]
+    return [
+        *filter(None, [profile["no_partitions"]]),
+        *(f"{count} cells failed: {reason}" for reason, count in reasons.most_common(MOST_REASONS)),
+        *(f"{row['name']} failed at {tokens_text(row['tokens'])}: {row['failure']}" for row in failed),
+    ]
 
 
 def plain_table(profile: Profile) -> str:

@@ -3,18 +3,25 @@
 import copy
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, fx
 
 from ...attention.exact import Attention
+from ...model.block import BlockProgram, chunk_tokens, rotations
 from ...model.export import shape_at
 from ...model.graphs import Weights
 from ...model.signature import TIMESTEPS, TOKENS, BlockSignatures, Signature
 from ..node import traced_value
 from ..program import Program
 from ..wan import SELF_ATTENTION, single_node, traced
+from .inputs import check_room
+
+SIZES = {"timesteps": 1, "prompt": 512, "image": 257}
+# The tensors of [tokens, width] that our block cannot do without.
+ON_GRAPHS = 6
 
 
 class HostLayer(NamedTuple):
@@ -49,6 +56,23 @@ def block_programs(
             target.meta["val"] = value
     node.meta["flops"] = lambda q, k, _: 4 * len(q) * k.numel()
     return [before, Program(module, {}, before.sizes, before.tokens), after]
+
+
+def eager_program(signatures: BlockSignatures, device: torch.device) -> BlockProgram:
+    assert signatures.before.config is not None
+    heads = signatures.before.config.heads
+    return BlockProgram(signatures.before.eager, signatures.after.eager, heads, chunk_tokens(device, compiled=False))
+
+
+def block_inputs(
+    tokens: int, width: int, heads: int, image: bool, device: torch.device, dtype: torch.dtype, copies: int = ON_GRAPHS
+) -> tuple[Tensor, ...]:
+    """x, e, freqs, the prompt, and with `image` the image's tokens. The block is to hold `copies` of x."""
+    check_room(copies * tokens * width * dtype.itemsize, device)
+    normal = partial(torch.randn, device=device, dtype=dtype)
+    freqs = rotations(normal(1, tokens, width // heads // 2))
+    contexts = [normal(1, SIZES[name], width) for name in ("prompt", "image")[: 1 + image]]
+    return normal(1, tokens, width), normal(1, 1, 6, width) / 2, freqs, *contexts
 
 
 def _product(layer: HostLayer) -> Callable[[Tensor], Tensor]:

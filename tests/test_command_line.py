@@ -1,0 +1,319 @@
+"""The `wansprint` command. Most tests call its `main` in this process, which spares each an import of torch."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import av
+import huggingface_hub
+import numpy as np
+import psutil
+import pytest
+import torch
+from diffusers.loaders.single_file_utils import convert_wan_transformer_to_diffusers
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+from studio import compile_, fuse, quantize, through
+from test_pipeline import IMAGE, fused_by_diffusers
+
+from harness.environment import ROOT
+from harness.graph import Graph
+from harness.tiny_pipelines import pipeline
+from wansprint.cli.main import main
+from wansprint.cli.parser import make_parser
+from wansprint.errors import WanSprintError
+from wansprint.graph.profile.results import read_profile
+from wansprint.save.video import write_video
+
+JOB = ["--prompt", "a red kite", "--size", "64x48", "--frames", "9", "--steps", "3", "--cfg", "1", "--seed", "1"]
+EAGER = ["--quantize", "none", "--compile", "none"]
+# Scripts depend on these. Flags may be added, and never renamed or removed.
+GRAPH, DEVICE = "--quantize --keep-blocks --compile --preset --options", "--device --dtype"
+FLAGS = {
+    "doctor": DEVICE,
+    "bake": f"-o --output --lora --quantize --keep-blocks {DEVICE}",
+    "compile": f"{GRAPH} {DEVICE}",
+    "profile": f"-o --output --tokens --sms --warmup --runs --seconds {GRAPH} --attention --tolerance {DEVICE}",
+    "generate": "--prompt --negative-prompt --image -o --output --size --frames --steps --cfg --shift --seed --fps "
+    f"--lora {GRAPH} --attention --tolerance --text-encoder --offload --tile-vae --timeout {DEVICE}",
+    "cache": "--timings",
+}
+
+
+@pytest.fixture
+def wansprint(capsys, tmp_path, monkeypatch):
+    """Gives the JSON that it prints. All of stdout has to be that."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments, status=0):
+        actual = main([*map(str, arguments), "--json"])
+        run.out, run.err = capsys.readouterr()
+        assert actual == status, run.err
+        assert "Traceback" not in run.err
+        return json.loads(run.out)
+
+    return run
+
+
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    root = tmp_path_factory.mktemp("pipelines (é)")
+    for kind in ("t2v", "i2v", "5b"):
+        pipeline(kind).save_pretrained(root / kind)
+    IMAGE.resize((64, 48)).save(root / "start.png")
+    return root
+
+
+def python(*arguments):
+    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    return {"args": [sys.executable, *map(str, arguments)], "env": {**os.environ, "PYTHONPATH": path}, "text": True}
+
+
+def frames_of(path):
+    with av.open(str(path)) as container:
+        return np.stack([frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)]).astype(float)
+
+
+def distance(first, second):
+    """In levels of 255."""
+    assert first.shape == second.shape
+    return np.abs(first - second).mean()
+
+
+@pytest.mark.parametrize("command", FLAGS)
+def test_a_command_keeps_its_flags_and_the_docs_name_them(command, capsys):
+    with pytest.raises(SystemExit):
+        make_parser().parse_args([command, "--help"])
+    words, page = capsys.readouterr().out.replace(",", " ").split(), (ROOT / "docs/command-line.md").read_text("utf-8")
+    flags = {word for word in words if word.startswith("--") and word != "--help"}
+    assert {*FLAGS[command].split(), "--json", "--quiet", "--debug"} <= set(words)
+    assert [flag for flag in flags if f"`{flag}" not in page] == []
+
+
+def test_help_the_cache_and_mistakes_need_no_torch():
+    code = "from wansprint.cli.main import *; main(['cache']); main(['bake']); print('torch' in sys.modules)"
+    done = subprocess.run(**python("-c", code), capture_output=True, check=True)
+    assert done.stdout.splitlines()[-1] == "False" and "packages" in done.stdout
+    assert done.stderr == "wansprint: the following arguments are required: model. See `wansprint bake --help`.\n"
+
+
+def test_doctor(wansprint, device, capsys):
+    sections = wansprint("doctor", "--device", device)["sections"]
+    assert "auto chose FP8" in sections["What auto picks"][0]
+    assert sections["Versions"][0].startswith("WanSprint 0.")
+    assert main(["doctor", "--device", str(device), "--quiet"]) == 0
+    out, err = capsys.readouterr()
+    assert out.startswith("Next step\n  ") and "Trying" not in err and "Trying the kernels" in wansprint.err
+
+
+def test_generate_gives_diffusers_own_video(wansprint, folders, models):
+    lightning = models / "loras/lightning.safetensors"
+    flags = [*JOB, "--image", folders / "start.png", "--lora", f"{lightning}:3,1", "--device", "cpu"]
+    result = wansprint("generate", folders / "i2v", *flags)
+    assert (result["path"], result["frames"], result["fps"]) == ("wansprint_00001_.mp4", 9, 16)
+    assert (result["report"]["quantize"], result["report"]["compile"]) == ("fp8", "aoti")
+    assert "Sampling: 100%" in wansprint.err and "Converting transformer_2: 100%" in wansprint.err
+    exact = wansprint("generate", folders / "i2v", *flags, *EAGER)["path"]
+    assert exact == "wansprint_00002_.mp4"
+
+    def by_diffusers(*strengths):
+        inputs = {"prompt": "a red kite", "width": 64, "height": 48, "num_frames": 9, "num_inference_steps": 3}
+        pipe, generator = fused_by_diffusers(pipeline("i2v"), lightning, *strengths), torch.Generator().manual_seed(1)
+        [frames] = pipe(IMAGE.resize((64, 48)), **inputs, guidance_scale=1, generator=generator).frames
+        return frames_of(write_video(frames, 16, folders, [f"{strengths}.mp4"]))
+
+    reference = by_diffusers(3.0, 1.0)
+    assert 2 * distance(frames_of(exact), reference) < distance(by_diffusers(1.0, 3.0), reference)
+    assert distance(frames_of(result["path"]), reference) < distance(by_diffusers(1.0, 3.0), reference)
+
+
+def test_a_video_keeps_its_colours_and_one_with_nan_is_not_saved(tmp_path):
+    frames = np.broadcast_to(np.array([0.8, 0.3, 0.1]), (5, 32, 48, 3))
+    assert distance(frames_of(write_video(frames, 16, tmp_path, ["flat.mp4"])), frames * 255) < 2
+    with pytest.raises(WanSprintError, match="holds NaN"):
+        write_video(frames * np.nan, 16, tmp_path, ["nan.mp4"])
+    assert [path.name for path in tmp_path.iterdir()] == ["flat.mp4"]
+
+
+def test_generate_from_a_hub_id_and_the_flags_that_change_the_video(wansprint, folders, tmp_path, monkeypatch):
+    repository, commit = tmp_path / "hub/models--studio--wan", "0" * 40
+    shutil.copytree(folders / "5b", repository / "snapshots" / commit)
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text(commit)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+
+    def video(model, *flags):
+        result = wansprint("generate", model, *JOB, *EAGER, "--size", "64x32", "--device", "cpu", *flags)
+        assert result["fps"] == 24
+        return frames_of(result["path"])
+
+    plain = video("studio/wan")
+    assert plain.shape == (9, 32, 64, 3) and distance(plain, video(folders / "5b")) == 0
+    for flags in (["--seed", "2"], ["--shift", "9"], ["--cfg", "4"], ["--image", folders / "start.png"]):
+        assert distance(plain, video("studio/wan", *flags)) > 0
+
+
+@pytest.mark.gpu
+def test_generate_on_a_card_gives_one_video_with_every_offload(wansprint, folders):
+    flags = [*JOB, "--image", folders / "start.png", "--text-encoder", "int8"]
+    results = [
+        wansprint("generate", folders / "i2v", *flags, "--offload", way) for way in ("auto", "model", "sequential")
+    ]
+    assert [result["offload"] for result in results] == ["none", "model", "sequential"]
+    assert {distance(frames_of(result["path"]), frames_of(results[0]["path"])) for result in results} == {0}
+
+
+def torchrun(ranks, *arguments):
+    command = ["-m", "torch.distributed.run", "--nproc-per-node", ranks, "--standalone", "--local-addr", "127.0.0.1"]
+    return python(*command, "-m", "wansprint", "generate", *arguments)
+
+
+def test_generate_under_torchrun(wansprint, folders, device):
+    flags = [folders / "t2v", *JOB, *EAGER, "--size", "48x48", "--device", device.type]
+    done = subprocess.run(**torchrun(2 if device.type == "cpu" else 1, *flags, "--json"), capture_output=True)
+    assert done.returncode == 0, done.stderr
+    shared, alone = json.loads(done.stdout), wansprint("generate", *flags)
+    assert "shared among" in shared["report"]["lines"][-2]
+    assert distance(frames_of(shared["path"]), frames_of(alone["path"])) < 1
+
+
+def test_a_killed_rank_ends_the_job_under_torchrun(folders, tmp_path):
+    command = torchrun(2, folders / "t2v", *JOB, *EAGER, "--steps", "1000", "--device", "cpu")
+    with (log := tmp_path / "log").open("w") as file, psutil.Popen(**command, stderr=file, cwd=tmp_path) as launcher:
+        while "Sampling" not in log.read_text(errors="replace"):
+            assert launcher.poll() is None, log.read_text()
+            time.sleep(0.1)
+        ranks = launcher.children()
+        next(rank for rank in ranks if rank.environ()["RANK"] == "1").send_signal(signal.SIGKILL)
+        assert launcher.wait(timeout=120) != 0
+    assert not psutil.wait_procs(ranks, timeout=10)[1] and not list(tmp_path.glob("*.mp4"))
+
+
+@pytest.mark.parametrize("source", ["fp16", "fp8_scaled"])
+def test_bake_writes_what_the_save_node_writes_and_stock_loads_it(wansprint, cpu, models, source):
+    loras = {"lightx2v": 3.0, "lightning": -0.5}
+    chain, graph = [*(fuse(*lora) for lora in loras.items()), quantize(keep_blocks="1")], Graph()
+    graph.add(
+        "WanSprintSave", "save", model=through(chain, graph, graph.load(f"{source}.safetensors")), filename_prefix="m"
+    )
+    saved = cpu.file(cpu.run(graph).output("save")["files"][0])
+    flags = [
+        part for name, strength in loras.items() for part in ("--lora", f"{models}/loras/{name}.safetensors:{strength}")
+    ]
+    flags += [models / f"diffusion_models/{source}.safetensors", "--keep-blocks", "1", "--device", "cpu"]
+
+    baked = wansprint("bake", *flags, "--dtype", "float32")["files"][0]["path"]
+    assert baked == f"{source}_wansprint.safetensors"
+    ours, theirs = load_file(baked), load_file(saved)
+    assert ours.keys() == theirs.keys()
+    assert [name for name in ours if not torch.equal(ours[name].float(), theirs[name].float())] == []
+    assert safe_open(baked, "pt").metadata()["wansprint"] == safe_open(saved, "pt").metadata()["wansprint"]
+
+    wansprint("bake", *flags, "-o", models / f"diffusion_models/baked {source}.safetensors")
+    assert cpu.sample([], model=f"baked {source}").distance(cpu.sample(chain[:2], model=source)) < 0.05
+
+
+def test_bake_takes_both_experts_of_a_folder_and_unquantized_diffusers_reads_them(wansprint, folders, models, device):
+    lightning = models / "loras/lightning.safetensors"
+    flags = ["--lora", f"{lightning}:3,1", "--quantize", "none", "-o", "new/wan.safetensors", "--device", device]
+    paths = [file["path"] for file in wansprint("bake", folders / "t2v", *flags)["files"]]
+    assert paths == ["new/wan_high_noise.safetensors", "new/wan_low_noise.safetensors"]
+    reference = fused_by_diffusers(pipeline("t2v"), lightning, 3.0, 1.0)
+    for path, model in zip(paths, (reference.transformer, reference.transformer_2), strict=True):
+        torch.testing.assert_close(convert_wan_transformer_to_diffusers(load_file(path)), model.state_dict())
+    [again] = wansprint("bake", paths[1], "--lora", f"{lightning}:5,-1", "--device", device)["files"]
+    assert again["fp8_layers"] == 30 and 0 < again["worst_error"] < 0.03
+
+
+def test_compile_from_a_header_alone_gives_the_packages_that_comfyui_uses(wansprint, studio, models, cache, tmp_path):
+    whole = (models / "diffusion_models/fp8_scaled.safetensors").read_bytes()
+    (tmp_path / "header").write_bytes(whole[: 8 + int.from_bytes(whole[:8], "little")])
+    result = wansprint("compile", "header", *["--device", "cpu"] * ("--cpu" in studio.flags))
+    assert [name.split("-")[0] for name in result["packages"]] == ["stem", "before", "after"]
+    packages = sorted(cache.glob("*.pt2"))
+    assert set(result["packages"]) <= {path.name for path in packages}
+    assert "AOTInductor: 3 packages" in studio.sample([quantize(), compile_()], model="fp8_scaled").text("compile")
+    assert sorted(cache.glob("*.pt2")) == packages
+
+
+def test_compile_from_configs_alone_and_a_fallback_is_a_failure(wansprint, folders, tmp_path, monkeypatch):
+    shutil.copytree(folders / "i2v", tmp_path / "configs", ignore=shutil.ignore_patterns("*.safetensors"))
+    assert wansprint("compile", "configs", "--device", "cpu")["compile"] == "aoti"
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    error = wansprint("compile", "configs", "--device", "cpu", "--options", '{"max_fusion_size": 62}', status=1)[
+        "error"
+    ]
+    assert "The cache was not filled" in error and "no-such-compiler" in error
+
+
+def test_profile(wansprint, models, device):
+    flags = ["--tokens", "64x48x9, 50", "--runs", "2", "--warmup", "0", "--device", device]
+    result = wansprint("profile", models / "diffusion_models/fp16.safetensors", *flags)
+    profile = read_profile(Path(result["files"][0]).read_text())
+    assert profile == result["profile"] and profile["complete"] and profile["grid"]["token_counts"] == [36, 50]
+    assert not [cell for cell in profile["cells"] + profile["wholes"] if "failure" in cell]
+    assert {"self-attention", "feed-forward up"} <= {row["part"] for row in profile["parts"]}
+    assert [row["name"] for row in profile["wholes"][:2]] == ["the real block", "the uncompiled block"]
+    assert result["files"][1].endswith("time.png")
+
+
+def test_cache_lists_and_clears_only_its_own_files(wansprint, tmp_path, monkeypatch):
+    monkeypatch.setenv("WANSPRINT_CACHE", str(folder := tmp_path / "cache"))
+    assert wansprint("cache", "list")["packages"] == []
+    folder.mkdir()
+    package, timing = f"after-{'a' * 16}-{'b' * 16}.pt2", f"timing-{'c' * 16}.txt"
+    for name in (package, timing, "my model.pt2"):
+        (folder / name).write_text("12345")
+    assert [(row["name"], row["bytes"]) for row in wansprint("cache")["packages"]] == [(package, 5)]
+    assert wansprint("cache", "clear")["removed"] == 1 and (folder / timing).exists()
+    assert wansprint("cache", "clear", "--timings")["removed"] == 1
+    assert [path.name for path in folder.iterdir()] == ["my model.pt2"]
+
+
+MISTAKES = {
+    "invalid choice: 'fry'": ("fry", 2),
+    "no size like 832x480": ("generate t2v --prompt a --size big", 2),
+    "no whole number from 1 to 1000": ("generate t2v --prompt a --steps 0", 2),
+    "4n + 1, such as 81": ("generate t2v --prompt a --frames 80", 1),
+    "steps of 16, such as 832x480": ("generate t2v --prompt a --size 830x480", 1),
+    "Give one with --image": ("generate i2v --prompt a", 1),
+    "Leave --image out": ("generate t2v --prompt a --image start.png", 1),
+    "The image page.safetensors cannot be read": ("generate i2v --prompt a --image page.safetensors", 1),
+    "has no model_index.json": ("generate t2v/transformer --prompt a", 1),
+    "old.mp4 exists": ("generate t2v --prompt a -o old.mp4", 1),
+    "has to end in .mp4": ("generate t2v --prompt a -o video.gif", 1),
+    "cannot be written to": ("generate t2v --prompt a -o old.mp4/video.mp4", 1),
+    "There is no cuda:99": ("doctor --device cuda:99", 1),
+    "missing.safetensors does not exist": ("bake models/missing.safetensors", 1),
+    "page.safetensors exists": ("bake t2v/transformer -o page.safetensors", 1),
+    "is a web page": ("compile page.safetensors", 1),
+    "is not a Wan diffusion model": ("compile t2v/vae/diffusion_pytorch_model.safetensors", 1),
+    "only ComfyUI can decode": ("bake int8.safetensors", 1),
+    "LoRA nothing is not there": ("bake t2v --lora nothing:0.5", 1),
+    "neither a count nor a size": ("profile t2v --tokens many", 1),
+}
+
+
+@pytest.mark.parametrize("cause", MISTAKES)
+def test_a_mistake_is_named_with_no_stack_trace_and_leaves_no_file(wansprint, folders, tmp_path, cause):
+    for path in folders.iterdir():
+        (tmp_path / path.name).symlink_to(path)
+    (tmp_path / "page.safetensors").write_text("<!DOCTYPE html>")
+    (tmp_path / "old.mp4").write_text("a video")
+    save_file({"blocks.0.ffn.0.weight": torch.zeros(2, 2, dtype=torch.int8)}, tmp_path / "int8.safetensors")
+    before, (line, status) = sorted(tmp_path.iterdir()), MISTAKES[cause]
+    error = wansprint(*line.split(), status=status)["error"]
+    assert cause in error and wansprint.err.endswith(f"wansprint: {error}\n")
+    assert sorted(tmp_path.iterdir()) == before and (tmp_path / "old.mp4").read_text() == "a video"
+
+
+def test_a_stop_signal_leaves_no_half_written_file(wansprint, models, tmp_path, monkeypatch):
+    monkeypatch.setattr("wansprint.cli.console.Console.progress", lambda *_: signal.raise_signal(signal.SIGTERM))
+    assert wansprint("bake", models / "diffusion_models/fp16.safetensors", status=130) == {"error": "Interrupted."}
+    assert list(tmp_path.iterdir()) == []

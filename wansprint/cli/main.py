@@ -1,0 +1,62 @@
+"""Runs a subcommand, and prints its result or its error."""
+
+import importlib
+import json
+import logging
+import signal
+import sys
+from collections.abc import Sequence
+from contextlib import closing, redirect_stdout
+
+from ..errors import WanSprintError, first_line
+from .console import Console, Result
+from .parser import UsageError, make_parser
+
+FAILED, MISUSED, INTERRUPTED = 1, 2, 130
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    arguments = sys.argv[1:] if arguments is None else arguments
+    try:
+        args = make_parser().parse_args(arguments)
+    except UsageError as error:
+        return _fail(str(error), "--json" in arguments, MISUSED)
+    logging.basicConfig(format="%(message)s")
+    # So that a container's stop also removes a half-written file and ends the compilers.
+    earlier = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        # Libraries print, and stdout is for the result alone.
+        with closing(Console(args.quiet)) as console, redirect_stdout(sys.stderr):
+            result: Result | None = importlib.import_module(f".{args.command}", __package__).run(args, console)
+    except (Exception, KeyboardInterrupt) as error:
+        if args.debug:
+            raise
+        return _fail(_cause(error), args.json, INTERRUPTED if isinstance(error, KeyboardInterrupt) else FAILED)
+    finally:
+        signal.signal(signal.SIGTERM, earlier)
+    if result is not None:
+        _print(json.dumps(result.data) if args.json else result.text)
+    return 0
+
+
+def _cause(error: BaseException) -> str:
+    if isinstance(error, KeyboardInterrupt):
+        return "Interrupted."
+    if isinstance(error, WanSprintError):
+        return str(error)
+    if "OutOfMemory" in type(error).__name__:
+        return "The card ran out of memory. Close other programs, or for generate try --offload and --tile-vae."
+    return f"{type(error).__name__}: {first_line(error)} (--debug shows where.)"
+
+
+def _fail(cause: str, as_json: bool, status: int) -> int:
+    print(f"wansprint: {cause}", file=sys.stderr)
+    if as_json:
+        _print(json.dumps({"error": cause}))
+    return status
+
+
+def _print(text: str) -> None:
+    """Also into a pipe on Windows, whose encoding may lack a character of a file's name."""
+    encoding = sys.stdout.encoding or "utf-8"
+    print(text.encode(encoding, "backslashreplace").decode(encoding))

@@ -1,0 +1,188 @@
+"""The subcommands and their flags. It imports no torch, so help and mistakes are answered at once.
+
+Scripts depend on these names: never rename or remove one.
+"""
+
+import argparse
+import math
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import NoReturn
+
+from ..compile.options import BACKENDS, PRESETS
+from ..graph.profile.grid import DEFAULT_SMS, DEFAULT_TOKENS, Grid
+from ..version import own_version
+
+NUMBER = r"[-+]?(?:\d+\.?\d*|\.\d+)"
+ANY_MODEL = "a .safetensors file, a diffusers folder or a Hub id"
+MOST_PIXELS, MOST_FRAMES = 16_384, 4093
+
+
+class UsageError(Exception):
+    pass
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message}. See `{self.prog} --help`.")
+
+
+def make_parser() -> Parser:
+    parser = Parser("wansprint", description="Faster Wan video, without ComfyUI.", allow_abbrev=False)
+    parser.add_argument("--version", action="version", version=f"WanSprint {own_version()}")
+    _add_output_flags(parser, default=False)
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, add_flags in COMMANDS.items():
+        command = commands.add_parser(name, help=add_flags.__doc__, description=add_flags.__doc__, allow_abbrev=False)
+        add_flags(command)
+        _add_output_flags(command, default=argparse.SUPPRESS)
+    return parser
+
+
+def _doctor(command: Parser) -> None:
+    """Checks this machine, and says what would make it faster."""
+    _add_device(command, "the dtype to probe in")
+
+
+def _bake(command: Parser) -> None:
+    """Fuses LoRAs into a model, and saves it as one FP8 file that stock ComfyUI loads."""
+    command.add_argument("model", help=ANY_MODEL)
+    text = "the new file. Two experts get _high_noise and _low_noise added"
+    command.add_argument("-o", "--output", type=Path, metavar="FILE", help=text)
+    _add_loras(command)
+    command.add_argument("--quantize", choices=["fp8", "none"], default="fp8", help="default: fp8")
+    _add_keep_blocks(command)
+    _add_device(command, "of what is not FP8; by default as in the source")
+
+
+def _compile(command: Parser) -> None:
+    """Fills the cache for a model ahead of time, from its header or config alone."""
+    command.add_argument("model", help=ANY_MODEL)
+    _add_graph_flags(command, ["auto", *BACKENDS])
+    _add_device(command, "by default float16 for a file, as in ComfyUI, else bfloat16; float32 on a CPU")
+
+
+def _profile(command: Parser) -> None:
+    """Shows where the time of a step goes on this card, on random weights of a model's size."""
+    command.add_argument("model", help=ANY_MODEL)
+    command.add_argument("-o", "--output", type=Path, default=Path("wansprint_profiles"), metavar="FOLDER")
+    command.add_argument("--tokens", default=DEFAULT_TOKENS, help=f"video sizes or counts; default: {DEFAULT_TOKENS}")
+    command.add_argument("--sms", default=DEFAULT_SMS, help="shares of the card or counts of SMs; default: %(default)s")
+    command.add_argument("--warmup", type=int, default=Grid.warmup, help="runs that do not count")
+    command.add_argument("--runs", type=int, default=Grid.runs, help="runs for each median")
+    command.add_argument("--seconds", type=float, default=Grid.seconds, help="for one node at one size and SM count")
+    _add_graph_flags(command, ["auto", *BACKENDS, "none"])
+    _add_attention(command)
+    _add_device(command, "the default is that of compile")
+
+
+def _generate(command: Parser) -> None:
+    """Makes an mp4 with a diffusers pipeline. Under torchrun, the ranks share the work."""
+    command.add_argument("model", help="a diffusers folder or a Hub id")
+    command.add_argument("--prompt", required=True)
+    command.add_argument("--negative-prompt", help="used with --cfg above 1")
+    command.add_argument(
+        "--image", type=Path, metavar="FILE", help="the first frame. It is cropped to the video's shape"
+    )
+    command.add_argument(
+        "-o", "--output", type=Path, metavar="FILE", help="by default wansprint_00001_.mp4, or the next"
+    )
+    command.add_argument("--size", type=_size, default=(832, 480), metavar="WxH", help="default: 832x480")
+    command.add_argument("--frames", type=_within(int, 1, MOST_FRAMES), default=81, help="4n + 1; default: 81")
+    command.add_argument("--steps", type=_within(int, 1, 1000), default=50, help="default: 50; 4 with Lightx2v")
+    command.add_argument("--cfg", type=_within(float, 0, 100), default=5.0, help="default: 5; 1 with Lightx2v")
+    command.add_argument("--shift", type=_within(float, 0.01, 100), help="by default the scheduler's own")
+    command.add_argument("--seed", type=_within(int, 0, 2**64 - 1), default=0, help="default: 0")
+    command.add_argument("--fps", type=_within(int, 1, 240), help="default: 16, and 24 for the 5B model")
+    _add_loras(command)
+    _add_graph_flags(command, ["auto", *BACKENDS, "none"])
+    _add_attention(command)
+    command.add_argument("--text-encoder", choices=["int8", "none"], default="none", help="int8 halves its memory")
+    text = "what waits in RAM: nothing, all but the running model, or all but the running block. auto goes by free VRAM"
+    command.add_argument("--offload", choices=["auto", "none", "model", "sequential"], default="auto", help=text)
+    command.add_argument("--tile-vae", action="store_true", help="less VRAM for the VAE, with faint seams")
+    text = "seconds that a rank waits for the others; default: 600"
+    command.add_argument("--timeout", type=_within(float, 1, 86_400), default=600, help=text)
+    _add_device(command, "by default bfloat16; float32 on a CPU")
+
+
+def _cache(command: Parser) -> None:
+    """Lists or removes the compiled packages."""
+    command.add_argument("action", choices=["list", "clear"], nargs="?", default="list")
+    command.add_argument("--timings", action="store_true", help="clear also the timings that choose between kernels")
+
+
+COMMANDS = {
+    "doctor": _doctor,
+    "bake": _bake,
+    "compile": _compile,
+    "profile": _profile,
+    "generate": _generate,
+    "cache": _cache,
+}
+
+
+def _add_output_flags(parser: Parser, default: object) -> None:
+    parser.add_argument("--json", action="store_true", default=default, help="print the result or the error as JSON")
+    parser.add_argument("--quiet", action="store_true", default=default, help="draw no progress bars")
+    parser.add_argument("--debug", action="store_true", default=default, help="show an error's stack trace")
+
+
+def _add_device(command: Parser, dtype: str) -> None:
+    command.add_argument("--device", help="such as cuda:1 or cpu; by default the card")
+    command.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], help=dtype)
+
+
+def _add_loras(command: Parser) -> None:
+    text = (
+        "a file or hf://owner/repository/file, with a strength, or one for each expert as in :3,1. Repeat it for more"
+    )
+    command.add_argument("--lora", type=_lora, action="append", default=[], metavar="FILE[:STRENGTH]", help=text)
+
+
+def _add_keep_blocks(command: Parser) -> None:
+    command.add_argument("--keep-blocks", default="", metavar="BLOCKS", help="to leave unquantized, such as 0,38-39")
+
+
+def _add_graph_flags(command: Parser, backends: list[str]) -> None:
+    command.add_argument("--quantize", choices=["auto", "fp8", "int8", "none"], default="auto", help="default: auto")
+    _add_keep_blocks(command)
+    command.add_argument("--compile", choices=backends, default="auto", help="default: auto")
+    command.add_argument("--preset", choices=PRESETS, default="fast", help="max tunes every kernel, and takes longer")
+    command.add_argument(
+        "--options", default="", metavar="JSON", help="Inductor's tuning options, on top of the preset"
+    )
+
+
+def _add_attention(command: Parser) -> None:
+    modes = ["auto", "exact", "8bit", "sparse", "none"]
+    command.add_argument("--attention", choices=modes, default="auto", help="default: auto")
+    command.add_argument("--tolerance", type=float, default=0.0, help="the relative error that a head may have")
+
+
+def _lora(text: str) -> tuple[str, float | tuple[float, ...]]:
+    if (found := re.fullmatch(rf"(.+):({NUMBER}(?:, ?{NUMBER})?)", text, re.DOTALL)) is None:
+        return text, 1.0
+    strengths = tuple(map(float, found[2].split(",")))
+    return found[1], strengths if len(strengths) > 1 else strengths[0]
+
+
+def _size(text: str) -> tuple[int, int]:
+    found = re.fullmatch(r"(\d{1,5}) ?[x×*] ?(\d{1,5})", text.lower())
+    if found is None or not all(0 < int(side) <= MOST_PIXELS for side in found.groups()):
+        raise argparse.ArgumentTypeError(f"{text!r} is no size like 832x480, with up to {MOST_PIXELS} pixels a side")
+    return int(found[1]), int(found[2])
+
+
+def _within(kind: Callable[[str], float], least: float, most: float) -> Callable[[str], float]:
+    def convert(text: str) -> float:
+        try:
+            value = kind(text)
+        except ValueError:
+            value = math.nan
+        if not least <= value <= most:
+            raise argparse.ArgumentTypeError(f"{text!r} is no {'whole ' * (kind is int)}number from {least} to {most}")
+        return value
+
+    return convert

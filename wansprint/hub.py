@@ -1,0 +1,44 @@
+"""Files from the Hugging Face Hub, through its own cache and login."""
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from .errors import WanSprintError, first_line
+from .libraries import required
+
+REPOSITORY = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+
+
+def fetch_file(repository: str, file: str, revision: str | None = None) -> Path:
+    with _downloading(f"{repository}/{file}"):
+        return Path(required("huggingface_hub").hf_hub_download(repository, file, revision=revision))
+
+
+def fetch_if_there(repository: str, file: str, revision: str | None = None) -> None:
+    with _downloading(f"{repository}/{file}"), suppress(required("huggingface_hub.errors").EntryNotFoundError):
+        required("huggingface_hub").hf_hub_download(repository, file, revision=revision)
+
+
+def local_model(model: str, patterns: Sequence[str]) -> Path:
+    """A path as it is. Of a repository, only the files that match are fetched."""
+    if (path := Path(model).expanduser()).exists():
+        return path
+    if not REPOSITORY.fullmatch(model) or model.endswith((".safetensors", ".gguf")):
+        raise WanSprintError(
+            f"{model} does not exist. Give a path, or a Hub id such as Wan-AI/Wan2.2-T2V-A14B-Diffusers."
+        )
+    with _downloading(f"{model} is no folder here, and"):
+        return Path(required("huggingface_hub").snapshot_download(model, allow_patterns=list(patterns)))
+
+
+@contextmanager
+def _downloading(what: str) -> Iterator[None]:
+    try:
+        yield
+    except WanSprintError:
+        raise
+    except Exception as error:  # each HTTP library that the Hub's client has used has errors of its own
+        advice = "Check the name, the network, and for a private repository `hf auth login`."
+        raise WanSprintError(f"{what} cannot be fetched from the Hub ({first_line(error)}). {advice}") from None

@@ -1,0 +1,138 @@
+"""LoRAs as programs and the command line name them, and what they add to one expert."""
+
+import logging
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from numbers import Real
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from ..errors import WanSprintError
+from ..hub import REPOSITORY, fetch_file, fetch_if_there
+from .delta import Delta, in_fixed_order
+from .file import LoraFile, read_lora
+from .match import Shapes, match_lora
+from .slips import slips
+
+log = logging.getLogger(__name__)
+
+MOST_STRENGTH = 100
+ON_HUB = re.compile(r"hf://([^/@]+/[^/@]+)(?:@([^/]+))?/(.+)")
+
+
+@dataclass(frozen=True)
+class Lora:
+    source: str | os.PathLike[str]
+    """A file, `hf://owner/repository/file`, or with `file` a folder or a Hub repository."""
+    strength: float | tuple[float, float] = 1.0
+    """For every expert, or for the high-noise one and the low-noise one."""
+    file: str | None = field(default=None, kw_only=True)
+    revision: str | None = field(default=None, kw_only=True)
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.source, (str, os.PathLike)):
+            raise WanSprintError(f"A LoRA's source is a path or a Hub repository, not {type(self.source).__name__}.")
+        is_pair = isinstance(self.strength, (tuple, list)) and len(self.strength) == 2
+        values: Any = self.strength if is_pair else [self.strength]
+        if not all(isinstance(value, Real) and abs(float(value)) <= MOST_STRENGTH for value in values):
+            raise WanSprintError(
+                f"The strength of {self.file or self.source} is a number from -{MOST_STRENGTH} to {MOST_STRENGTH}, or "
+                f"a pair of them for the high-noise and the low-noise expert, not {self.strength!r}."
+            )
+
+    def strength_for(self, expert: str | None) -> float:
+        """`expert` is `high` or `low`, or None for a model that stands alone."""
+        if not isinstance(self.strength, (tuple, list)):
+            return float(self.strength)
+        if expert is None:
+            raise WanSprintError(
+                f"{self.file or self.source} has two strengths, and this model has one expert. Give one."
+            )
+        return float(self.strength[expert == "low"])
+
+    def read(self) -> LoraFile:
+        if found := ON_HUB.fullmatch(str(self.source)):
+            return _from_hub(found[1], found[3], found[2] or self.revision)
+        path = Path(self.source).expanduser()
+        if self.file and not path.exists() and REPOSITORY.fullmatch(str(self.source)):
+            return _from_hub(str(self.source), self.file, self.revision)
+        if not (path := path / (self.file or "")).is_file():
+            raise WanSprintError(
+                f"The LoRA {path} is {'a folder' if path.is_dir() else 'not there'}. Give the path of a .safetensors "
+                "file, or for the Hub hf://owner/repository/file.safetensors."
+            )
+        return read_lora(path, f"{path.parent.name}/{path.name}" if _is_generic(path.name) else path.name)
+
+
+@dataclass(frozen=True)
+class Fusion:
+    deltas: Mapping[str, tuple[Delta, ...]]
+    """By parameter name, at their strengths."""
+    loras: tuple[tuple[str, float], ...]
+    lines: tuple[str, ...]
+    warnings: tuple[str, ...]
+
+
+def as_loras(loras: object) -> list[Lora]:
+    """One or several, each a `Lora`, a path, a pair of a path and a strength, or a dict of `Lora`'s fields."""
+    if loras is None:
+        return []
+    if isinstance(loras, (str, os.PathLike, Lora, Mapping)) or _is_pair(loras):
+        return [_as_lora(loras)]
+    if not isinstance(loras, Iterable):
+        raise WanSprintError(f"loras is a list of paths or of wansprint.Lora, not {type(loras).__name__}.")
+    return [_as_lora(item) for item in loras]
+
+
+def fusion_for(files: Sequence[tuple[Lora, LoraFile]], shapes: Shapes, expert: str | None) -> Fusion:
+    deltas: dict[str, list[Delta]] = defaultdict(list)
+    loras, lines, warnings = [], [], list[str]()
+    for lora, file in files:
+        if strength := lora.strength_for(expert):
+            match = match_lora(file, shapes)
+            for name, found in match.deltas.items():
+                deltas[name] += [replace(delta, strength=strength) for delta in found if delta.scale]
+            loras.append((file.name, strength))
+            lines.append((f"{expert.capitalize()} noise: " if expert else "") + match.describe(strength))
+            warnings += slips(file, strength, expert)
+            if match.unexpected:
+                log.info("WanSprint: skipped in %s: %s", file.name, ", ".join(match.unexpected))
+                warnings.append(f"{file.name} has {len(match.unexpected)} keys with no place in this model.")
+    ordered = {name: tuple(in_fixed_order(found)) for name, found in deltas.items()}
+    return Fusion(ordered, tuple(loras), tuple(lines), tuple(warnings))
+
+
+def _is_pair(item: object) -> bool:
+    return isinstance(item, (tuple, list)) and len(item) == 2 and _is_strength(item[1])
+
+
+def _is_strength(item: object) -> bool:
+    return isinstance(item, Real) or (isinstance(item, (tuple, list)) and all(isinstance(n, Real) for n in item))
+
+
+def _as_lora(item: Any) -> Lora:
+    if isinstance(item, Lora):
+        return item
+    try:
+        if isinstance(item, Mapping):
+            return Lora(**item)
+        return Lora(*item) if isinstance(item, (tuple, list)) else Lora(item)
+    except TypeError:
+        raise WanSprintError(
+            f"A LoRA is a path, (path, strength), or has the fields source, strength, file and revision: not {item!r}."
+        ) from None
+
+
+def _from_hub(repository: str, file: str, revision: str | None) -> LoraFile:
+    path = fetch_file(repository, file, revision)
+    if path.name.startswith("adapter_model"):
+        fetch_if_there(repository, str(PurePosixPath(file).with_name("adapter_config.json")), revision)
+    return read_lora(path, f"{repository}/{file}")
+
+
+def _is_generic(name: str) -> bool:
+    """Trainers give every file one of these names, so only its folder tells it from another."""
+    return name.startswith(("adapter_model", "pytorch_lora_weights", "high_noise_model", "low_noise_model"))

@@ -1,0 +1,1 @@
+"""Sequence parallelism over torch.distributed."""

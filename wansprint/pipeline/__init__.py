@@ -1,0 +1,1 @@
+"""The diffusers host: all that knows diffusers' internals. `wansprint.optimize` is its entry."""

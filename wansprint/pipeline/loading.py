@@ -1,0 +1,81 @@
+"""Loads a pipeline for `wansprint generate`, and decides how much of it waits in RAM."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import diffusers
+import torch
+import transformers
+
+from ..devices import free_memory
+from ..errors import WanSprintError, first_line
+from ..hub import local_model
+from ..load.folder import read_index
+from ..load.model_file import CONFIGS, read_outlines
+from ..model.outline import Outline
+
+PIPELINES = ("WanPipeline", "WanImageToVideoPipeline")
+# What is to stay free beside the weights, mostly for the VAE.
+WORK_VRAM = 12 << 30
+
+
+@dataclass(frozen=True)
+class Source:
+    """What a pipeline's small files say, before its weights are fetched."""
+
+    name: str
+    index: dict[str, Any]
+    outline: Outline
+
+    @staticmethod
+    def of(model: str) -> "Source":
+        folder = local_model(model, CONFIGS)
+        if (index := read_index(folder, model) if folder.is_dir() else {}).get("_class_name") not in PIPELINES:
+            found = f"is {index['_class_name']}" if "_class_name" in index else "has no model_index.json"
+            raise WanSprintError(f"{model} {found}. generate needs the folder of a {' or a '.join(PIPELINES)}.")
+        return Source(str(folder) if Path(model).expanduser().exists() else model, index, read_outlines(model)[0])
+
+    def check_job(self, has_image: bool, size: tuple[int, int]) -> None:
+        needs_image, step = self.outline.channels > self.outline.latents, self.outline.pixels_a_token
+        if needs_image and not has_image:
+            raise WanSprintError(f"{self.name} makes video from an image. Give one with --image.")
+        if has_image and not needs_image and not self.index.get("expand_timesteps"):
+            raise WanSprintError(f"{self.name} makes video from text alone. Leave --image out.")
+        if any(side % step for side in size):
+            nearest = "x".join(str(max(1, round(side / step)) * step) for side in size)
+            raise WanSprintError(f"This model needs a width and a height in steps of {step}, such as {nearest}.")
+
+    def load(self, with_image: bool, dtype: torch.dtype, shift: float | None, quiet: bool) -> Any:
+        """From safetensors only, and with none of the repository's code. Wan's VAE and image encoder want fp32."""
+        for library in (diffusers, transformers) if quiet else ():
+            library.utils.logging.disable_progress_bar()
+        dtypes = {"vae": torch.float32, "image_encoder": torch.float32, "default": dtype}
+        try:
+            pipe = getattr(diffusers, PIPELINES[with_image]).from_pretrained(
+                self.name, dtype=dtypes, use_safetensors=True
+            )
+        except (OSError, ValueError) as error:
+            raise WanSprintError(f"{self.name} cannot be loaded: {first_line(error)}") from error
+        if shift is not None:
+            setting = "flow_shift" if "flow_shift" in pipe.scheduler.config else "shift"
+            pipe.scheduler = type(pipe.scheduler).from_config(pipe.scheduler.config, **{setting: shift})
+        return pipe
+
+
+def fitting_offload(pipe: Any, device: torch.device, quantized: set[str]) -> str:
+    """The least that fits. `quantized` names the components that will have 8-bit weights."""
+    models = {name: model for name, model in pipe.components.items() if isinstance(model, torch.nn.Module)}
+    sizes = [
+        sum(weight.numel() * (1 if name in quantized else weight.itemsize) for weight in model.parameters())
+        for name, model in models.items()
+    ]
+    room = free_memory(device) - WORK_VRAM
+    return "none" if sum(sizes) <= room else "model" if max(sizes) <= room else "sequential"
+
+
+def enable_offload(pipe: Any, device: torch.device, offload: str) -> None:
+    if offload == "model":
+        pipe.enable_model_cpu_offload(device=device)
+    elif offload == "sequential":
+        pipe.enable_sequential_cpu_offload(device=device)

@@ -1,0 +1,126 @@
+"""A transformer whose blocks are ours: what happens around them, and what can no longer be done to it."""
+
+import logging
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NoReturn
+
+import torch
+from diffusers import FirstBlockCacheConfig, MagCacheConfig, WanTransformer3DModel
+from torch import Tensor
+
+from ..errors import WanSprintError
+from ..model.signature import PROMPT, TIMESTEPS
+from ..parallel.ranks import Ranks
+from ..parallel.ulysses import check_shares
+from .block import Runtime
+
+log = logging.getLogger(__name__)
+
+ARGUMENTS = ("hidden_states", "timestep", "encoder_hidden_states", "encoder_hidden_states_image")
+# These skip whole blocks. The others work on attention layers, which our blocks do not have.
+BLOCK_CACHES = (FirstBlockCacheConfig, MagCacheConfig)
+
+
+def _refused(what: str, way_out: str) -> Callable[..., NoReturn]:
+    def refuse(*_: object, **__: object) -> NoReturn:
+        raise WanSprintError(f"A transformer that WanSprint has optimized cannot {what}. {way_out}")
+
+    return refuse
+
+
+class SprintTransformer(WanTransformer3DModel):
+    runtime: Runtime
+
+    load_lora_adapter = add_adapter = _refused("take a LoRA", "Load the model again, and give optimize all its LoRAs.")
+    set_attention_backend = set_attn_processor = _refused("change its attention", "Choose it with optimize.")
+    enable_layerwise_casting = _refused("cast its layers", "optimize's quantize saves as much memory.")
+    save_pretrained = _refused("be saved", "Use `wansprint bake`, or optimize with nothing but LoRAs.")
+
+    def enable_cache(self, config: object) -> None:
+        if not isinstance(config, BLOCK_CACHES):
+            _refused(f"use {type(config).__name__}", "FirstBlockCacheConfig and MagCacheConfig work.")()
+        super().enable_cache(config)
+
+    def enable_parallelism(self, *, config: Any, cp_plan: object = None) -> None:
+        """diffusers' own way to ask for Ulysses. Its hooks would find no attention layer here, so ours do the work."""
+        wanted = getattr(config, "context_parallel_config", config)
+        others = cp_plan or getattr(config, "tensor_parallel_config", None) or getattr(wanted, "ring_degree", 0) != 1
+        if others:
+            _refused("use ring attention, tensor parallelism or a cp_plan", "Give only a ulysses_degree.")()
+        ranks = (
+            Ranks(wanted.mesh["ulysses"].get_group()) if wanted.mesh else Ranks.join(next(iter(self.runtime.programs)))
+        )
+        if ranks.size != wanted.ulysses_degree:
+            raise WanSprintError(f"ulysses_degree is {wanted.ulysses_degree}, and there are {ranks.size} ranks.")
+        check_shares(ranks, self.config.num_attention_heads, "heads")
+        self.runtime.ranks = ranks
+
+
+def take_over(model: WanTransformer3DModel, runtime: Runtime) -> None:
+    """For one whose blocks have been replaced."""
+    model.__class__, model.runtime = SprintTransformer, runtime
+    model.requires_grad_(False)
+    model.register_forward_pre_hook(_before_call, with_kwargs=True)
+    model.patch_embedding.register_forward_hook(partial(_own_tokens, runtime))
+    model.condition_embedder.register_forward_pre_hook(partial(_distinct_timesteps, runtime), with_kwargs=True)
+    model.condition_embedder.register_forward_hook(partial(_timestep_of_each_token, runtime))
+    model.proj_out.register_forward_hook(partial(_all_tokens, runtime))
+
+
+def warn_of_lora_scale(model: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """A hook, which speaks once."""
+    if (kwargs.get("attention_kwargs") or {}).get("scale", 1) != 1 and not vars(model).get("warned_of_scale"):
+        vars(model)["warned_of_scale"] = True
+        log.warning("WanSprint: attention_kwargs' scale does not change a fused LoRA. Give optimize the strength.")
+
+
+def _before_call(model: SprintTransformer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    given = dict(zip(ARGUMENTS, args, strict=False)) | kwargs
+    if (tokens := given["encoder_hidden_states"].shape[1]) > PROMPT.most:
+        raise WanSprintError(f"The prompt has {tokens:,} tokens, and WanSprint's limit is {PROMPT.most:,}.")
+    if (ranks := model.runtime.ranks) is None:
+        return
+    if model.is_cache_enabled:
+        raise WanSprintError("With several ranks, each would skip other blocks. Call disable_cache(), or use one rank.")
+    names = ("latents", "timesteps", "prompt embeddings", "image embeddings")
+    tensors = (torch.zeros(1) if given.get(name) is None else given[name] for name in ARGUMENTS)
+    ranks.check_same(dict(zip(names, tensors, strict=True)), next(reversed(model.runtime.programs)))
+
+
+def _own_tokens(runtime: Runtime, _: torch.nn.Module, __: object, embedded: Tensor) -> Tensor:
+    """A call's first hook. The model flattens the video's axes next, so that may be done here already."""
+    runtime.tokens, runtime.fitted = embedded.shape[2:].numel(), {}
+    if runtime.ranks is None:
+        return embedded
+    check_shares(runtime.ranks, runtime.tokens, "tokens")
+    return embedded.flatten(2)[:, :, runtime.own_tokens]
+
+
+def _distinct_timesteps(
+    runtime: Runtime, _: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Wan 2.2's 5B model gets a timestep for each token, of which one or two differ. Only those are embedded."""
+    runtime.rows = None
+    if (length := kwargs.get("timestep_seq_len")) is None:
+        return args, kwargs
+    if length not in (1, runtime.tokens):
+        raise WanSprintError(f"There are {length:,} timesteps for {runtime.tokens:,} tokens.")
+    distinct, rows = args[0].view(-1, length).expand(-1, runtime.tokens).unique(dim=1, return_inverse=True)
+    if (count := distinct.shape[1]) > TIMESTEPS.most:
+        raise WanSprintError(f"The tokens have {count:,} different timesteps. WanSprint's limit is {TIMESTEPS.most:,}.")
+    runtime.rows = rows[runtime.own_tokens].int()
+    return (distinct.flatten(), *args[1:]), {**kwargs, "timestep_seq_len": count}
+
+
+def _timestep_of_each_token(
+    runtime: Runtime, _: torch.nn.Module, __: object, results: tuple[Any, ...]
+) -> tuple[Any, ...]:
+    """The head takes one for each token. The blocks take the distinct ones."""
+    temb, *rest = results
+    return results if runtime.rows is None else (temb[:, runtime.rows.to(temb.device)], *rest)
+
+
+def _all_tokens(runtime: Runtime, _: torch.nn.Module, __: object, own: Tensor) -> Tensor:
+    """After the head, where a token is at its smallest."""
+    return runtime.ranks.gather(own.transpose(0, 1), runtime.tokens).transpose(0, 1) if runtime.ranks else own
