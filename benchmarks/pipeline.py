@@ -22,6 +22,7 @@ import diffusers
 import psutil
 import torch
 from safetensors.torch import save_file
+from torch._inductor.package import package_aoti
 from torchao.quantization import Float8DynamicActivationFloat8WeightConfig, quantize_
 
 from harness import random_wan, tiny_pipelines
@@ -33,6 +34,14 @@ from wansprint.numerics import relative_error
 
 Pipeline = Any
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+# As Hugging Face's Spaces compile: the weights stay on the card, and are not written into the package.
+WEIGHTS_APART = {
+    "aot_inductor.package": True,
+    "aot_inductor.package_constants_in_so": False,
+    "aot_inductor.package_constants_on_disk_format": "pickle_weights",
+    "always_keep_tensor_constants": True,
+    "joint_graph_constant_folding": False,
+}
 
 
 def fuse_lora(pipe: Pipeline, lora: Path, _: object) -> None:
@@ -47,11 +56,17 @@ def recipe(preset: str, pipe: Pipeline, lora: Path, example: dict[str, Any]) -> 
     fuse_lora(pipe, lora, example)
     for name in EXPERTS:
         model = getattr(pipe, name)
-        if DEVICE == "cuda":
+        if DEVICE == "cuda":  # torchao's FP8 takes no CPU
             quantize_(model, Float8DynamicActivationFloat8WeightConfig())
-        program = torch.export.export(model, (), example)
-        package = torch._inductor.aoti_compile_and_package(program, inductor_configs=dict(PRESETS[preset]))
-        model.forward = partial(_call_package, torch._inductor.aoti_load_package(package), tuple(example))
+        graph = torch.export.export(model, (), example).module()
+        *files, weights = sorted(
+            torch._inductor.aot_compile(graph, (), example, options={**PRESETS[preset], **WEIGHTS_APART}),
+            key=lambda artifact: not isinstance(artifact, str),
+        )
+        package = torch._inductor.aoti_load_package(package_aoti(str(lora.with_name(f"{preset}-{name}.pt2")), files))
+        constants = {key: weights.get_weight(key)[0] for key in package.get_constant_fqns()}
+        package.load_constants(constants, check_full_update=True, user_managed=True)
+        model.forward, model.constants = partial(_call_package, package, tuple(example)), constants
         print(f"{name} is compiled.", file=sys.stderr, flush=True)
 
 

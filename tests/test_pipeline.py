@@ -198,7 +198,7 @@ def test_attention_kwargs_pass_and_a_scale_that_has_no_effect_is_named(lightning
 def sequentially(pipe, device):
     if device.type == "cuda":
         return pipe.enable_sequential_cpu_offload(device=device)
-    return [accelerate.cpu_offload(part, device) for part in (pipe.text_encoder, pipe.transformer, pipe.transformer_2)]
+    return [accelerate.cpu_offload(part, device) for part in pipe.components.values() if hasattr(part, "forward")]
 
 
 def in_groups(pipe, device, **settings):
