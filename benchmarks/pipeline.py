@@ -28,7 +28,6 @@ from torchao.quantization import Float8DynamicActivationFloat8WeightConfig, quan
 from harness import random_wan, tiny_pipelines
 from wansprint import optimize
 from wansprint.compile.janitor import kill_tree
-from wansprint.compile.options import PRESETS
 from wansprint.load.folder import EXPERTS
 from wansprint.numerics import relative_error
 
@@ -51,19 +50,22 @@ def fuse_lora(pipe: Pipeline, lora: Path, _: object) -> None:
     pipe.unload_lora_weights()
 
 
-def recipe(preset: str, pipe: Pipeline, lora: Path, example: dict[str, Any]) -> None:
-    """For the one size of the example, which is the best case for its speed."""
+def recipe(tuned: bool, pipe: Pipeline, lora: Path, example: dict[str, Any]) -> None:
+    """For the one size of the example, which is the best case for its speed.
+
+    Unless it is told not to, torchao turns on Inductor's coordinate descent, which is most of the set-up.
+    """
     fuse_lora(pipe, lora, example)
     for name in EXPERTS:
         model = getattr(pipe, name)
         if DEVICE == "cuda":  # torchao's FP8 takes no CPU
-            quantize_(model, Float8DynamicActivationFloat8WeightConfig())
+            quantize_(model, Float8DynamicActivationFloat8WeightConfig(set_inductor_config=tuned))
         graph = torch.export.export(model, (), example).module()
         *files, weights = sorted(
-            torch._inductor.aot_compile(graph, (), example, options={**PRESETS[preset], **WEIGHTS_APART}),
+            torch._inductor.aot_compile(graph, (), example, options=dict(WEIGHTS_APART)),
             key=lambda artifact: not isinstance(artifact, str),
         )
-        package = torch._inductor.aoti_load_package(package_aoti(str(lora.with_name(f"{preset}-{name}.pt2")), files))
+        package = torch._inductor.aoti_load_package(package_aoti(str(lora.with_name(f"{tuned}-{name}.pt2")), files))
         constants = {key: weights.get_weight(key)[0] for key in package.get_constant_fqns()}
         package.load_constants(constants, check_full_update=True, user_managed=True)
         model.forward, model.constants = partial(_call_package, package, tuple(example)), constants
@@ -84,8 +86,8 @@ CONTENDERS: dict[str, Callable[[Pipeline, Path, dict[str, Any]], None]] = {
     "wansprint": partial(ours, "auto"),
     "wansprint-restarted": partial(ours, "auto"),
     "wansprint-exact": partial(ours, "exact"),
-    "recipe": partial(recipe, "fast"),
-    "recipe-max-autotune": partial(recipe, "max"),
+    "recipe-untuned": partial(recipe, False),
+    "recipe": partial(recipe, True),
 }
 
 
@@ -119,7 +121,8 @@ def contend(name: str, size: random_wan.Size, video: tuple[int, int, int], folde
 
 
 def result_of(name: str, folder: Path, limit: float) -> dict[str, object]:
-    caches = {"WANSPRINT_CACHE": "wansprint", "TORCHINDUCTOR_CACHE_DIR": name, "TRITON_CACHE_DIR": name.split("-")[0]}
+    triton = "wansprint" if name.startswith("wansprint") else name
+    caches = {"WANSPRINT_CACHE": "wansprint", "TORCHINDUCTOR_CACHE_DIR": name, "TRITON_CACHE_DIR": triton}
     environment = {**os.environ, **{variable: str(folder / part) for variable, part in caches.items()}}
     process = subprocess.Popen([sys.executable, *sys.argv, "--as", name, "--folder", str(folder)], env=environment)
     started = folder / f"{name}.started"
@@ -139,7 +142,7 @@ def result_of(name: str, folder: Path, limit: float) -> dict[str, object]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--blocks", type=int, default=4, help="of each expert; the 14B model has 40")
-    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS)[:-1])
+    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
     parser.add_argument("--limit", type=float, default=3600, help="seconds for one contender")
     parser.add_argument("--tiny", action="store_true", help="a check of this script, which also runs on a CPU")
     parser.add_argument("--as", dest="name", help=argparse.SUPPRESS)
