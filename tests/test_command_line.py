@@ -19,6 +19,7 @@ from diffusers.loaders.single_file_utils import convert_wan_transformer_to_diffu
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from studio import compile_, fuse, quantize, through
+from test_checkpoints import FORMATS
 from test_pipeline import IMAGE, fused_by_diffusers
 
 from harness.environment import ROOT
@@ -217,6 +218,23 @@ def test_bake_writes_what_the_save_node_writes_and_stock_loads_it(wansprint, cpu
 
     wansprint("bake", *flags, "-o", models / f"diffusion_models/baked {source}.safetensors")
     assert cpu.sample([], model=f"baked {source}").distance(cpu.sample(chain[:2], model=source)) < 0.05
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_bake_reads_each_format_as_stock_does_or_sends_it_to_the_node(wansprint, cpu, models, name):
+    tensors, metadata = FORMATS[name][0](load_file(models / "diffusion_models/fp16.safetensors"))
+    others = {"vae.decoder.weight": torch.zeros(2)} if "prefix" in name else {}
+    save_file(tensors | others, source := models / f"diffusion_models/to bake {name}.safetensors", metadata)
+    flags = ["--quantize", "none", "--dtype", "float32", "-o", source.with_stem(f"from {name}")]
+    if name in ("INT8 ConvRot", "NVFP4"):
+        assert "use WanSprint Save" in wansprint("bake", source, *flags, status=1)["error"]
+        return
+    [file] = wansprint("bake", source, *flags)["files"]
+    assert not [key for key in load_file(file["path"]) if "vae" in key]
+    # E5M2 is rounded again, to E4M3.
+    assert cpu.sample([], model=f"from {name}").distance(cpu.sample([], model=source.stem)) < (
+        0.03 if "e5m2" in name else 0.003
+    )
 
 
 def test_bake_takes_both_experts_of_a_folder_and_unquantized_diffusers_reads_them(wansprint, folders, models, device):

@@ -84,6 +84,7 @@ def in_groups_of_each_size(rank):
     return {size: forty_heads(**ON_CPU, parallel=group) for size, group in groups.items() if rank >= 8 - size}
 
 
+@pytest.mark.core
 def test_forty_heads_and_uneven_tokens_on_2_3_4_and_8_ranks(on_ranks):
     reference, results = forty_heads(), on_ranks(in_groups_of_each_size, 8)
     assert sorted(size for result in results for size in result) == [2] * 2 + [3] * 3 + [4] * 4 + [8] * 8

@@ -4,6 +4,7 @@ import gc
 import json
 import shutil
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import accelerate
@@ -184,6 +185,19 @@ def test_a_bare_transformer_takes_any_timesteps_and_is_called_with_gradients_on(
     assert not model(video[..., :4, :4], torch.tensor([1]), context).sample.requires_grad
     with pytest.raises(WanSprintError, match=r"4,225 different timesteps.*limit is 4,096"):
         model(video, torch.linspace(0, 999, 4225)[None], context)
+
+
+def test_a_call_from_another_thread_does_not_disturb_a_running_one():
+    model, timesteps = bare(), torch.arange(45)[None] % 3 * 400
+    optimize(model, **EAGER)
+
+    def meanwhile(*_):
+        hook.remove()
+        with ThreadPoolExecutor() as other:
+            other.submit(call, model, timesteps.flip(1)).result()
+
+    hook = model.blocks[1].register_forward_pre_hook(meanwhile)
+    assert relative_error(call(model, timesteps), call(bare(), timesteps)) < EXACT
 
 
 def test_attention_kwargs_pass_and_a_scale_that_has_no_effect_is_named(lightning, caplog):

@@ -18,7 +18,7 @@ FAILED, MISUSED, INTERRUPTED = 1, 2, 130
 def main(arguments: Sequence[str] | None = None) -> int:
     arguments = sys.argv[1:] if arguments is None else arguments
     try:
-        args = make_parser().parse_args(arguments)
+        args = make_parser().parse_args(arguments or ["--help"])
     except UsageError as error:
         return _fail(str(error), "--json" in arguments, MISUSED)
     logging.basicConfig(format="%(message)s")

@@ -83,7 +83,8 @@ def _parts(folder: Path, name: str) -> list[tuple[Path, str]]:
 def _config(folder: Path, name: str) -> dict[str, Any]:
     config = _json(folder / "config.json", name)
     if config.get("_class_name") not in CLASSES:
-        raise WanSprintError(f"{name} is {config.get('_class_name')}. WanSprint loads {' and '.join(CLASSES)}.")
+        kind = config.get("_class_name", "no diffusers model")
+        raise WanSprintError(f"{name} is {kind}. WanSprint loads {' and '.join(CLASSES)}.")
     return config
 
 

@@ -1,7 +1,6 @@
 """A Wan model on disk or on the Hub, read with no host: its sizes alone, or its weights."""
 
 import json
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -20,7 +19,7 @@ from .trip import Trip
 
 Value = TypeVar("Value")
 
-PREFIX = re.compile(r"\A(?:model\.)?(?:diffusion_model\.)?")
+PREFIXES = ("model.diffusion_model.", "diffusion_model.", "model.")
 CONFIGS = ("model_index.json", "config.json", "transformer/config.json", "transformer_2/config.json")
 WEIGHTS = (*CONFIGS, "diffusion_pytorch_model*.safetensors*", "transformer*/*.safetensors*")
 SCALES = ("weight_scale", "scale_weight")
@@ -61,7 +60,10 @@ def read_models(model: str) -> list[StoredModel]:
 
 
 def _native(table: Mapping[str, Value]) -> dict[str, Value]:
-    named = {PREFIX.sub("", name): value for name, value in table.items() if UNUSED not in name}
+    """Of a checkpoint that also holds a VAE or a text encoder, only the transformer."""
+    prefix = next((prefix for prefix in PREFIXES if any(name.startswith(prefix) for name in table)), "")
+    own = (name for name in table if name.startswith(prefix) and UNUSED not in name)
+    named = {name.removeprefix(prefix): table[name] for name in own}
     return named if "head.modulation" in named else {from_diffusers(name): value for name, value in named.items()}
 
 

@@ -100,7 +100,7 @@ def fusion_for(files: Sequence[tuple[Lora, LoraFile]], shapes: Shapes, expert: s
             warnings += slips(file, strength, expert)
             if match.unexpected:
                 log.info("WanSprint: skipped in %s: %s", file.name, ", ".join(match.unexpected))
-                warnings.append(f"{file.name} has {len(match.unexpected)} keys with no place in this model.")
+                warnings.append(f"Part of {file.name} has no place in this model, such as {match.unexpected[0][:120]}.")
     ordered = {name: tuple(in_fixed_order(found)) for name, found in deltas.items()}
     return Fusion(ordered, tuple(loras), tuple(lines), tuple(warnings))
 

@@ -10,7 +10,8 @@ from ..load.trip import Trip, make_trips
 from ..lora.request import Fusion
 from ..model.names import BLOCK, from_diffusers
 from ..model.programs import Programs
-from .block import Runtime, SprintBlock
+from .block import SprintBlock
+from .runtime import Runtime
 from .transformer import take_over, warn_of_lora_scale
 
 

@@ -18,9 +18,9 @@ from ..parallel.ulysses import check_shares
 from ..settings import Account, OnProgress, Settings, no_progress, step
 from ..units import size_text
 from . import refusals
-from .block import Runtime
 from .expert import Expert, parameters_of
 from .report import Report
+from .runtime import Runtime
 from .target import Target
 from .text_encoder import quantize_layers
 

@@ -13,7 +13,7 @@ from ..errors import WanSprintError
 from ..model.signature import PROMPT, TIMESTEPS
 from ..parallel.ranks import Ranks
 from ..parallel.ulysses import check_shares
-from .block import Runtime
+from .runtime import Runtime
 
 log = logging.getLogger(__name__)
 
@@ -90,10 +90,10 @@ def _before_call(model: SprintTransformer, args: tuple[Any, ...], kwargs: dict[s
 
 def _own_tokens(runtime: Runtime, _: torch.nn.Module, __: object, embedded: Tensor) -> Tensor:
     """A call's first hook. The model flattens the video's axes next, so that may be done here already."""
-    runtime.tokens, runtime.fitted = embedded.shape[2:].numel(), {}
+    runtime.begin_call(embedded.shape[2:].numel())
     if runtime.ranks is None:
         return embedded
-    check_shares(runtime.ranks, runtime.tokens, "tokens")
+    check_shares(runtime.ranks, runtime.call.tokens, "tokens")
     return embedded.flatten(2)[:, :, runtime.own_tokens]
 
 
@@ -101,15 +101,14 @@ def _distinct_timesteps(
     runtime: Runtime, _: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """Wan 2.2's 5B model gets a timestep for each token, of which one or two differ. Only those are embedded."""
-    runtime.rows = None
     if (length := kwargs.get("timestep_seq_len")) is None:
         return args, kwargs
-    if length not in (1, runtime.tokens):
-        raise WanSprintError(f"There are {length:,} timesteps for {runtime.tokens:,} tokens.")
-    distinct, rows = args[0].view(-1, length).expand(-1, runtime.tokens).unique(dim=1, return_inverse=True)
+    if length not in (1, runtime.call.tokens):
+        raise WanSprintError(f"There are {length:,} timesteps for {runtime.call.tokens:,} tokens.")
+    distinct, rows = args[0].view(-1, length).expand(-1, runtime.call.tokens).unique(dim=1, return_inverse=True)
     if (count := distinct.shape[1]) > TIMESTEPS.most:
         raise WanSprintError(f"The tokens have {count:,} different timesteps. WanSprint's limit is {TIMESTEPS.most:,}.")
-    runtime.rows = rows[runtime.own_tokens].int()
+    runtime.call.rows = rows[runtime.own_tokens].int()
     return (distinct.flatten(), *args[1:]), {**kwargs, "timestep_seq_len": count}
 
 
@@ -118,9 +117,9 @@ def _timestep_of_each_token(
 ) -> tuple[Any, ...]:
     """The head takes one for each token. The blocks take the distinct ones."""
     temb, *rest = results
-    return results if runtime.rows is None else (temb[:, runtime.rows.to(temb.device)], *rest)
+    return results if runtime.call.rows is None else (temb[:, runtime.call.rows.to(temb.device)], *rest)
 
 
 def _all_tokens(runtime: Runtime, _: torch.nn.Module, __: object, own: Tensor) -> Tensor:
     """After the head, where a token is at its smallest."""
-    return runtime.ranks.gather(own.transpose(0, 1), runtime.tokens).transpose(0, 1) if runtime.ranks else own
+    return runtime.ranks.gather(own.transpose(0, 1), runtime.call.tokens).transpose(0, 1) if runtime.ranks else own

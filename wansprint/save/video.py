@@ -8,8 +8,9 @@ from ..errors import WanSprintError, first_line
 from ..libraries import required
 from .new_file import new_file
 
-# x264's scale, on which 18 is hard to tell from lossless.
-QUALITY = "18"
+# A crf of 18 is hard to tell from lossless.
+# The matrix is the one that the frames are converted with. Untagged, players would take another from 720p on.
+OPTIONS = {"crf": "18", "colorspace": "smpte170m"}
 
 
 def read_first_frame(path: Path, size: tuple[int, int]) -> Any:
@@ -29,7 +30,7 @@ def write_video(frames: Any, fps: int, folder: Path, names: Iterable[str]) -> Pa
     if not numpy.isfinite(frames).all():
         raise WanSprintError("The video holds NaN, and was not saved. Check the LoRAs' strengths, and use bfloat16.")
     with new_file(folder, names, 0) as target, av.open(target.file, "w", format="mp4") as container:
-        stream = container.add_stream("libx264", rate=fps, options={"crf": QUALITY})
+        stream = container.add_stream("libx264", rate=fps, options=dict(OPTIONS))
         stream.height, stream.width, stream.pix_fmt = frames.shape[1], frames.shape[2], "yuv420p"
         for frame in frames:
             pixels = (frame * 255).round().astype("uint8", order="C")
