@@ -16,11 +16,11 @@ import psutil
 import pytest
 import torch
 from diffusers.loaders.single_file_utils import convert_wan_transformer_to_diffusers
+from pipelines import IMAGE, fused_by_diffusers
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from studio import compile_, fuse, quantize, through
 from test_checkpoints import FORMATS
-from test_pipeline import IMAGE, fused_by_diffusers
 
 from harness.environment import ROOT
 from harness.graph import Graph

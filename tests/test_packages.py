@@ -77,6 +77,8 @@ def test_the_node_pack(install, name, source, models, cache_without_stems, tmp_p
     assert "auto chose FP8" in said and "AOTInductor: compiled 1 of 3 packages" in said
     [video] = (tmp_path / "ComfyUI/output").rglob("*.mp4")
     assert frame_count(video) == 9
+    baked = run(environment.python, "-m", "wansprint", "bake", models / "diffusion_models/fp16.safetensors", cwd=pack)
+    assert "30 layers are FP8" in baked
 
 
 def as_wheel(source, folder):

@@ -12,8 +12,8 @@ import diffusers
 import pytest
 import torch
 import torch.distributed as dist
+from pipelines import EXACT, bare, call, sample
 from studio import compile_, patch, quantize, stock
-from test_pipeline import EXACT, bare, call, sample
 
 from harness.client import PromptError
 from harness.environment import ROOT

@@ -5,7 +5,6 @@ import json
 import shutil
 import weakref
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 
 import accelerate
 import diffusers
@@ -13,12 +12,12 @@ import huggingface_hub
 import pytest
 import torch
 from diffusers.models.transformers.transformer_wan import WanAttnProcessor
-from PIL import Image
+from pipelines import EIGHT_BITS, EXACT, bare, call, fused_by_diffusers, sample
+from safetensors.torch import load_file
 from studio import compile_, quantize
 
 import wansprint
-from harness import tiny_pipelines
-from harness.random_wan import TINY
+from harness.graph import Graph
 from harness.tiny_pipelines import pipeline
 from wansprint import Lora, WanSprintError, optimize
 from wansprint.numerics import relative_error
@@ -26,47 +25,11 @@ from wansprint.numerics import relative_error
 ONLY_FUSE = {"quantize": None, "compile": None, "attention": None}
 EAGER = {"quantize": None, "compile": None, "attention": "exact", "device": "cpu"}
 EAGER_FP8 = {"quantize": "fp8", "compile": None, "attention": "exact"}
-IMAGE = Image.radial_gradient("L").convert("RGB")
-EXACT, EIGHT_BITS = 2e-5, 0.06
 
 
 @pytest.fixture
 def lightning(models):
     return models / "loras/lightning.safetensors"
-
-
-def sample(pipe, size=(64, 48, 9), **inputs):
-    width, height, frames = size
-    inputs = {"prompt": "a red kite", "guidance_scale": 1.0, "num_inference_steps": 3, **inputs}
-    inputs |= {"image": IMAGE} if isinstance(pipe, diffusers.WanImageToVideoPipeline) else {}
-    generator = torch.Generator().manual_seed(1)
-    return pipe(width=width, height=height, num_frames=frames, generator=generator, output_type="latent", **inputs)[
-        0
-    ].cpu()
-
-
-def fused_by_diffusers(pipe, file, *strengths):
-    for name, strength in zip(("transformer", "transformer_2"), strengths, strict=False):
-        pipe.load_lora_weights(file, adapter_name=name, load_into_transformer_2=name == "transformer_2")
-        pipe.fuse_lora(components=[name], lora_scale=strength, adapter_names=[name])
-    pipe.unload_lora_weights()
-    return pipe
-
-
-def bare(**sizes):
-    return tiny_pipelines.transformer(replace(TINY, **sizes), 1)
-
-
-@torch.no_grad()
-def call(model, timestep=None, batch=1, prompt=20, **inputs):
-    """On 3 frames of 5×3 tokens."""
-    generator = torch.Generator().manual_seed(0)
-    video, context = (
-        torch.randn(shape, generator=generator) for shape in ((batch, 36, 3, 10, 6), (batch, prompt, 4096))
-    )
-    timestep = torch.full((batch,), 700) if timestep is None else timestep
-    video, context = (tensor.to(model.device, model.dtype) for tensor in (video, context))
-    return model(video, timestep.to(model.device), context, **inputs).sample.cpu()
 
 
 @pytest.mark.core
@@ -185,6 +148,16 @@ def test_a_bare_transformer_takes_any_timesteps_and_is_called_with_gradients_on(
     assert not model(video[..., :4, :4], torch.tensor([1]), context).sample.requires_grad
     with pytest.raises(WanSprintError, match=r"4,225 different timesteps.*limit is 4,096"):
         model(video, torch.linspace(0, 999, 4225)[None], context)
+
+
+def test_a_model_that_was_loaded_in_inference_mode_gets_every_part_of_lightx2v_as_the_node_gives_it(cpu, models):
+    graph, file = Graph(), models / "loras/lightx2v.safetensors"
+    graph.add("WanSprintSave", "save", model=graph.fuse(graph.load("fp16.safetensors"), file.name), filename_prefix="m")
+    fused = load_file(cpu.file(cpu.run(graph).output("save")["files"][0]))
+    with torch.inference_mode():
+        source = {name: t.float() for name, t in load_file(models / "diffusion_models/fp16.safetensors").items()}
+        optimize(model := tiny_pipelines.transformer(TINY, 0, tensors=source), file, **EAGER)
+    assert relative_error(call(model), call(tiny_pipelines.transformer(TINY, 0, tensors=fused))) < EXACT
 
 
 def test_a_call_from_another_thread_does_not_disturb_a_running_one():
@@ -371,6 +344,14 @@ def test_a_compile_that_cannot_run_fails_by_name_before_any_change_and_auto_fall
     assert torch.equal(call(model), call(bare()))
     report = optimize(model, **settings)
     assert report.compile is None and "Fell back to eager" in report.warnings[0]
+
+
+def test_loras_that_diffusers_has_fused_and_unloaded_stay(lightning):
+    pipe = fused_by_diffusers(pipeline("t2v"), lightning, 1.0, 1.0)
+    reference = sample(pipe)
+    pipe.transformer.set_attention_backend("native")
+    assert "set_attention_backend" in optimize(pipe, **EAGER).warnings[0]
+    assert relative_error(sample(pipe), reference) < EXACT
 
 
 class OwnProcessor(WanAttnProcessor):

@@ -81,12 +81,10 @@ class Settings:
         if self.quantize is None:
             return Recipe(None, compilation, attention)
         choice = choose_kernel(self.quantize, device, dtype, frozenset((outline.width, outline.feed_forward)))
+        account.warnings += choice.warnings(device)
         if choice.kernel is None:
-            account.warnings.append(choice.why)
             return Recipe(None, compilation, attention)
         quantization = Quantization(choice.kernel.name, kept)
         blocks = f"{outline.blocks - len(kept)} of {outline.blocks} blocks"
         account.lines.append(f"{quantization.form.value}, scaled per row, in {blocks}. {choice.why}".strip())
-        if not choice.kernel.native and device.type != "cpu":
-            account.warnings.append(f"This card does better with {choice.kernel.text}, so INT8 saves no time.")
         return Recipe(quantization, compilation, attention)

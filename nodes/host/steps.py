@@ -36,15 +36,15 @@ def quantize(model: ModelPatcher, format: str, keep_blocks: str) -> SprintPatche
     layers = [layer for layer in out.model.linears if Quantization("", *blocks).covers(layer.name)]
     sizes = frozenset(size for layer in layers for size in layer.weight.shape)
     choice = choose_kernel(format, out.load_device, compute_dtype(out), sizes)
+    for warning in choice.warnings(out.load_device):
+        out.note(Role.QUANTIZE, warning, logging.WARNING)
     if (kernel := choice.kernel) is None:
-        return _noted(out, Role.QUANTIZE, choice.why, logging.WARNING)
+        return out
     quantization = Quantization(kernel.name, *blocks)
     _refuse_second(out, Role.QUANTIZE, out.recipe.quantization, quantization)
     out.set_attachments(RECIPE, replace(out.recipe, quantization=quantization))
     out.patches_uuid = uuid.uuid4()  # the weights change
     text = f"{quantization.form.value}, scaled per row, in {len(layers)} layers. {choice.why}".strip()
-    if not kernel.native and out.load_device.type != "cpu":
-        out.note(Role.QUANTIZE, f"This card does better with {kernel.text}, so INT8 saves no time.", logging.WARNING)
     if any(layer.in_file is Form.PACKED for layer in layers):
         text += f" Layers for which VRAM has no room in {kernel.format.upper()} stay there in the file's own codes."
     if quantization.keep_blocks:
@@ -110,6 +110,6 @@ def _refuse_second(model: SprintPatcher, role: Role, earlier: object, wanted: ob
         )
 
 
-def _noted(model: SprintPatcher, role: Role, text: str, level: int = logging.INFO) -> SprintPatcher:
-    model.note(role, text, level)
+def _noted(model: SprintPatcher, role: Role, text: str) -> SprintPatcher:
+    model.note(role, text)
     return model

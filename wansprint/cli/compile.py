@@ -8,7 +8,7 @@ from ..devices import device_named
 from ..doctor.findings import why_unwritable
 from ..errors import WanSprintError
 from ..load.model_file import read_outlines
-from ..model.programs import Programs
+from ..programs import Programs
 from ..settings import Account
 from .console import Console, Result
 from .flags import dtype_of, settings_of, told

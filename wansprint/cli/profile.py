@@ -22,7 +22,7 @@ from ..graph.profile.wan import SIZES, block_inputs, block_programs, eager_progr
 from ..load.model_file import read_outlines
 from ..load.trip import Trip
 from ..model.block import BlockProgram
-from ..model.programs import Programs
+from ..programs import Programs
 from ..settings import Account
 from .console import Console, Result
 from .flags import dtype_of, settings_of, told

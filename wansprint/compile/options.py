@@ -8,7 +8,7 @@ import re
 from dataclasses import dataclass
 
 from ..errors import WanSprintError
-from .literal import read_settings
+from .option_text import read_settings
 
 Value = bool | int | str
 Options = tuple[tuple[str, Value], ...]

@@ -8,8 +8,8 @@ from diffusers import WanTransformer3DModel
 
 from ..load.trip import Trip, make_trips
 from ..lora.request import Fusion
-from ..model.names import BLOCK, from_diffusers
-from ..model.programs import Programs
+from ..model.names import BLOCK, from_diffusers, to_diffusers
+from ..programs import Programs
 from .block import SprintBlock
 from .runtime import Runtime
 from .transformer import take_over, warn_of_lora_scale
@@ -49,7 +49,9 @@ class Expert:
         """Into the stock layers. Their old tensors are not written to, since another model may share them."""
         trips = [self._trip(name, weight) for name, weight in weights.items() if name in self.fusion.deltas]
         for trip, result in zip(trips, make_trips(trips, self.device), strict=True):
-            weights[trip.name].data = result.values if self.move else result.values.to(trip.source.device)
+            path, _, name = to_diffusers(trip.name).rpartition(".")
+            values = result.values if self.move else result.values.to(trip.source.device)
+            setattr(self.model.get_submodule(path), name, torch.nn.Parameter(values, weights[trip.name].requires_grad))
 
     def _stand_in(self, index: int, programs: Programs, runtime: Runtime) -> SprintBlock:
         weights = parameters_of(self.model.blocks[index], f"blocks.{index}")

@@ -12,9 +12,9 @@ from ..errors import WanSprintError
 from ..libraries import torchao
 from ..lora.request import as_loras, fusion_for
 from ..model.outline import Outline
-from ..model.programs import Programs
 from ..parallel.ranks import Ranks
 from ..parallel.ulysses import check_shares
+from ..programs import Programs
 from ..settings import Account, OnProgress, Settings, no_progress, step
 from ..units import size_text
 from . import refusals
@@ -92,8 +92,8 @@ def optimize(
                     on_progress(f"Converting {expert.name}", done, "")
             for done in quantize_layers(target.text_encoder, place, move) if with_encoder else ():
                 on_progress("Converting text_encoder", done, "")
-        if move:
-            pipe.to(place)
+    if move:
+        pipe.to(place)
     if place.type == "cuda":
         torch.cuda.empty_cache()
 

@@ -12,9 +12,9 @@ from torch import Tensor
 from ..attention.guard import Tally
 from ..devices import free_memory
 from ..model.block import BlockProgram, in_groups, no_pause
-from ..model.programs import Programs
 from ..parallel.ranks import Ranks
 from ..parallel.ulysses import Ulysses
+from ..programs import Programs
 from ..settings import Account, no_progress
 
 log = logging.getLogger(__name__)

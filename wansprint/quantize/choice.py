@@ -26,6 +26,12 @@ class Choice:
     why: str
     """What `auto` chose or passed over."""
 
+    def warnings(self, device: torch.device) -> list[str]:
+        if self.kernel is None:
+            return [self.why]
+        saves_time = self.kernel.native or device.type == "cpu"
+        return [] if saves_time else [f"This card does better with {self.kernel.text}, so INT8 saves no time."]
+
 
 def choose_kernel(format: str, device: torch.device, dtype: torch.dtype, sizes: frozenset[int] = frozenset()) -> Choice:
     """`sizes` are those of the layers. A named format that cannot run raises."""

@@ -6,23 +6,23 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ..attention.choice import choose, working_kernels
-from ..attention.guard import Tally
-from ..attention.probe import Site
-from ..compile.children import Progress
-from ..compile.ladder import Rung, choose_rung
-from ..load.trip import Trip
-from ..quantize.choice import choose_kernel
-from ..quantize.product import KERNELS
-from ..recipe import Recipe
-from ..settings import Account, OnProgress
-from .block import BlockProgram
-from .bundle import Bundling
-from .footprint import Footprint
-from .graphs import BlockConfig
-from .outline import Outline
-from .signature import Signature
-from .weights import with_rotation
+from .attention.choice import choose, working_kernels
+from .attention.guard import Tally
+from .attention.probe import Site
+from .compile.children import Progress
+from .compile.ladder import Rung, choose_rung
+from .load.trip import Trip
+from .model.block import BlockProgram
+from .model.bundle import Bundling
+from .model.footprint import Footprint
+from .model.graphs import BlockConfig
+from .model.outline import Outline
+from .model.signature import Signature
+from .model.weights import with_rotation
+from .quantize.choice import choose_kernel
+from .quantize.product import KERNELS
+from .recipe import Recipe
+from .settings import Account, OnProgress
 
 
 class Programs:
