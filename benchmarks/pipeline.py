@@ -61,10 +61,8 @@ def recipe(tuned: bool, pipe: Pipeline, lora: Path, example: dict[str, Any]) -> 
         if DEVICE == "cuda":  # torchao's FP8 takes no CPU
             quantize_(model, Float8DynamicActivationFloat8WeightConfig(set_inductor_config=tuned))
         graph = torch.export.export(model, (), example).module()
-        *files, weights = sorted(
-            torch._inductor.aot_compile(graph, (), example, options=dict(WEIGHTS_APART)),
-            key=lambda artifact: not isinstance(artifact, str),
-        )
+        artifacts: Any = torch._inductor.aot_compile(graph, (), example, options=dict(WEIGHTS_APART))
+        *files, weights = sorted(artifacts, key=lambda artifact: not isinstance(artifact, str))
         package = torch._inductor.aoti_load_package(package_aoti(str(lora.with_name(f"{tuned}-{name}.pt2")), files))
         constants = {key: weights.get_weight(key)[0] for key in package.get_constant_fqns()}
         package.load_constants(constants, check_full_update=True, user_managed=True)
@@ -109,7 +107,7 @@ def contend(name: str, size: random_wan.Size, video: tuple[int, int, int], folde
     latents = torch.randn(1, 16, frames // 4 + 1, height // 8, width // 8, generator=generator).to(DEVICE)
     job = {"prompt_embeds": prompt, "latents": latents, "width": width, "height": height, "num_frames": frames}
     job |= {"num_inference_steps": 4, "guidance_scale": 1.0, "output_type": "latent"}
-    example = {"hidden_states": latents.bfloat16(), "timestep": torch.tensor([900], device=DEVICE)}
+    example: dict[str, Any] = {"hidden_states": latents.bfloat16(), "timestep": torch.tensor([900], device=DEVICE)}
     example |= {"encoder_hidden_states": prompt, "return_dict": False}
 
     (folder / f"{name}.started").touch()

@@ -118,7 +118,11 @@ def compiled_pipeline(_):
     report = optimize(pipe, quantize=None, device="cpu")
     for model in (pipe.transformer, pipe.transformer_2):
         model.enable_parallelism(config=diffusers.ContextParallelConfig(ulysses_degree=2))
-    return sample(pipe, (48, 48, 9), guidance_scale=2.0), str(report), pipe.transformer.runtime.own_tokens.start
+    return (
+        sample(pipe, (48, 48, 9), guidance_scale=2.0),
+        str(report),
+        pipe.transformer.blocks[0].runtime.own_tokens.start,
+    )
 
 
 def test_a_pipeline_on_two_ranks_through_diffusers_own_call_uses_the_packages_of_one(on_ranks):

@@ -17,7 +17,9 @@ from safetensors.torch import load_file
 from studio import compile_, quantize
 
 import wansprint
+from harness import tiny_pipelines
 from harness.graph import Graph
+from harness.random_wan import TINY
 from harness.tiny_pipelines import pipeline
 from wansprint import Lora, WanSprintError, optimize
 from wansprint.numerics import relative_error
@@ -354,6 +356,11 @@ def test_loras_that_diffusers_has_fused_and_unloaded_stay(lightning):
     assert relative_error(sample(pipe), reference) < EXACT
 
 
+def test_another_pipeline_takes_the_optimized_transformers_over():
+    optimize(pipe := pipeline("t2v"), **EAGER_FP8, device="cpu")
+    assert torch.equal(sample(diffusers.WanPipeline.from_pipe(pipe)), sample(pipe))
+
+
 class OwnProcessor(WanAttnProcessor):
     pass
 
@@ -388,11 +395,12 @@ def test_what_can_no_longer_work_afterwards_is_refused(lightning, tmp_path):
         lambda: pipe.load_lora_weights(lightning),
         lambda: pipe.save_pretrained(tmp_path),
         lambda: model.set_attention_backend("native"),
-        lambda: model.enable_cache(diffusers.TaylorSeerCacheConfig()),
+        lambda: model.enable_cache(diffusers.TaylorSeerCacheConfig()) or sample(pipe),
         lambda: model.enable_parallelism(config=diffusers.ContextParallelConfig(ring_degree=2)),
     ):
         with pytest.raises(WanSprintError, match="that WanSprint has optimized cannot"):
             attempt()
+    model.disable_cache()
     assert torch.equal(sample(pipe), before)
 
 

@@ -7,14 +7,14 @@ from diffusers.models.transformers.transformer_wan import WanAttnProcessor, WanT
 from ..errors import WanSprintError
 from ..model.names import to_diffusers
 from ..model.outline import Outline
-from .transformer import SprintTransformer
+from .block import SprintBlock
 
 PLAIN_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 AFTER = "Do that after optimize."
 
 
 def check_transformer(model: torch.nn.Module, name: str) -> None:
-    if isinstance(model, SprintTransformer):
+    if any(isinstance(module, SprintBlock) for module in model.modules()):
         raise WanSprintError(f"{name} is optimized already. For other LoRAs or settings, load it again.")
     if hasattr(model, "_orig_mod") or any(module._compiled_call_impl for module in model.modules()):
         raise WanSprintError(f"{name} has been through torch.compile. Leave that out: optimize compiles it.")

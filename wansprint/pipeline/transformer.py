@@ -1,7 +1,6 @@
 """A transformer whose blocks are ours: what happens around them, and what can no longer be done to it."""
 
 import logging
-from collections.abc import Callable
 from functools import partial
 from typing import Any, NoReturn
 
@@ -22,46 +21,41 @@ ARGUMENTS = ("hidden_states", "timestep", "encoder_hidden_states", "encoder_hidd
 BLOCK_CACHES = (FirstBlockCacheConfig, MagCacheConfig)
 
 
-def _refused(what: str, way_out: str) -> Callable[..., NoReturn]:
-    def refuse(*_: object, **__: object) -> NoReturn:
-        raise WanSprintError(f"A transformer that WanSprint has optimized cannot {what}. {way_out}")
+# A method that would be ignored or do half of its job, what it is for, and the way out.
+NO_LORA = ("take a LoRA", "Load the model again, and give optimize all its LoRAs.")
+NO_ATTENTION = ("change its attention", "Choose it with optimize.")
+REFUSED = {
+    "load_lora_adapter": NO_LORA,
+    "add_adapter": NO_LORA,
+    "set_attention_backend": NO_ATTENTION,
+    "set_attn_processor": NO_ATTENTION,
+    "enable_layerwise_casting": ("cast its layers", "optimize's quantize saves as much memory."),
+    "save_pretrained": ("be saved", "Use `wansprint bake`, or optimize with nothing but LoRAs."),
+}
 
-    return refuse
+
+def _refuse(what: str, way_out: str, /, *_: object, **__: object) -> NoReturn:
+    raise WanSprintError(f"A transformer that WanSprint has optimized cannot {what}. {way_out}")
 
 
-class SprintTransformer(WanTransformer3DModel):
-    runtime: Runtime
-
-    load_lora_adapter = add_adapter = _refused("take a LoRA", "Load the model again, and give optimize all its LoRAs.")
-    set_attention_backend = set_attn_processor = _refused("change its attention", "Choose it with optimize.")
-    enable_layerwise_casting = _refused("cast its layers", "optimize's quantize saves as much memory.")
-    save_pretrained = _refused("be saved", "Use `wansprint bake`, or optimize with nothing but LoRAs.")
-
-    def enable_cache(self, config: object) -> None:
-        if not isinstance(config, BLOCK_CACHES):
-            _refused(f"use {type(config).__name__}", "FirstBlockCacheConfig and MagCacheConfig work.")()
-        super().enable_cache(config)
-
-    def enable_parallelism(self, *, config: Any, cp_plan: object = None) -> None:
-        """diffusers' own way to ask for Ulysses. Its hooks would find no attention layer here, so ours do the work."""
-        wanted = getattr(config, "context_parallel_config", config)
-        others = cp_plan or getattr(config, "tensor_parallel_config", None) or getattr(wanted, "ring_degree", 0) != 1
-        if others:
-            _refused("use ring attention, tensor parallelism or a cp_plan", "Give only a ulysses_degree.")()
-        ranks = (
-            Ranks(wanted.mesh["ulysses"].get_group()) if wanted.mesh else Ranks.join(next(iter(self.runtime.programs)))
-        )
-        if ranks.size != wanted.ulysses_degree:
-            raise WanSprintError(f"ulysses_degree is {wanted.ulysses_degree}, and there are {ranks.size} ranks.")
-        check_shares(ranks, self.config.num_attention_heads, "heads")
-        self.runtime.ranks = ranks
+def _enable_parallelism(runtime: Runtime, *, config: Any, cp_plan: object = None) -> None:
+    """diffusers' own way to ask for Ulysses. Its hooks would find no attention layer here, so ours do the work."""
+    wanted, programs = getattr(config, "context_parallel_config", config), next(iter(runtime.programs.values()))
+    if cp_plan or getattr(config, "tensor_parallel_config", None) or getattr(wanted, "ring_degree", 0) != 1:
+        _refuse("use ring attention, tensor parallelism or a cp_plan", "Give only a ulysses_degree.")
+    ranks = Ranks(wanted.mesh["ulysses"].get_group()) if wanted.mesh else Ranks.join(programs.device)
+    if ranks.size != wanted.ulysses_degree:
+        raise WanSprintError(f"ulysses_degree is {wanted.ulysses_degree}, and there are {ranks.size} ranks.")
+    check_shares(ranks, programs.outline.heads, "heads")
+    runtime.ranks = ranks
 
 
 def take_over(model: WanTransformer3DModel, runtime: Runtime) -> None:
-    """For one whose blocks have been replaced."""
-    model.__class__, model.runtime = SprintTransformer, runtime
+    """For one whose blocks have been replaced. Its class stays, since `from_pipe` passes over a subclass."""
+    vars(model).update({method: partial(_refuse, *words) for method, words in REFUSED.items()})
+    model.enable_parallelism = partial(_enable_parallelism, runtime)
     model.requires_grad_(False)
-    model.register_forward_pre_hook(_before_call, with_kwargs=True)
+    model.register_forward_pre_hook(partial(_before_call, runtime), with_kwargs=True)
     model.patch_embedding.register_forward_hook(partial(_own_tokens, runtime))
     model.condition_embedder.register_forward_pre_hook(partial(_distinct_timesteps, runtime), with_kwargs=True)
     model.condition_embedder.register_forward_hook(partial(_timestep_of_each_token, runtime))
@@ -75,17 +69,20 @@ def warn_of_lora_scale(model: torch.nn.Module, args: tuple[Any, ...], kwargs: di
         log.warning("WanSprint: attention_kwargs' scale does not change a fused LoRA. Give optimize the strength.")
 
 
-def _before_call(model: SprintTransformer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+def _before_call(runtime: Runtime, model: WanTransformer3DModel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     given = dict(zip(ARGUMENTS, args, strict=False)) | kwargs
     if (tokens := given["encoder_hidden_states"].shape[1]) > PROMPT.most:
         raise WanSprintError(f"The prompt has {tokens:,} tokens, and WanSprint's limit is {PROMPT.most:,}.")
-    if (ranks := model.runtime.ranks) is None:
+    if model.is_cache_enabled and not isinstance(model._cache_config, BLOCK_CACHES):
+        way_out = "Call disable_cache(). FirstBlockCacheConfig and MagCacheConfig work."
+        _refuse(f"use {type(model._cache_config).__name__}", way_out)
+    if (ranks := runtime.ranks) is None:
         return
     if model.is_cache_enabled:
         raise WanSprintError("With several ranks, each would skip other blocks. Call disable_cache(), or use one rank.")
     names = ("latents", "timesteps", "prompt embeddings", "image embeddings")
     tensors = (torch.zeros(1) if given.get(name) is None else given[name] for name in ARGUMENTS)
-    ranks.check_same(dict(zip(names, tensors, strict=True)), next(reversed(model.runtime.programs)))
+    ranks.check_same(dict(zip(names, tensors, strict=True)), next(reversed(runtime.programs)))
 
 
 def _own_tokens(runtime: Runtime, _: torch.nn.Module, __: object, embedded: Tensor) -> Tensor:
