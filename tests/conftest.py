@@ -24,13 +24,13 @@ else:  # too old for that xformers, and its Triton for the Hopper kernel
 
 
 def pytest_addoption(parser):
-    parser.addoption("--every-package", action="store_true", help="install all four forms of the project, not one")
+    parser.addoption("--full", action="store_true", help="also the long tests, such as those of all four packages")
 
 
 def pytest_collection_modifyitems(config, items):
     for item in items:
-        if item.get_closest_marker("every_package") and not config.getoption("--every-package"):
-            item.add_marker(pytest.mark.skip(reason="run with --every-package"))
+        if item.get_closest_marker("long") and not (config.getoption("--full") or item.get_closest_marker("gpu")):
+            item.add_marker(pytest.mark.skip(reason="run with --full"))
     if not torch.cuda.is_available() or torch.cuda.get_device_capability() < (8, 9):
         for item in items:
             if item.get_closest_marker("gpu"):

@@ -35,6 +35,7 @@ def test_matches_stock_at_every_size(studio, settings):
     assert 0.002 < studio.sample([quantize(), compile_()], **settings).distance(reference) < 0.05 * guidance
 
 
+@pytest.mark.long
 def test_matches_stock_in_fp16_on_a_cpu_too(cpu):
     half = stock("ModelComputeDtype", dtype="fp16")
     reference = cpu.sample([half])
@@ -72,6 +73,7 @@ def test_bad_options_fail_on_the_node_before_any_compile(cpu, cache, options, ca
     assert packages(cache) == before
 
 
+@pytest.mark.long
 def test_the_max_preset_compiles_its_own_packages_and_matches_stock(cpu):
     options = "{'options': {'inductor.max_autotune_gemm_backends': 'ATEN'}, 'dynamic': True}"
     video = cpu.sample([compile_(preset="max", options=options)])

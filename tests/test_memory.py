@@ -98,6 +98,7 @@ def test_a_block_that_runs_out_of_memory_goes_on_in_smaller_pieces(studio):
     assert "Out of memory, also in the smallest pieces. Close other programs" in studio.log
 
 
+@pytest.mark.long
 def test_ram_and_vram_stay_flat_over_200_prompts(studio):
     def after_free():
         studio.request("/free", {"unload_models": True, "free_memory": True})

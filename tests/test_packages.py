@@ -19,8 +19,6 @@ from harness.server import Server
 from harness.tiny_files import shrink, write_start_image
 from harness.tiny_pipelines import pipeline
 
-slow = pytest.mark.every_package
-
 
 @pytest.fixture(scope="module")
 def source(tmp_path_factory):
@@ -48,7 +46,7 @@ def from_the_registrys_zip(source, pack, folder):
 
 @pytest.mark.parametrize(
     ("install", "name"),
-    [(by_git_clone, "my Wan-pack v1.0 (é)"), pytest.param(from_the_registrys_zip, "wansprint", marks=slow)],
+    [(by_git_clone, "my Wan-pack v1.0 (é)"), pytest.param(from_the_registrys_zip, "wansprint", marks=pytest.mark.long)],
 )
 def test_the_node_pack(install, name, source, models, cache_without_stems, tmp_path):
     lines = Path(os.environ["COMFYUI_DIR"], "requirements.txt").read_text().splitlines()
@@ -89,7 +87,7 @@ def by_git_url(source, _):
     return f"git+{source.as_uri()}"
 
 
-@slow
+@pytest.mark.long
 @pytest.mark.parametrize("form", [as_wheel, by_git_url])
 def test_the_python_package(form, source, models, cache_without_stems, tmp_path):
     environment = NewEnvironment(tmp_path / "venv", ["torch"])

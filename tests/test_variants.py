@@ -113,7 +113,10 @@ def conditioned(studio, variant, chain):
     return studio.video(studio.run(studio.finish(graph, link, chain, conditions, cfg=1 if once else 2, steps=2 - once)))
 
 
-@pytest.mark.parametrize("variant", VARIANTS.values(), ids=VARIANTS)
+@pytest.mark.parametrize(
+    "variant",
+    [pytest.param(each, id=name, marks=[pytest.mark.long] * (name == "Animate")) for name, each in VARIANTS.items()],
+)
 def test_a_variant_gives_stocks_result_and_says_what_is_on_stock_code(studio, variants, variant):
     need(studio, variants, variant.model, variant.node)
     reference = conditioned(studio, variant, [stock_lora("any_variant")])
@@ -148,7 +151,11 @@ def test_causal_wan_runs_on_stock_blocks_and_says_so(studio, variants):
     assert 0.001 < sample([fuse("any_variant"), quantize()]).distance(reference) < 0.1
 
 
-@pytest.mark.parametrize("size", [random_wan.Size(1536, 8960, 1, 16), random_wan.Size(5120, 13824, 1, 16)], ids=str)
+@pytest.mark.parametrize(
+    "size",
+    [random_wan.Size(1536, 8960, 1, 16), pytest.param(random_wan.Size(5120, 13824, 1, 16), marks=pytest.mark.long)],
+    ids=str,
+)
 def test_one_block_of_the_real_1_3b_and_14b_shapes(studio, models, size):
     path = models / f"diffusion_models/width {size.width}.safetensors"
     save_file(random_wan.model(size, 0, torch.float16), path)
