@@ -201,7 +201,10 @@ def test_bake_writes_what_the_save_node_writes_and_stock_loads_it(wansprint, cpu
     loras = {"lightx2v": 3.0, "lightning": -0.5}
     chain, graph = [*(fuse(*lora) for lora in loras.items()), quantize(keep_blocks="1")], Graph()
     graph.add(
-        "WanSprintSave", "save", model=through(chain, graph, graph.load(f"{source}.safetensors")), filename_prefix="m"
+        "WanSprintSave",
+        "save",
+        model=through(chain, graph, graph.load(f"{source}.safetensors")),
+        filename_prefix="by node",
     )
     saved = cpu.file(cpu.run(graph).output("save")["files"][0])
     flags = [

@@ -154,7 +154,9 @@ def test_a_bare_transformer_takes_any_timesteps_and_is_called_with_gradients_on(
 
 def test_a_model_that_was_loaded_in_inference_mode_gets_every_part_of_lightx2v_as_the_node_gives_it(cpu, models):
     graph, file = Graph(), models / "loras/lightx2v.safetensors"
-    graph.add("WanSprintSave", "save", model=graph.fuse(graph.load("fp16.safetensors"), file.name), filename_prefix="m")
+    graph.add(
+        "WanSprintSave", "save", model=graph.fuse(graph.load("fp16.safetensors"), file.name), filename_prefix="by node"
+    )
     fused = load_file(cpu.file(cpu.run(graph).output("save")["files"][0]))
     with torch.inference_mode():
         source = {name: t.float() for name, t in load_file(models / "diffusion_models/fp16.safetensors").items()}
