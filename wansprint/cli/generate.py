@@ -1,6 +1,5 @@
 """`wansprint generate`"""
 
-import os
 import time
 from argparse import Namespace
 from collections.abc import Iterator
@@ -15,7 +14,7 @@ from ..errors import WanSprintError
 from ..libraries import required
 from ..load.folder import EXPERTS
 from ..lora.request import as_loras
-from ..parallel.ranks import Ranks
+from ..parallel.ranks import Ranks, under_torchrun
 from ..save.new_file import check_new, check_writable, numbered
 from ..save.video import read_first_frame, write_video
 from .console import Console, Result
@@ -80,7 +79,7 @@ def run(args: Namespace, console: Console) -> Result | None:
 
 @contextmanager
 def _ranks(device: torch.device, timeout: float) -> Iterator[Ranks | None]:
-    if "WORLD_SIZE" not in os.environ or "MASTER_ADDR" not in os.environ:
+    if not under_torchrun():
         yield None
         return
     yield Ranks.join(device, timeout)

@@ -77,8 +77,9 @@ def _settings(metadata: Mapping[str, str], name: str) -> dict[str, Any]:
 def _stored(name: str, tensors: Mapping[str, Tensor], settings: Mapping[str, Any]) -> StoredModel:
     weights = {key: tensor for key, tensor in tensors.items() if key.rpartition(".")[2] not in (*SCALES, *MARKS)}
     trips = {key: Trip(key, tensor, tensor.dtype, _unit(name, key, tensors)) for key, tensor in weights.items()}
-    outline = Outline.of_shapes({key: trip.shape for key, trip in trips.items()}, settings, name)
-    _check_blocks(name, outline, {key: trip.shape for key, trip in trips.items()})
+    shapes = {key: trip.shape for key, trip in trips.items()}
+    outline = Outline.of_shapes(shapes, settings, name)
+    _check_blocks(name, outline, shapes)
     return StoredModel(name, outline, settings, trips)
 
 

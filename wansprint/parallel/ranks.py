@@ -17,6 +17,10 @@ SAMPLES, MOST_AXES = 4096, 5
 SAME_INPUT = 0.02
 
 
+def under_torchrun() -> bool:
+    return "MASTER_ADDR" in os.environ and "WORLD_SIZE" in os.environ
+
+
 def local_rank() -> int | None:
     """torchrun's number for this process on its machine."""
     text = os.environ.get("LOCAL_RANK", "")
@@ -38,7 +42,7 @@ class Ranks:
         if not dist.is_available():
             raise WanSprintError("This build of torch has no torch.distributed.")
         if not dist.is_initialized():
-            if "MASTER_ADDR" not in os.environ or "WORLD_SIZE" not in os.environ:
+            if not under_torchrun():
                 raise WanSprintError("Several GPUs need a process each. Start them with torchrun --nproc-per-node N.")
             on_nccl = device.type == "cuda" and dist.is_nccl_available()
             with _reaching_the_others():
