@@ -9,7 +9,7 @@ from harness import stress
 from wansprint.errors import WanSprintError
 from wansprint.numerics import relative_error
 from wansprint.quantize import choice
-from wansprint.quantize.choice import choose_kernel
+from wansprint.quantize.choice import Choice, choose_kernel
 from wansprint.quantize.fp8 import FP8, quantize_rows
 from wansprint.quantize.int8 import rotated_rows, token_rotation
 from wansprint.quantize.product import INT8_EXPANDED, INT_MM, SCALED_MM, linear, quantize_tokens
@@ -89,6 +89,14 @@ def test_a_kernel_that_gives_garbage_is_passed_over(device, monkeypatch):
     chosen = choose_kernel("auto", device, torch.float32)
     assert chosen.kernel is None
     assert chosen.why.count("gives wrong numbers") == 2
+    assert chosen.warnings(device) == [chosen.why]
+
+
+def test_int8_that_saves_no_time_is_a_warning_only_on_a_card():
+    card, cpu = torch.device("cuda", 0), torch.device("cpu")
+    [warning] = Choice(INT8_EXPANDED, "").warnings(card)
+    assert "INT8 saves no time" in warning
+    assert Choice(INT8_EXPANDED, "").warnings(cpu) == Choice(INT_MM, "").warnings(card) == []
 
 
 def test_sizes_that_a_format_cannot_take_are_refused(device):
