@@ -86,6 +86,7 @@ def prepare_inductor(device: torch.device) -> dict[str, object]:
     config.cpp.vec_isa_ok = device.type == "cpu"
     if device.type == "cpu":
         _declare_fp8()
+        _skip_extension_probes()
     elif _is_tuned(device):
         _use_native_instructions()
     defaults: dict[str, object] = {
@@ -106,6 +107,13 @@ def prepare_inductor(device: torch.device) -> dict[str, object]:
 def _known(options: dict[str, object]) -> dict[str, object]:
     known = set(torch._inductor.list_options())
     return {name: value for name, value in options.items() if name in known}
+
+
+def _skip_extension_probes() -> None:
+    """Inductor probes AVX-512's extensions whatever `vec_isa_ok` says, for seconds each. Our kernels need none."""
+    from torch._inductor.cpu_vec_isa import VecISA
+
+    VecISA.check_build = lambda *_: False  # type: ignore[method-assign]
 
 
 def _is_tuned(device: torch.device) -> bool:
