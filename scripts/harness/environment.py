@@ -57,6 +57,8 @@ class Environment:
         _install_requirements(self, usual)
         _install_optional(self)
         variables["COMFYUI_DIR"] = str(_fetch_comfyui(self, comfyui) if comfyui else usual)
+        # The libraries are installed without bytecode, since few of their modules are used. Those keep theirs.
+        variables["PYTHONDONTWRITEBYTECODE"] = ""
         return subprocess.call([self.python, *arguments], cwd=ROOT, env={**os.environ, **variables})
 
     def pip(self, *arguments: str | Path) -> None:
@@ -106,7 +108,7 @@ def _install_requirements(environment: Environment, comfyui: Path) -> None:
     installed, pending = environment.folder / "installed.txt", environment.folder / "pending.txt"
     if not installed.exists() or installed.read_text(encoding="utf-8") != wanted:
         pending.write_text(wanted, encoding="utf-8")
-        environment.pip("install", "-r", pending)
+        environment.pip("install", "--no-compile", "-r", pending)
         pending.replace(installed)
 
 
