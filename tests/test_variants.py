@@ -89,6 +89,8 @@ VARIANTS = {
     "WanDancer without CLIP vision": Variant("dancer", "WanDancerVideo", START, "lack of a CLIP vision output"),
     "FlowRVS": Variant("flow_rvs", "WanImageToVideo"),
 }
+# Animate has a real-size face encoder. The others compile a stem for a channel count that nothing else has.
+LONG = {"Animate", "Fun control 2.2", "Fun camera 2.1", "SCAIL", "SCAIL-2"}
 
 
 def need(studio, models, model, node):
@@ -115,7 +117,7 @@ def conditioned(studio, variant, chain):
 
 @pytest.mark.parametrize(
     "variant",
-    [pytest.param(each, id=name, marks=[pytest.mark.long] * (name == "Animate")) for name, each in VARIANTS.items()],
+    [pytest.param(each, id=name, marks=[pytest.mark.long] * (name in LONG)) for name, each in VARIANTS.items()],
 )
 def test_a_variant_gives_stocks_result_and_says_what_is_on_stock_code(studio, variants, variant):
     need(studio, variants, variant.model, variant.node)
@@ -151,11 +153,8 @@ def test_causal_wan_runs_on_stock_blocks_and_says_so(studio, variants):
     assert 0.001 < sample([fuse("any_variant"), quantize()]).distance(reference) < 0.1
 
 
-@pytest.mark.parametrize(
-    "size",
-    [random_wan.Size(1536, 8960, 1, 16), pytest.param(random_wan.Size(5120, 13824, 1, 16), marks=pytest.mark.long)],
-    ids=str,
-)
+@pytest.mark.long
+@pytest.mark.parametrize("size", [random_wan.Size(1536, 8960, 1, 16), random_wan.Size(5120, 13824, 1, 16)], ids=str)
 def test_one_block_of_the_real_1_3b_and_14b_shapes(studio, models, size):
     path = models / f"diffusion_models/width {size.width}.safetensors"
     save_file(random_wan.model(size, 0, torch.float16), path)
