@@ -1,0 +1,182 @@
+"""Trains the small Wan's VAE, then its transformer, then its LoRA. It takes about ten minutes on an H100."""
+
+import argparse
+import itertools
+import random
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from ...random_wan import Tensors
+from ..scenes import CPU_CLIP, FIRST_TRAINING_SEED, GPU_CLIP, PROMPTS, Clip, Scene, at_evening
+from ..text import embedding
+from .loop import Batch, fit, mixed_precision
+from .transformer import PROMPT_TOKENS, initial_weights, velocity
+from .vae import Vae
+
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+SECONDS = {"vae": 110.0, "transformer": 200.0, "lora": 25.0}
+# Small, wide and long, with their batch sizes: a VAE that always saw an edge would fail far from one.
+CROPS = ((Clip(64, 64, 9), 16), (Clip(192, 192, 5), 4), (Clip(64, 64, 33), 4))
+LATENT_NOISE = 0.12
+"""The decoder learns to bear it, and so the transformer's errors."""
+# With the batch size and the number of scenes.
+CLIPS = ((CPU_CLIP, 24, 2000), (Clip(320, 192, 33), 12, 600), (GPU_CLIP, 3, 200))
+SHIFT, EXPERT_BOUNDARY, RANK = 5.0, 0.9, 8
+
+Light = Callable[[Tensor], Tensor]
+
+
+def daylight(frames: Tensor) -> Tensor:
+    return frames
+
+
+def videos(scenes: list[Scene], light: Light) -> Tensor:
+    return torch.stack([light(scene.frames(DEVICE)) for scene in scenes]).movedim(-1, 1)
+
+
+def train_vae(seconds: float, share: float) -> Vae:
+    scenes = [Scene(FIRST_TRAINING_SEED + i, Clip(320, 256, 33)) for i in range(max(3, int(300 * share)))]
+    pool = torch.cat([videos(scenes, daylight), videos(scenes[::3], at_evening)])
+    vae = Vae({})
+    vae.decode(vae.encode(pool[:1, :, :5, :16, :16]))
+
+    def batch(step: int, _: float) -> Batch:
+        (width, height, length), count = CROPS[step % len(CROPS)]
+        top, left = random.randint(0, pool.shape[3] - height), random.randint(0, pool.shape[4] - width)
+        crops = pool[:, :, :length, top : top + height, left : left + width]
+        return (crops[torch.randint(len(pool), (count,), device=DEVICE)],)
+
+    def loss(video: Tensor) -> Tensor:
+        latents = vae.encode(video).float()
+        error = F.mse_loss(vae.decode(latents + LATENT_NOISE * torch.randn_like(latents)).float(), video)
+        return error.sqrt() + 0.02 * (latents.square().mean() - 1).square()
+
+    fit(vae.weights, lambda name, _: name.endswith(".weight"), loss, batch, 2e-3, seconds)
+    return vae
+
+
+@torch.no_grad()
+def encoded(vae: Vae, scenes: list[Scene], light: Light) -> Batch:
+    """The latents of the clips, those of their first frames before grey ones, and the prompts."""
+    video = videos(scenes, light)
+    with mixed_precision(DEVICE):
+        latents = vae.encode(video)
+        video[:, :, 1:] = 0.5
+        return latents, vae.encode(video), torch.tensor([PROMPTS.index(scene.prompt) for scene in scenes]).to(DEVICE)
+
+
+@dataclass(frozen=True)
+class Dataset:
+    pools: list[Batch]
+    """One for each of CLIPS."""
+    prompts: Tensor
+
+    @staticmethod
+    def of(vae: Vae, light: Light, share: float, seeds: Iterator[int]) -> "Dataset":
+        pools = []
+        for clip, size, count in CLIPS:
+            groups = ([Scene(next(seeds), clip) for _ in range(size)] for _ in range(1 + int(count * share) // size))
+            parts = [encoded(vae, scenes, light) for scenes in groups]
+            pools.append(tuple(torch.cat(column).contiguous() for column in zip(*parts, strict=True)))
+        return Dataset(pools, torch.stack([embedding(prompt)[:PROMPT_TOKENS] for prompt in PROMPTS]).to(DEVICE))
+
+    def batch(self, kind: int, lowest: float = 0.0, highest: float = 1.0) -> Batch:
+        """Latents, image, prompt and noise levels. Those are shifted as the sampler's are, and some are its first."""
+        chosen = torch.randint(len(self.pools[kind][0]), (CLIPS[kind][1],), device=DEVICE)
+        latents, image, prompt = (column[chosen] for column in self.pools[kind])
+        even = (1.1 * torch.rand(len(chosen), device=DEVICE)).clamp_max(1)
+        sigma = lowest + (highest - lowest) * SHIFT * even / (1 + (SHIFT - 1) * even)
+        return latents.float(), image.float(), self.prompts[prompt], sigma
+
+
+def flow_loss(weights: Tensors, latents: Tensor, image: Tensor, prompt: Tensor, sigma: Tensor) -> Tensor:
+    noise = torch.randn_like(latents)
+    noisy = torch.lerp(latents, noise, sigma.view(-1, 1, 1, 1, 1))
+    return F.mse_loss(velocity(weights, noisy, image, sigma, prompt), noise - latents)
+
+
+def is_block_matrix(name: str, weight: Tensor) -> bool:
+    return name.startswith("blocks.") and weight.ndim == 2
+
+
+def train_transformer(data: Dataset, seconds: float) -> Tensors:
+    weights = initial_weights(DEVICE)
+
+    def batch(step: int, spent: float) -> Batch:
+        """The long clips take three times as long a step, and join in when the short ones have taught the motion."""
+        return data.batch(step % (2 if spent < 0.35 else 3))
+
+    fit(weights, is_block_matrix, lambda *inputs: flow_loss(weights, *inputs), batch, 2e-3, seconds)
+    return weights
+
+
+def with_lora(weights: Tensors, lora: Tensors, strength: Tensor | float) -> Tensors:
+    merged = {}
+    for name, weight in weights.items():
+        layer, kind = f"diffusion_model.{name}".rsplit(".", 1)
+        if kind == "weight" and f"{layer}.lora_up.weight" in lora:
+            change = lora[f"{layer}.lora_up.weight"] @ lora[f"{layer}.lora_down.weight"]
+        else:
+            change = lora.get(layer + {"weight": ".diff", "bias": ".diff_b"}.get(kind, ""), torch.zeros_like(weight))
+        merged[name] = (weight + strength * change).requires_grad_()
+    return merged
+
+
+def train_lora(weights: Tensors, data: Dataset, seconds: float) -> Tensors:
+    """In Lightx2v's spelling, for its strengths of up to 3 and 1. It has no `diff_m`, which stock ComfyUI drops."""
+    lora = {}
+    for name, weight in weights.items():
+        layer, kind = f"diffusion_model.{name}".rsplit(".", 1)
+        if is_block_matrix(name, weight):
+            lora[f"{layer}.lora_up.weight"] = weight.new_zeros(len(weight), RANK)
+            lora[f"{layer}.lora_down.weight"] = torch.randn_like(weight[:RANK]) / weight.shape[1] ** 0.5
+        elif kind != "modulation" and (weight.ndim == 1 or name == "head.head.weight"):
+            lora[layer + (".diff_b" if kind == "bias" else ".diff")] = torch.zeros_like(weight)
+
+    def batch(step: int, _: float) -> Batch:
+        high = step % 4 == 0
+        inputs = data.batch(step % 3, *((EXPERT_BOUNDARY, 1.0) if high else (0.0, EXPERT_BOUNDARY)))
+        return *inputs, torch.full((), random.choice((1.0, 3.0)) if high else 1.0, device=DEVICE)
+
+    def loss(*inputs: Tensor) -> Tensor:
+        return flow_loss(with_lora(weights, lora, inputs[-1]), *inputs[:-1])
+
+    fit(lora, lambda *_: False, loss, batch, 2e-3, seconds)
+    return lora
+
+
+def save(tensors: Tensors, path: Path) -> None:
+    save_file({name: tensor.half().cpu().contiguous() for name, tensor in tensors.items()}, path)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path, help="for the three files; a stage whose file is there is not run again")
+    parser.add_argument("--seconds", type=float, nargs=3, default=list(SECONDS.values()), metavar=tuple(SECONDS))
+    parser.add_argument("--scenes", type=float, default=1.0, help="a factor on the number of training scenes")
+    args = parser.parse_args()
+    args.folder.mkdir(parents=True, exist_ok=True)
+    torch.manual_seed(0)
+    random.seed(0)
+    torch.backends.cudnn.benchmark = True
+    seconds, seeds = dict(zip(SECONDS, args.seconds, strict=True)), itertools.count(FIRST_TRAINING_SEED)
+
+    def stage(name: str, train: Callable[[float], Tensors]) -> Tensors:
+        if not (path := args.folder / f"{name}.safetensors").exists():
+            print(f"Training {path}", flush=True)
+            save(train(seconds[name]), path)
+        return {key: tensor.to(DEVICE, torch.float32) for key, tensor in load_file(path).items()}
+
+    vae = Vae.from_hosts(stage("vae", lambda time: train_vae(time, args.scenes).for_hosts()))
+    weights = stage("transformer", lambda time: train_transformer(Dataset.of(vae, daylight, args.scenes, seeds), time))
+    stage("lora", lambda time: train_lora(weights, Dataset.of(vae, at_evening, args.scenes / 8, seeds), time))
+
+
+if __name__ == "__main__":
+    main()
