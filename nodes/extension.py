@@ -3,12 +3,13 @@
 from comfy_api.latest import ComfyExtension, io
 
 from .attention import Attention
+from .compare import Compare, StepTimer
 from .compile import Compile
 from .doctor import Doctor
 from .executor import Executor
 from .fuse_lightx2v import FuseLightx2v
 from .fuse_lora import FuseLora
-from .host import history, templates
+from .host import history, stock_comparison, templates
 from .load_diffusers import LoadDiffusers
 from .profile import Profile
 from .quantize import Quantize
@@ -21,6 +22,7 @@ class WanSprint(ComfyExtension):
     async def on_load(self) -> None:
         history.keep_history()
         templates.serve_examples()
+        stock_comparison.serve_route()
 
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
         return [
@@ -36,4 +38,6 @@ class WanSprint(ComfyExtension):
             Profile,
             Executor,
             Doctor,
+            Compare,
+            StepTimer,
         ]

@@ -14,6 +14,7 @@ from harness import random_wan
 from harness.environment import OPTIONAL, use_optional_libraries
 from harness.random_wan import TINY
 from harness.server import with_optional_libraries
+from harness.small_wan.files import write_files as write_small_wan
 from harness.tiny_files import run_with_comfyui, write_tiny_files
 
 if torch.__version__ >= "2.10":
@@ -64,6 +65,7 @@ def models(tmp_path_factory):
         (folder / name).parent.mkdir(exist_ok=True)
         save_file(tensors, folder / f"{name}.safetensors")
     write_tiny_files(folder)
+    write_small_wan(folder)
     return folder
 
 

@@ -20,11 +20,12 @@ const note = element("p", {}, "A sampler's time includes loading and compiling i
 const details = element("details", { open: true }, title, holder, note);
 const panel = element("section", { className: "wansprint-job", ariaLabel: "Time of each node" }, details, close);
 
-function onJob({ seconds, times }) {
+function onJob({ seconds, times, against_stock }) {
   const rows = times.map((row) => ({ ...row, name: `${row.title} #${row.node}`, share: row.seconds / seconds }));
   title.textContent = `WanSprint: the job took ${figure(seconds)} s`;
   holder.replaceChildren(sortableTable(COLUMNS, rows, order));
-  if (app.extensionManager.setting.get(SETTING)) document.body.append(panel);
+  // A comparison with stock has a panel of its own.
+  if (app.extensionManager.setting.get(SETTING) && !against_stock) document.body.append(panel);
 }
 
 app.registerExtension({

@@ -2,12 +2,16 @@
 import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
 import { element, findNode, rootGraph } from "./dom.js";
+import { player } from "./player.js";
 import { profileView } from "./profile.js";
 
 const PROFILE = "WanSprintProfile";
+const COMPARE = "WanSprintCompare";
 const DOCTOR = "WanSprintDoctor";
 // What needs attention comes first, where it is seen without scrolling.
 const LEVELS = ["progress", "error", "warning", "result", "info", "detail"];
+
+const CONTROLS = "button, select, input, canvas";
 
 const boxes = new WeakMap();
 // By workflow and node. A workflow's nodes are made anew each time that its tab is opened.
@@ -17,10 +21,10 @@ function addBox(node) {
   const [lines, table] = [element("div", { className: "wansprint-status" }), element("div")];
   const box = element("div", { className: "wansprint-box" }, element("div", {}, lines, table));
   // In the Vue renderer, a drag or the wheel would otherwise move the canvas.
-  box.addEventListener("pointerdown", (event) => event.target.closest("button, select") && event.stopPropagation());
+  box.addEventListener("pointerdown", (event) => event.target.closest(CONTROLS) && event.stopPropagation());
   box.dataset.captureWheel = "true";
   box.tabIndex = -1;
-  const large = [PROFILE, DOCTOR].includes(node.comfyClass);
+  const large = [PROFILE, DOCTOR, COMPARE].includes(node.comfyClass);
   const height = large ? 300 : 90;
   box.style.setProperty("--height", `${height - 20}px`);
   const widget = node.addDOMWidget("status", "wansprint-status", box, { serialize: false, getMinHeight: () => height });
@@ -68,6 +72,7 @@ async function onOutput(workflow, node, output) {
   if (!state.lines.length) state.lines = output.text?.[0].split("\n").map(line) ?? [];
   const file = output.files?.find(({ filename }) => filename === "profile.json");
   if (file) state.table = await profileView(file);
+  if (output.comparison) state.table = player(output.comparison[0]);
   show(node);
 }
 

@@ -13,6 +13,8 @@ from comfy_execution.progress import ProgressHandler, ProgressRegistry, get_prog
 from server import PromptServer
 
 from . import status
+from .stock_comparison import speed
+from .stock_prompt import title_of
 
 KEY, EVENT = "wansprint", "wansprint.job"
 
@@ -67,6 +69,8 @@ def _extended(result: dict[str, Any], prompt_id: str, prompt: Mapping[str, Any],
     for node, report in reports.items():
         outputs[node] = {**outputs.get(node, {}), "text": [status.text_of(report["lines"])]}
     job = _job(prompt_id, prompt, cached)
+    if against_stock := speed(reports, {row["node"]: row["seconds"] for row in job["times"]}):
+        job["against_stock"] = against_stock
     status.send(EVENT, prompt_id, {**job, "outputs": {node: outputs[node] for node in ours if node in outputs}})
     return {**result, "outputs": outputs, KEY: {"nodes": reports, **job}}
 
@@ -79,8 +83,7 @@ def _job(prompt_id: str, prompt: Mapping[str, Any], cached: list[str]) -> dict[s
     clock.stop()
     times = []
     for node, seconds in (dict.fromkeys(cached, 0.0) | clock.seconds).items():
-        kind, meta = (prompt.get(node, {}).get(key) for key in ("class_type", "_meta"))
-        title = str(meta.get("title", kind) if isinstance(meta, dict) else kind)
-        entry = {"node": node, "class_type": kind, "title": title, "seconds": seconds}
-        times.append({**entry, "cached": node not in clock.seconds})
+        entry = prompt.get(node, {})
+        row = {"node": node, "class_type": entry.get("class_type"), "title": title_of(entry), "seconds": seconds}
+        times.append({**row, "cached": node not in clock.seconds})
     return {"seconds": time.perf_counter() - clock.began, "times": times}

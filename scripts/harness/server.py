@@ -6,10 +6,13 @@ import socket
 import subprocess
 import sys
 import time
+import uuid
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import psutil
+from safetensors.torch import save_file
+from torch import Tensor
 
 from .client import Client
 from .environment import OPTIONAL, ROOT
@@ -83,6 +86,12 @@ class Server(Client):
     @property
     def log(self) -> str:
         return self.log_path.read_text(encoding="utf-8", errors="replace")
+
+    def put_frames(self, frames: Tensor) -> str:
+        """Gives the name for HarnessLoadFrames."""
+        name = f"{uuid.uuid4().hex}.safetensors"
+        save_file({"frames": frames.contiguous()}, self.base / "input" / name)
+        return name
 
     def file(self, saved: Mapping[str, str]) -> Path:
         """From an entry of a node's output."""

@@ -1,6 +1,7 @@
 """A video's first frame from an image file, and its frames as an mp4."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
@@ -24,13 +25,15 @@ def read_first_frame(path: Path, size: tuple[int, int]) -> Any:
         raise WanSprintError(f"The image {path} cannot be read: {cause}.") from None
 
 
-def write_video(frames: Any, fps: int, folder: Path, names: Iterable[str]) -> Path:
+def write_video(
+    frames: Any, fps: int | Fraction, folder: Path, names: Iterable[str], encoding: Mapping[str, str] | None = None
+) -> Path:
     """`frames` is an array [frames, height, width, 3] from 0 to 1. It gets the first of `names` that is free."""
     av, numpy = required("av"), required("numpy")
     if not numpy.isfinite(frames).all():
         raise WanSprintError("The video holds NaN, and was not saved. Check the LoRAs' strengths, and use bfloat16.")
     with new_file(folder, names, 0) as target, av.open(target.file, "w", format="mp4") as container:
-        stream = container.add_stream("libx264", rate=fps, options=dict(OPTIONS))
+        stream = container.add_stream("libx264", rate=fps, options={**OPTIONS, **(encoding or {})})
         stream.height, stream.width, stream.pix_fmt = frames.shape[1], frames.shape[2], "yuv420p"
         for frame in frames:
             pixels = (frame * 255).round().astype("uint8", order="C")

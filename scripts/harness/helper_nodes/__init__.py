@@ -7,8 +7,8 @@ from comfy.model_patcher import ModelPatcher
 from comfy_api.latest import ComfyExtension, io
 from torch import Tensor
 
-from .attention import CountXformers, Sabotage, TinyFlux
-from .files import Codes, Encode, LoadGguf, TinyTextEncoder, TinyVae
+from .attention import CountXformers, OnlyKernel, Sabotage, TinyFlux
+from .files import Codes, Encode, LoadFrames, LoadGguf, TinyTextEncoder, TinyVae
 from .patches import STEPS, Patch
 
 
@@ -86,8 +86,8 @@ class LoadedBytes(io.ComfyNode):
 
 class Helpers(ComfyExtension):
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
-        sources = [RandomInputs, RandomMedia, TinyTextEncoder, TinyVae, LoadGguf, TinyFlux]
-        return [*sources, Patch, Sabotage, Report, LoadedBytes, Codes, Encode, CountXformers]
+        sources = [RandomInputs, RandomMedia, LoadFrames, TinyTextEncoder, TinyVae, LoadGguf, TinyFlux]
+        return [*sources, Patch, Sabotage, OnlyKernel, Report, LoadedBytes, Codes, Encode, CountXformers]
 
 
 async def comfy_entrypoint() -> Helpers:

@@ -4,6 +4,7 @@ import importlib
 import sys
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 from unittest.mock import patch
 
@@ -25,6 +26,20 @@ FAULTS: dict[str, Callable[[Tensor], object]] = {
 }
 
 
+def _of_pack(name: str) -> Any:
+    return next(module for path, module in list(sys.modules.items()) if path.endswith(f".wansprint.attention.{name}"))
+
+
+def _with_backends(model: ModelPatcher, rows: list[Any]) -> ModelPatcher:
+    def sample(run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with patch.object(_of_pack("choice"), "BACKENDS", rows):
+            return run(*args, **kwargs)
+
+    model = model.clone()
+    model.add_wrapper(WrappersMP.OUTER_SAMPLE, sample)
+    return model
+
+
 class Sabotage(io.ComfyNode):
     """While this MODEL samples, WanSprint's backends of one kind go wrong on inputs of `tokens` or more."""
 
@@ -37,8 +52,6 @@ class Sabotage(io.ComfyNode):
 
     @classmethod
     def execute(cls, model: ModelPatcher, kind: str, fault: str, tokens: int) -> io.NodeOutput:
-        choice = next(module for name, module in sys.modules.items() if name.endswith(".wansprint.attention.choice"))
-
         def sabotaged(row: Any) -> Any:
             def attend(*inputs: Any) -> Tensor:
                 out = row.attend(*inputs)
@@ -48,13 +61,23 @@ class Sabotage(io.ComfyNode):
 
             return replace(row, attend=attend) if row.kind.value == kind else row
 
-        def sample(run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            with patch.object(choice, "BACKENDS", list(map(sabotaged, choice.BACKENDS))):
-                return run(*args, **kwargs)
+        return io.NodeOutput(_with_backends(model, list(map(sabotaged, _of_pack("backends").BACKENDS))))
 
-        model = model.clone()
-        model.add_wrapper(WrappersMP.OUTER_SAMPLE, sample)
-        return io.NodeOutput(model)
+
+class OnlyKernel(io.ComfyNode):
+    """While this MODEL samples, WanSprint has one 8-bit kernel. Off a GPU that is its arithmetic in PyTorch."""
+
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        inputs = [io.Model.Input("model"), io.String.Input("kernel")]
+        return io.Schema(node_id="HarnessOnlyKernel", inputs=inputs, outputs=[io.Model.Output()])
+
+    @classmethod
+    def execute(cls, model: ModelPatcher, kernel: str) -> io.NodeOutput:
+        backends, eight_bit = _of_pack("backends"), _of_pack("eight_bit")
+        in_pytorch = replace(backends.TWIN, attend=partial(eight_bit.attend, variant=getattr(eight_bit, kernel)))
+        others = [row for row in backends.BACKENDS if row.kind is not backends.Kind.EIGHT_BIT]
+        return io.NodeOutput(_with_backends(model, [*others, getattr(backends, kernel), in_pytorch]))
 
 
 class CountXformers(io.ComfyNode):

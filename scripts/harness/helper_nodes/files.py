@@ -15,7 +15,7 @@ import folder_paths
 import torch
 from comfy.model_patcher import ModelPatcher
 from comfy_api.latest import io
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 
@@ -49,6 +49,18 @@ class TinyVae(io.ComfyNode):
         stock, sizes = comfy.ldm.wan.vae2_2.WanVAE, json.loads(metadata["sizes"])
         with patch.object(comfy.ldm.wan.vae2_2, "WanVAE", lambda **settings: stock(**settings | sizes)):
             return io.NodeOutput(comfy.sd.VAE(sd=tensors))
+
+
+class LoadFrames(io.ComfyNode):
+    """A video with no rounding, from a safetensors file in the input folder."""
+
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(node_id="HarnessLoadFrames", inputs=[io.String.Input("name")], outputs=[io.Image.Output()])
+
+    @classmethod
+    def execute(cls, name: str) -> io.NodeOutput:
+        return io.NodeOutput(load_file(folder_paths.get_annotated_filepath(name))["frames"])
 
 
 class GgufTensor(Tensor):

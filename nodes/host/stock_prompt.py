@@ -1,0 +1,205 @@
+"""From any prompt, one prompt that makes its video with and without our speed-ups, and compares the two.
+
+Both sides share what comes before our nodes, seeds included. WanSprint's side keeps the ids of the user's nodes, so
+they show their status as in any run. Nodes that do not lead to the video, such as those that save it, are left out.
+"""
+
+import graphlib
+import importlib
+import uuid
+from collections.abc import Iterable
+from typing import Any
+
+from comfy_execution.graph_utils import is_link
+
+from ...wansprint.errors import WanSprintError
+from . import lora_files
+from .comparing import LEAST_FPS, MOST_FPS
+
+COMPARE, TIMER = "WanSprintCompare", "WanSprintStepTimer"
+STOCK, WANSPRINT = SIDES = ("stock", "wansprint")
+# For each output, the input that takes its place on stock's side.
+SPEED_UPS = {
+    "WanSprintQuantize": ("model",),
+    "WanSprintCompile": ("model",),
+    "WanSprintAttention": ("model",),
+    "WanSprintXformers": ("model",),
+    "WanSprintExecutor": ("model",),
+    "WanSprintQuantizeTextEncoder": ("clip",),
+}
+# For each output, the inputs that go to stock's LoRA loader.
+FUSES = {
+    "WanSprintFuseLora": (("model", "lora_name", "strength"),),
+    "WanSprintFuseLightx2v": (("model_high", "lora_high", "strength_high"), ("model_low", "lora_low", "strength_low")),
+}
+SHOW_STILLS = ("SaveImage", "PreviewImage")
+
+Node = dict[str, Any]
+Prompt = dict[str, Node]
+Link = list[Any]
+
+
+def comparison(prompt: Any) -> dict[str, Any]:
+    """The `prompt` to queue, the ids of its Compare nodes as `videos`, and `notes` for the user."""
+    order = _in_order(prompt)
+    sides = BothSides(prompt)
+    for node in order:
+        sides.add(node)
+    if not sides.doubled:
+        raise WanSprintError("This workflow has no active WanSprint speed-up. Add one, or take it out of bypass.")
+    videos = [sides.compare(link, user) for link, user in _videos(prompt, sides.doubled)]
+    if not videos:
+        raise WanSprintError(
+            "No video in this workflow comes from a WanSprint speed-up. Wire it to a sampler, decode the result, and "
+            "save or preview it."
+        )
+    needed = _with_ancestors(sides.nodes, videos)
+    return {
+        "prompt": {node: entry for node, entry in sides.nodes.items() if node in needed},
+        "videos": videos,
+        "notes": [text for node, text in sides.notes.items() if node in needed],
+    }
+
+
+class BothSides:
+    def __init__(self, prompt: Prompt) -> None:
+        self.prompt, self.run = prompt, uuid.uuid4().hex
+        self.nodes: Prompt = {}
+        self.doubled: set[str] = set()
+        """Our nodes, and all that depend on them."""
+        self.on_stock: dict[tuple[str, int], Link] = {}
+        """For each output of those, what stands for it on stock's side."""
+        self.notes: dict[str, str] = {}
+
+    def add(self, node: str) -> None:
+        """After the nodes that it depends on."""
+        entry = self.nodes[node] = self.prompt[node]
+        kind = entry["class_type"]
+        if kind not in SPEED_UPS | FUSES and self.doubled.isdisjoint(_sources(self.prompt, node)):
+            return
+        self.doubled.add(node)
+        self.nodes[node] = {**entry, "inputs": self._timed(node, entry["inputs"], WANSPRINT)}
+        inputs = {name: self._stock_value(value) for name, value in entry["inputs"].items()}
+        for output, link in enumerate(self._stock_outputs(node, inputs)):
+            self.on_stock[node, output] = link
+
+    def compare(self, link: Link, user: str) -> str:
+        inputs = {"reference": self._stock_value(link), "candidate": link}
+        for rate in (self.prompt[user]["inputs"].get(name) for name in ("fps", "frame_rate")):
+            if isinstance(rate, int | float) and LEAST_FPS <= rate <= MOST_FPS:
+                inputs["fps"] = rate
+        return self._new(f"compare_{user}", COMPARE, inputs, f"The video of {self._name(user)}")
+
+    def _stock_outputs(self, node: str, inputs: dict[str, Any]) -> list[Link]:
+        def wired(name: str) -> Any:
+            if name not in inputs:
+                raise WanSprintError(f"{self._name(node)} has nothing at its input {name}.")
+            return inputs[name]
+
+        kind = self.prompt[node]["class_type"]
+        if kind in SPEED_UPS:
+            return [wired(name) for name in SPEED_UPS[kind]]
+        if kind in FUSES:
+            loaders = [
+                {"model": wired(model), "lora_name": wired(lora), "strength_model": wired(strength)}
+                for model, lora, strength in FUSES[kind]
+            ]
+            if all(lora_files.is_read_whole_by_stock(loader["lora_name"]) for loader in loaders):
+                return [[self._new(f"{STOCK}_{node}", "LoraLoaderModelOnly", loader), 0] for loader in loaders]
+            self.notes[node] = (
+                f"{self._name(node)} runs on stock's side too, since stock's loader may leave out part of its LoRA."
+            )
+        copy = self._new(f"{STOCK}_{node}", kind, self._timed(node, inputs, STOCK), f"{self._name(node)}, on stock")
+        return [[copy, output] for output in range(len(_class_of(kind).RETURN_TYPES))]
+
+    def _timed(self, node: str, inputs: dict[str, Any], side: str) -> dict[str, Any]:
+        """With a timer on each model that the node may sample with."""
+        kind, timed = self.prompt[node]["class_type"], dict(inputs)
+        if not kind.startswith("WanSprint") and set(_output_types(kind)) - {"MODEL", "CLIP"}:
+            for name, value in inputs.items():
+                if is_link(value) and _input_types(kind).get(name) == "MODEL":
+                    timer = {"model": value, "side": side, "run": self.run}
+                    timed[name] = [self._new(f"timer_{side}_{node}", TIMER, timer), 0]
+        return timed
+
+    def _stock_value(self, value: Any) -> Any:
+        return self.on_stock.get(tuple(value), value) if is_link(value) else value
+
+    def _new(self, node: str, kind: str, inputs: dict[str, Any], title: str | None = None) -> str:
+        node = node.replace(":", "_")  # the canvas would look for a subgraph
+        while node in self.prompt or node in self.nodes:
+            node += "_"
+        self.nodes[node] = {"class_type": kind, "inputs": inputs, "_meta": {"title": title or kind}}
+        return node
+
+    def _name(self, node: str) -> str:
+        return f"{title_of(self.prompt[node])} #{node}"
+
+
+def title_of(entry: Node) -> str:
+    kind, meta = entry.get("class_type"), entry.get("_meta")
+    return str(meta.get("title", kind) if isinstance(meta, dict) else kind)
+
+
+def _in_order(prompt: Any) -> list[str]:
+    if not isinstance(prompt, dict):
+        raise WanSprintError('Send {"prompt": ...}, with a workflow in API format.')
+    for node, entry in prompt.items():
+        if not isinstance(entry, dict) or not isinstance(entry.get("inputs"), dict):
+            raise WanSprintError(f"{node} is no node with inputs. The workflow must be in API format.")
+        if not isinstance(kind := entry.get("class_type"), str) or _class_of(kind) is None:
+            raise WanSprintError(f"{title_of(entry)} #{node} is not installed. Install its node pack, or remove it.")
+    try:
+        return list(graphlib.TopologicalSorter({node: _sources(prompt, node) for node in prompt}).static_order())
+    except graphlib.CycleError as error:
+        raise WanSprintError(f"The nodes {', '.join(error.args[1][1:])} are wired in a circle.") from None
+
+
+def _videos(prompt: Prompt, doubled: set[str]) -> list[tuple[Link, str]]:
+    """The frames that our speed-ups have a part in, each with a node that shows them or makes a video of them."""
+    outputs = [node for node, entry in prompt.items() if getattr(_class_of(entry["class_type"]), "OUTPUT_NODE", False)]
+    used = _with_ancestors(prompt, outputs)
+    videos: dict[tuple[str, int], str] = {}
+    stills: dict[tuple[str, int], str] = {}
+    for node, entry in prompt.items():
+        kind = entry["class_type"]
+        if node in used and (node in outputs or "VIDEO" in _output_types(kind)):
+            for name, link in entry["inputs"].items():
+                if is_link(link) and link[0] in doubled and _carries_frames(prompt, link, _input_types(kind).get(name)):
+                    (stills if kind in (*SHOW_STILLS, COMPARE) else videos).setdefault(tuple(link), node)
+    return [(list(link), node) for link, node in (videos or stills).items()]
+
+
+def _carries_frames(prompt: Prompt, link: Link, wanted: str | None) -> bool:
+    """A switch's output has no type of its own, and some video nodes also take latents. Our own images are charts."""
+    kind = prompt[link[0]]["class_type"]
+    given = dict(enumerate(_output_types(kind))).get(link[1])
+    return "IMAGE" in (given, wanted) and given != "LATENT" and not kind.startswith("WanSprint")
+
+
+def _with_ancestors(prompt: Prompt, nodes: Iterable[str]) -> set[str]:
+    found, waiting = set(), list(nodes)
+    while waiting:
+        if (node := waiting.pop()) not in found:
+            found.add(node)
+            waiting += _sources(prompt, node)
+    return found
+
+
+def _sources(prompt: Prompt, node: str) -> list[str]:
+    return [value[0] for value in prompt[node]["inputs"].values() if is_link(value) and value[0] in prompt]
+
+
+def _class_of(kind: str) -> Any:
+    """By name, since a type checker takes ComfyUI's `nodes` for our folder."""
+    return importlib.import_module("nodes").NODE_CLASS_MAPPINGS.get(kind)
+
+
+def _input_types(kind: str) -> dict[str, str]:
+    """As plain text: some packs' types claim to equal every other."""
+    groups = _class_of(kind).INPUT_TYPES()
+    return {name: f"{spec[0]}" for group in ("required", "optional") for name, spec in groups.get(group, {}).items()}
+
+
+def _output_types(kind: str) -> list[str]:
+    return [f"{output}" for output in _class_of(kind).RETURN_TYPES]

@@ -1,0 +1,56 @@
+"""Puts the small Wan into a ComfyUI's models folder, with all that is derived from it."""
+
+import io
+import json
+import shutil
+from pathlib import Path
+
+import sentencepiece
+import torch
+from safetensors.torch import load_file, save_file
+
+from ..random_wan import fp8_scaled
+from .scenes import PROMPTS
+from .text import WIDTH, word_vector
+from .twin import hard_twin
+
+WEIGHTS = Path(__file__).with_name("weights")
+TWINS = ("plain", "hard")
+VAE, TEXT_ENCODER = "small_wan_vae.safetensors", "small_wan_umt5.safetensors"
+
+
+def model_name(twin: str, file: str = "fp16") -> str:
+    return f"small_wan_{twin}_{file}.safetensors"
+
+
+def lora_name(twin: str) -> str:
+    return f"small_wan_{twin}_evening.safetensors"
+
+
+def write_files(models: Path) -> None:
+    for folder in ("diffusion_models", "loras", "vae", "text_encoders"):
+        (models / folder).mkdir(parents=True, exist_ok=True)
+    plain = load_file(WEIGHTS / "transformer.safetensors"), load_file(WEIGHTS / "lora.safetensors")
+    for twin, (weights, lora) in zip(TWINS, (plain, hard_twin(*plain)), strict=True):
+        save_file(weights, models / "diffusion_models" / model_name(twin))
+        save_file(fp8_scaled(weights), models / "diffusion_models" / model_name(twin, "fp8_scaled"))
+        save_file(lora, models / "loras" / lora_name(twin))
+    shutil.copyfile(WEIGHTS / "vae.safetensors", models / "vae" / VAE)
+    _write_text_encoder(models / "text_encoders" / TEXT_ENCODER)
+
+
+def _write_text_encoder(path: Path) -> None:
+    tokenizer = io.BytesIO()
+    ids = {"pad_id": 0, "eos_id": 1, "unk_id": 2, "bos_id": -1}
+    settings = {"model_type": "word", "vocab_size": 64, "hard_vocab_limit": False, "minloglevel": 2}
+    sentencepiece.SentencePieceTrainer.train(sentence_iterator=iter(PROMPTS), model_writer=tokenizer, **ids, **settings)
+    pieces = sentencepiece.SentencePieceProcessor(model_proto=tokenizer.getvalue())
+    words = [pieces.id_to_piece(index).removeprefix("▁") for index in range(len(pieces))]
+    tensors = {
+        "shared.weight": torch.stack([word_vector(word) for word in words]),
+        "encoder.final_layer_norm.weight": torch.ones(WIDTH),
+        "spiece_model": torch.tensor(list(tokenizer.getvalue()), dtype=torch.uint8),
+        # The loader knows the family by this key's first size.
+        "encoder.block.23.layer.1.DenseReluDense.wi_1.weight": torch.zeros(10240, 1),
+    }
+    save_file(tensors, path, {"config": json.dumps({"num_layers": 0, "vocab_size": len(words)})})

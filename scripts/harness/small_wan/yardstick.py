@@ -1,0 +1,144 @@
+"""Each setting's video against that of stock ComfyUI in 16 bits, with the first example's LoRA strengths and steps."""
+
+import functools
+import re
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ..client import Result
+from ..graph import Graph, Link
+from ..server import Server
+from .files import TEXT_ENCODER, VAE, lora_name, model_name
+from .job import start_image, write_start_image
+from .scenes import Scene, at_evening
+
+STRENGTHS, SHIFT, STEPS = (3.0, 1.0), 5.0, 4
+
+Case = tuple[str, Scene]
+"""A twin and a scene."""
+
+
+@dataclass(frozen=True)
+class Setting:
+    file: str = "fp16"
+    stock: bool = False
+    """With stock's LoRA loader, and none of our nodes."""
+    lora: float = 1.0
+    """A factor on both strengths."""
+    quantize: str | None = None
+    keep_blocks: str = ""
+    compiled: bool = True
+    attention: str | None = None
+    tolerance: float = 0.0
+    kernel: str | None = None
+    """The only 8-bit kernel that may run, by its name in `backends`. A CPU runs its arithmetic in PyTorch."""
+
+    def model(self, graph: Graph, twin: str, strength: float) -> Link:
+        model = graph.load(model_name(twin, self.file))
+        if self.lora:
+            model = (graph.stock_lora if self.stock else graph.fuse)(model, lora_name(twin), self.lora * strength)
+        if self.quantize:
+            model = graph.quantize(model, format=self.quantize, keep_blocks=self.keep_blocks)
+        if self.compiled and not self.stock:
+            model = graph.compile(model)
+        if self.attention:
+            model = graph.attention(model, mode=self.attention, tolerance=self.tolerance)
+        if self.kernel:
+            model = graph.add("HarnessOnlyKernel", model=model, kernel=self.kernel)
+        return graph.add("ModelSamplingSD3", model=model, shift=SHIFT)
+
+
+REFERENCE = Setting(stock=True)
+LINE = "Stock, fp8_scaled file"
+SETTINGS = {
+    LINE: Setting("fp8_scaled", stock=True),
+    "Attention exact": Setting(attention="exact"),
+    "Attention auto": Setting(attention="auto"),
+    "Attention 8bit": Setting(attention="8bit"),
+    "Attention 8bit, INT8 kernel": Setting(attention="8bit", kernel="WITHOUT_FP8"),
+    "Attention 8bit, INT8 and FP8 kernel": Setting(attention="8bit", kernel="WITH_FP8"),
+    "Attention 8bit, Hopper kernel": Setting(attention="8bit", kernel="HOPPER"),
+    "Attention sparse, tolerance 0.1": Setting(attention="sparse", tolerance=0.1),
+    "Attention sparse": Setting(attention="sparse"),
+    "Quantize int8": Setting(quantize="int8"),
+    "Quantize int8, uncompiled": Setting(quantize="int8", compiled=False),
+    "Quantize int8, Attention 8bit": Setting(quantize="int8", attention="8bit"),
+    "Quantize int8, Attention sparse": Setting(quantize="int8", attention="sparse"),
+    "Quantize fp8": Setting(quantize="fp8"),
+    "Quantize fp8, uncompiled": Setting(quantize="fp8", compiled=False),
+    "Quantize fp8, first and last block kept": Setting(quantize="fp8", keep_blocks="0, -1"),
+    "Quantize fp8, Attention 8bit": Setting(quantize="fp8", attention="8bit"),
+    "Quantize fp8, Attention sparse": Setting(quantize="fp8", attention="sparse"),
+    "Quantize auto, Attention auto": Setting(quantize="auto", attention="auto"),
+    "fp8_scaled file, Quantize int8, Attention auto": Setting("fp8_scaled", quantize="int8", attention="auto"),
+    "fp8_scaled file, Quantize auto, Attention auto": Setting("fp8_scaled", quantize="auto", attention="auto"),
+}
+
+
+@dataclass(frozen=True)
+class Figures:
+    psnrs: list[float]
+    """Of each case."""
+    ssim: float
+    fell_back: float
+    """The share of heads that the guard computed again."""
+
+    @property
+    def psnr(self) -> float:
+        return statistics.fmean(self.psnrs)
+
+
+def measure(server: Server, setting: Setting, cases: Sequence[Case], reference: Setting | None = REFERENCE) -> Figures:
+    """With no `reference`, against the true scenes. One prompt after another finds the reference in ComfyUI's cache."""
+    graph = Graph()
+    vae = graph.add("VAELoader", vae_name=VAE)
+    encoder = graph.add("HarnessTinyTextEncoder", clip_name=TEXT_ENCODER, type="wan", device="default")
+    conditions = {scene: _conditions(server, graph, scene, vae, encoder) for _, scene in cases}
+
+    def videos(side: Setting | None) -> list[Link]:
+        if side is None:
+            true = (at_evening(scene.frames()) if setting.lora else scene.frames() for _, scene in cases)
+            return [graph.add("HarnessLoadFrames", name=server.put_frames(frames)) for frames in true]
+        twins = dict.fromkeys(twin for twin, _ in cases)
+        experts = {twin: [side.model(graph, twin, strength) for strength in STRENGTHS] for twin in twins}
+        latents = [_sampled(graph, experts[twin], conditions[scene], scene.seed) for twin, scene in cases]
+        return _decoded(graph, latents, vae, cases[0][1].clip.length)
+
+    pairs = zip(videos(reference), videos(setting), strict=True)
+    compares = [graph.add("WanSprintCompare", reference=a, candidate=b)[0] for a, b in pairs]
+    result = server.run(graph)
+    scores = [result.output(node)["comparison"][0] for node in compares]
+    return Figures([each["psnr"] for each in scores], statistics.fmean(each["ssim"] for each in scores), _share(result))
+
+
+def _conditions(server: Server, graph: Graph, scene: Scene, vae: Link, encoder: Link) -> tuple[Link, ...]:
+    if not (server.base / "input" / start_image(scene)).exists():
+        write_start_image(scene, server.base / "input")
+    text = graph.add("CLIPTextEncode", clip=encoder, text=scene.prompt)
+    image = graph.add("LoadImage", image=start_image(scene))
+    inputs = {"positive": text, "negative": text, "vae": vae, "start_image": image, "batch_size": 1}
+    node, _ = graph.add("WanImageToVideo", None, **inputs, **scene.clip._asdict())
+    return tuple([node, output] for output in range(3))
+
+
+def _sampled(graph: Graph, experts: list[Link], conditions: tuple[Link, ...], seed: int) -> Link:
+    *prompts, latent = conditions
+    for model, steps in zip(experts, (range(STEPS // 2), range(STEPS // 2, STEPS)), strict=True):
+        latent = graph.sampler(model, (*prompts, latent), steps, STEPS, seed)
+    return latent
+
+
+def _decoded(graph: Graph, latents: list[Link], vae: Link, length: int) -> list[Link]:
+    """As one batch: for a single small clip, torch takes a convolution on the CPU that is four times as slow."""
+    batch = functools.reduce(lambda a, b: graph.add("LatentBatch", samples1=a, samples2=b), latents)
+    frames = graph.add("VAEDecode", samples=batch, vae=vae)
+    return [
+        graph.add("ImageFromBatch", image=frames, batch_index=i * length, length=length) for i in range(len(latents))
+    ]
+
+
+def _share(result: Result) -> float:
+    text = "\n".join(text for output in result.entry["outputs"].values() for text in output.get("text", ()))
+    shares = [float(share) / 100 for share in re.findall(r"([\d.]+)% of the heads fell back", text)]
+    return statistics.fmean(shares or [0])
