@@ -33,7 +33,8 @@ class Canvas:
         self.page.on("pageerror", lambda error: self.errors.append(error.stack))
         self.page.route(lambda url: not url.startswith(server.url), lambda route: route.abort())
         # The workflow stays as it is, and its prompt gets the tiny files and sizes on the way.
-        self.page.route("**/api/prompt", self._shrink)
+        for route in ("prompt", "wansprint/compare_with_stock"):
+            self.page.route(f"**/api/{route}", self._shrink)
         self.change = shrink
         self.reload()
 

@@ -10,6 +10,8 @@ from test_contract import CONTRACT
 from test_examples import NAMES, workflow
 
 from harness.examples import FIRST, load_example
+from harness.small_wan import job
+from harness.small_wan.scenes import Clip, Scene
 from harness.tiny_files import shrink, write_start_image
 
 CONTRAST = """element => {
@@ -62,6 +64,8 @@ def test_each_node_is_found_in_the_search_box(canvas):
     canvas.command("Comfy.NewBlankWorkflow")
     for kind in CONTRACT:
         info = canvas.server.request(f"/object_info/{kind}")[kind]
+        if info["dev_only"]:  # Compare with stock adds it by itself
+            continue
         canvas.add_by_search(info["display_name"])
         [node] = canvas.workflow()["nodes"]
         [entry] = canvas.api_prompt().values()
@@ -201,6 +205,163 @@ def test_the_panel_closes_can_be_turned_off_and_comes_back_by_its_command(canvas
     canvas.command("WanSprint.ShowTimes")
     expect(canvas.panel).to_contain_text("cached")
     canvas.set("WanSprint.Job.ShowTimes", True)
+
+
+SCENE = Scene(0, Clip(192, 128, 9))
+# The mean of each colour in the player's left and right half.
+HALVES = """picture => [0, picture.width / 2].map((left) => {
+    const { data } = picture.getContext("2d").getImageData(left + 4, 0, picture.width / 2 - 8, picture.height);
+    return [0, 1, 2].map((colour) => (4 * data.reduce((sum, value, i) => sum + value * (i % 4 === colour), 0)) / data.length);
+})"""
+
+
+def use_small_wan(canvas, change=lambda prompt: prompt):
+    job.write_start_image(SCENE, canvas.server.base / "input")
+    canvas.change = lambda prompt: change(job.on_small_wan(prompt, SCENE))
+
+
+def is_evening(player):
+    """On the left, and on the right."""
+    return [red > 1.2 * green for red, green, _ in player.locator("canvas").evaluate(HALVES)]
+
+
+def compare_with_stock(canvas):
+    canvas.command("WanSprint.CompareWithStock")
+    return canvas.page.get_by_role("region", name="Compare with stock")
+
+
+@pytest.mark.parametrize("vue", [False, True], ids=["litegraph", "vue"])
+def test_the_compare_node_shows_its_verdict_and_a_player_whose_wipe_moves(canvas, vue):
+    def without_loras_on_stock(prompt):
+        for node in nodes_of(prompt, "LoraLoader"):
+            prompt[node]["inputs"]["strength_model"] = 0
+        return prompt
+
+    canvas.set("Comfy.VueNodes.Enabled", vue)
+    canvas.open_template("wan22_i2v_stock_vs_wansprint")
+    use_small_wan(canvas, without_loras_on_stock)
+    canvas.look_at("34")
+    before = canvas.workflow()["nodes"][-1]
+    [figures] = canvas.run().output("34")["comparison"]
+    canvas.panel.get_by_role("button", name="Close").click()
+    box = canvas.box("34")
+    expect(box.locator(".warning")).to_have_text(re.compile("Alike|Clearly different"))
+    expect(box).to_contain_text(f"PSNR {figures['psnr']:.1f} dB")
+    expect(box.locator("output")).to_have_text(str(figures["worst_frame"]))
+    assert is_evening(box) == [False, True]
+    canvas.screenshot("compare_node" + "_vue" * vue)
+
+    place = box.locator("canvas").bounding_box()
+    for end, seen in ((place["x"] - 20, [True, True]), (place["x"] + place["width"] + 20, [False, False])):
+        canvas.page.mouse.move(place["x"] + place["width"] / 2, place["y"] + place["height"] / 2)
+        canvas.page.mouse.down()
+        canvas.page.mouse.move(end, place["y"] + place["height"] / 2, steps=2)
+        canvas.page.mouse.up()
+        assert is_evening(box) == seen
+    box.get_by_label("View").select_option("both")
+    assert is_evening(box) == [False, True]
+    box.get_by_label("Frame").fill("0")
+    box.get_by_role("button", name="Play").click()
+    expect(box.locator("output")).not_to_have_text("0")
+    box.get_by_role("button", name="Worst frame").click()
+    expect(box.get_by_role("button", name="Play")).to_be_visible()
+    expect(box.locator("output")).to_have_text(str(figures["worst_frame"]))
+    assert canvas.workflow()["nodes"][-1] == before
+    canvas.set("Comfy.VueNodes.Enabled", False)
+
+
+@pytest.mark.parametrize("depth", [0, 2], ids=["plain", "in subgraphs"])
+def test_compare_with_stock_shows_both_videos_and_the_speed_and_leaves_the_graph_alone(canvas, depth):
+    canvas.open_template(FIRST)
+    use_small_wan(canvas)
+    for _ in range(depth):
+        canvas.page.evaluate(
+            """() => {
+                const kept = ["LoadImage", "MarkdownNote", "SaveVideo"];
+                app.graph.convertToSubgraph(new Set(app.graph.nodes.filter((node) => !kept.includes(node.type))));
+            }"""
+        )
+    before, prompt, saved = canvas.workflow(), canvas.api_prompt(), list(canvas.server.base.glob("output/**/*"))
+    assert {node.count(":") for node in nodes_of(prompt, "WanSprint")} == {depth}
+    dialog = compare_with_stock(canvas)
+    expect(dialog).to_contain_text("The same to the eye.", timeout=300_000)
+    [entry] = canvas.server.request("/history?max_items=1").values()
+    speed, ran = entry["wansprint"]["against_stock"], entry["prompt"][2]
+    expect(dialog).to_contain_text(speed["text"])
+    assert re.match(r"Sampling is [\d.]+ times as fast as stock", speed["text"])
+    assert column(dialog, 1) == ["Sampling", "Loading and compiling, not counted"]
+    assert float(column(dialog, 2)[0]) == pytest.approx(speed["stock"]["sampling_s"], abs=0.01)
+    assert 42 < float(re.search(r"PSNR ([\d.]+) dB", dialog.inner_text())[1]) < 60
+    expect(dialog.locator("output")).to_have_text(re.compile(r"\d"))
+    dialog.get_by_label("Frame").fill("8")
+    dialog.get_by_label("View").select_option("both")
+    canvas.screenshot("compare_with_stock")
+    assert is_evening(dialog) == [True, True]
+
+    def seeds(prompt):
+        return sorted(prompt[node]["inputs"]["noise_seed"] for node in nodes_of(prompt, "KSampler"))
+
+    assert seeds(ran) == sorted(2 * seeds(prompt))
+    assert (canvas.workflow(), canvas.api_prompt()) == (before, prompt)
+    assert list(canvas.server.base.glob("output/**/*")) == saved
+    dialog.get_by_role("button", name="Close").click()
+    expect(dialog).to_have_count(0)
+
+
+def test_a_cancelled_comparison_leaves_nothing_queued_and_spares_other_prompts(canvas):
+    def endless(prompt):
+        prompt = job.on_small_wan(prompt, SCENE)
+        for node in nodes_of(prompt, "KSampler"):
+            prompt[node]["inputs"] |= {"steps": 10_000, "end_at_step": 10_000}
+        return prompt
+
+    def queued():
+        return [item[1] for items in canvas.server.request("/queue").values() for item in items]
+
+    def cancel(dialog):
+        dialog.get_by_role("button", name="Cancel").click()
+        expect(dialog).to_contain_text("Cancelled. Nothing is left in the queue.")
+
+    canvas.open_template(FIRST)
+    use_small_wan(canvas, endless)
+    dialog = compare_with_stock(canvas)
+    expect(dialog).to_contain_text("Running Sampler (high noise)", timeout=120_000)
+    compare_with_stock(canvas)
+    assert len(queued()) == 1
+    cancel(dialog)
+    assert queued() == []
+
+    other = canvas.server.queue(endless(load_example(FIRST)))
+    with canvas.page.expect_response("**/api/prompt"):
+        compare_with_stock(canvas)
+    assert len(queued()) == 2
+    cancel(dialog)
+    assert queued() == [other]
+
+    with canvas.page.expect_response("**/api/prompt"):
+        compare_with_stock(canvas)
+    canvas.server.request("/queue", {"clear": True})  # as ComfyUI's own button does
+    expect(dialog).to_contain_text("Cancelled.")
+    canvas.server.request("/interrupt", {})
+    canvas.server.wait(other)
+    dialog.get_by_role("button", name="Close").click()
+
+
+def test_the_canvas_menu_has_the_command_and_it_says_why_it_cannot_compare(canvas):
+    canvas.command("Comfy.NewBlankWorkflow")
+    canvas.page.mouse.click(800, 250, button="right")
+    canvas.page.get_by_role("menuitem", name="Compare with stock").click()
+    dialog = canvas.page.get_by_role("region", name="Compare with stock")
+    expect(dialog.locator(".error")).to_contain_text("no active WanSprint speed-up")
+
+    def with_missing_file(prompt):
+        prompt["1"]["inputs"]["unet_name"] = "<b>gone.safetensors"
+        return prompt
+
+    canvas.open_template(FIRST)
+    use_small_wan(canvas, with_missing_file)
+    expect(compare_with_stock(canvas).locator(".error")).to_contain_text("'<b>gone.safetensors' not in")
+    dialog.get_by_role("button", name="Close").click()
 
 
 def test_a_workflow_saved_after_a_run_reloads_with_the_same_prompt_and_none_of_the_text(canvas):

@@ -34,6 +34,8 @@ CONTRACT = {
     ),
     "WanSprintExecutor": (["model", "mode"], ["plan", "plan_json", "profile"], ["MODEL"]),
     "WanSprintDoctor": ([], ["model"], ["STRING"]),
+    "WanSprintCompare": (["reference", "candidate"], ["fps"], ["IMAGE", "STRING"]),
+    "WanSprintStepTimer": (["model", "side", "run"], [], ["MODEL"]),
 }
 
 

@@ -59,6 +59,7 @@ def test_runs_on_the_tiny_model_and_every_node_of_ours_reports(cpu, name):
             "WanSprintQuantizeTextEncoder": "INT8 weights",
             "WanSprintSave": "layers are FP8",
             "WanSprintFuseLora": "layers changed",
+            "WanSprintCompare": "Worst frame",
             "WanSprintDoctor": "Next step",
             "WanSprintProfile": "so a step takes",
         }
@@ -94,7 +95,7 @@ def test_every_file_has_a_download_link_and_no_nodes_overlap(name):
         assert not [b for b in boxes[:i] if a[0] < b[2] and b[0] < a[2] and a[1] < b[3] and b[1] < a[3]]
 
 
-def test_the_demo_prints_the_path_of_its_video(cpu, capsys):
+def test_the_demo_on_a_users_server_prints_the_path_of_its_video(cpu, capsys):
     write_start_image(cpu.base / "input")
     make_video(cpu, shrink(load_example(FIRST)))
     assert len(frames(Path(capsys.readouterr().out.splitlines()[-1]))) == SIZES["length"]

@@ -38,10 +38,10 @@ class Scores:
 
     @property
     def verdict(self) -> str:
-        words = next(text for least, text in VERDICTS if self.worst_frame_psnr >= least)
-        return (
-            words if self.worst_frame_psnr >= ALIKE or self.psnr < CLOSE else "Close, but some frames clearly differ."
-        )
+        worst = round(self.worst_frame_psnr, 1)  # as it is shown
+        if worst < ALIKE and self.psnr >= CLOSE:
+            return "Close, but some frames clearly differ."
+        return next(text for least, text in VERDICTS if worst >= least)
 
     def describe(self) -> list[str]:
         return [

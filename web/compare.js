@@ -13,7 +13,7 @@ const POLL_MS = 500;
 const body = element("div");
 const button = element("button", { type: "button", onclick: () => (running ? running.abort() : panel.remove()) });
 const head = element("header", {}, element("b", {}, TITLE), button);
-const panel = element("section", { className: "wansprint-compare", role: "dialog", ariaLabel: TITLE }, head, body);
+const panel = element("section", { className: "wansprint-compare", ariaLabel: TITLE }, head, body);
 let running = null;
 
 const line = (text, className = "") => element("div", { className }, text);
@@ -103,9 +103,10 @@ function speedView(speed) {
   const row = (tag, ...cells) => element("tr", {}, ...cells.map((cell) => element(tag, {}, cell)));
   const seconds = (title, key) => row("td", title, ...Object.keys(SIDES).map((side) => figure(speed[side][key])));
   const rows = [seconds("Sampling", "sampling_s"), seconds("Loading and compiling, not counted", "one_off_s")];
+  const titles = element("thead", {}, row("th", "Seconds", ...Object.values(SIDES)));
   return [
     line(speed.text, speed.times_as_fast < 1 ? "warning" : "result"),
-    element("table", { className: "wansprint-table" }, row("th", "Seconds", ...Object.values(SIDES)), ...rows),
+    element("table", { className: "wansprint-table" }, titles, element("tbody", {}, ...rows)),
   ];
 }
 
