@@ -208,10 +208,10 @@ def test_the_panel_closes_can_be_turned_off_and_comes_back_by_its_command(canvas
 
 
 SCENE = Scene(0, Clip(192, 128, 9))
-# The mean of each colour in the player's left and right half.
+# The sum of each colour in the player's left and right half.
 HALVES = """picture => [0, picture.width / 2].map((left) => {
     const { data } = picture.getContext("2d").getImageData(left + 4, 0, picture.width / 2 - 8, picture.height);
-    return [0, 1, 2].map((colour) => (4 * data.reduce((sum, value, i) => sum + value * (i % 4 === colour), 0)) / data.length);
+    return [0, 1, 2].map((colour) => data.reduce((sum, value, i) => sum + value * (i % 4 === colour), 0));
 })"""
 
 
@@ -245,7 +245,7 @@ def test_the_compare_node_shows_its_verdict_and_a_player_whose_wipe_moves(canvas
     [figures] = canvas.run().output("34")["comparison"]
     canvas.panel.get_by_role("button", name="Close").click()
     box = canvas.box("34")
-    expect(box.locator(".warning")).to_have_text(re.compile("Alike|Clearly different"))
+    expect(box.locator(".warning")).to_have_text(re.compile("differ"))
     expect(box).to_contain_text(f"PSNR {figures['psnr']:.1f} dB")
     expect(box.locator("output")).to_have_text(str(figures["worst_frame"]))
     assert is_evening(box) == [False, True]
@@ -281,7 +281,8 @@ def test_compare_with_stock_shows_both_videos_and_the_speed_and_leaves_the_graph
                 app.graph.convertToSubgraph(new Set(app.graph.nodes.filter((node) => !kept.includes(node.type))));
             }"""
         )
-    before, prompt, saved = canvas.workflow(), canvas.api_prompt(), list(canvas.server.base.glob("output/**/*"))
+    prompt = canvas.api_prompt()  # first, since it numbers the nodes of a new subgraph in their order
+    before, saved = canvas.workflow(), list(canvas.server.base.glob("output/**/*"))
     assert {node.count(":") for node in nodes_of(prompt, "WanSprint")} == {depth}
     dialog = compare_with_stock(canvas)
     expect(dialog).to_contain_text("The same to the eye.", timeout=300_000)
@@ -293,16 +294,20 @@ def test_compare_with_stock_shows_both_videos_and_the_speed_and_leaves_the_graph
     assert float(column(dialog, 2)[0]) == pytest.approx(speed["stock"]["sampling_s"], abs=0.01)
     assert 42 < float(re.search(r"PSNR ([\d.]+) dB", dialog.inner_text())[1]) < 60
     expect(dialog.locator("output")).to_have_text(re.compile(r"\d"))
-    dialog.get_by_label("Frame").fill("8")
-    dialog.get_by_label("View").select_option("both")
     canvas.screenshot("compare_with_stock")
-    assert is_evening(dialog) == [True, True]
+    dialog.get_by_label("View").select_option("both")
+    for frame, evening in ((0, False), (8, True), (8, True)):
+        dialog.get_by_label("Frame").fill(str(frame))
+        expect(dialog.locator("output")).to_have_text(str(frame))
+        canvas.page.wait_for_timeout(300)
+        assert is_evening(dialog) == [evening] * 2
 
     def seeds(prompt):
         return sorted(prompt[node]["inputs"]["noise_seed"] for node in nodes_of(prompt, "KSampler"))
 
     assert seeds(ran) == sorted(2 * seeds(prompt))
-    assert (canvas.workflow(), canvas.api_prompt()) == (before, prompt)
+    assert canvas.workflow() == before
+    assert canvas.api_prompt() == prompt
     assert list(canvas.server.base.glob("output/**/*")) == saved
     dialog.get_by_role("button", name="Close").click()
     expect(dialog).to_have_count(0)

@@ -43,7 +43,7 @@ def test_the_figures_are_those_of_the_definitions(studio):
     result = studio.run(prompt(studio, VIDEO, candidate))
     assert figures(result) == pytest.approx({name: float(value) for name, value in expected.items()}, rel=1e-4)
     assert result.text("compare").splitlines()[:2] == [
-        "Alike, but details differ. Judge them by eye.",
+        "They differ visibly. Judge by eye whether it matters.",
         f"PSNR {expected['psnr']:.1f} dB, SSIM {expected['ssim']:.4f}.",
     ]
 
@@ -93,6 +93,6 @@ def test_what_cannot_be_compared_is_named(cpu, candidate, said):
 
 def test_the_verdict_goes_by_the_worst_frame():
     deviations = (0, 0.005, 0.02, 0.06, 0.3)
-    starts = ["Identical", "The same to the eye", "Very close", "Alike", "Clearly different"]
+    starts = ["Identical", "The same to the eye", "Very close", "They differ visibly", "Very different"]
     assert all(map(str.startswith, (score(VIDEO, noisy(VIDEO, each)).verdict for each in deviations), starts))
     assert Scores(35, 0.99, 4, 15, 0.5).verdict == "Close, but some frames clearly differ."

@@ -15,14 +15,14 @@ EQUAL = 100.0
 DIFFERENCE_GAIN = 8
 # SSIM's usual window and constants.
 WINDOW, SIGMA, C1, C2 = 11, 1.5, 0.01**2, 0.03**2
-SAME_TO_THE_EYE, CLOSE, ALIKE = 40.0, 30.0, 20.0
+SAME_TO_THE_EYE, CLOSE, VISIBLE = 40.0, 30.0, 20.0
 # By the worst frame's PSNR. The first that it reaches counts.
 VERDICTS = (
     (EQUAL, "Identical."),
     (SAME_TO_THE_EYE, "The same to the eye."),
     (CLOSE, "Very close: it takes the wipe to see a difference."),
-    (ALIKE, "Alike, but details differ. Judge them by eye."),
-    (0.0, "Clearly different."),
+    (VISIBLE, "They differ visibly. Judge by eye whether it matters."),
+    (0.0, "Very different."),
 )
 
 
@@ -39,7 +39,7 @@ class Scores:
     @property
     def verdict(self) -> str:
         worst = round(self.worst_frame_psnr, 1)  # as it is shown
-        if worst < ALIKE and self.psnr >= CLOSE:
+        if worst < VISIBLE and self.psnr >= CLOSE:
             return "Close, but some frames clearly differ."
         return next(text for least, text in VERDICTS if worst >= least)
 

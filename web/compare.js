@@ -89,8 +89,8 @@ async function follow(id, prompt, signal) {
         await post("/queue", { delete: [id] });
         await post("/interrupt", { prompt_id: id });
       }
-      const { queue_running, queue_pending } = await get("/queue");
-      if (![...queue_running, ...queue_pending].some((item) => item[1] === id)) return (await get(`/history/${id}`))[id];
+      const queued = Object.values(await get("/queue")).flat();
+      if (!queued.some((item) => item[1] === id)) return (await get(`/history/${id}`))[id];
       await new Promise((resolve) => setTimeout(resolve, POLL_MS));
     }
   } finally {

@@ -4,20 +4,22 @@ import { element } from "./dom.js";
 
 const VIEWS = { wipe: "Wipe", both: "Side by side", difference: "Difference" };
 
+const slider = (ariaLabel, max, value, oninput) => element("input", { type: "range", ariaLabel, max, value, oninput });
+const button = (text, onclick) => element("button", { type: "button", onclick }, text);
+
 // `comparison` is the node's output of that name. It starts paused, on the worst frame.
 export function player(comparison, names = ["reference", "candidate"]) {
   const { file, frames, fps, worst_frame: worst, difference_gain: gain } = comparison;
   const src = api.apiURL(`/view?${new URLSearchParams(file)}`);
-  const video = element("video", { src, muted: true, loop: true, playsInline: true, preload: "auto" });
+  const video = element("video", { src, muted: true, playsInline: true, preload: "auto" });
   const picture = element("canvas", { role: "img", ariaLabel: `${names[0]} and ${names[1]}` });
   const labels = names.map((name) => element("span", {}, name));
-  const slider = (ariaLabel, max, value, oninput) => element("input", { type: "range", ariaLabel, max, value, oninput });
   const wipe = slider("Wipe", 1000, 500, draw);
   const frame = slider("Frame", frames - 1, worst, () => showFrame(frame.valueAsNumber));
   const options = Object.entries(VIEWS).map(([value, text]) => new Option(text, value));
   const view = element("select", { ariaLabel: "View", onchange: draw }, ...options);
-  const play = element("button", { type: "button", onclick: () => (video.paused ? video.play() : video.pause()) }, "Play");
-  const toWorst = element("button", { type: "button", onclick: () => showFrame(worst) }, "Worst frame");
+  const play = button("Play", () => (video.paused ? video.play() : video.pause()));
+  const toWorst = button("Worst frame", () => showFrame(worst));
   const counter = element("output");
   const box = element(
     "div",
@@ -30,6 +32,7 @@ export function player(comparison, names = ["reference", "candidate"]) {
 
   function showFrame(index) {
     video.pause();
+    video.loop = false; // or Chromium goes from the last frame to the first, paused as it is
     video.currentTime = (index + 0.5) / fps;
   }
 
@@ -73,7 +76,11 @@ export function player(comparison, names = ["reference", "candidate"]) {
   Object.assign(video, {
     onloadeddata: () => showFrame(worst),
     onseeked: draw,
-    onplay: () => ((play.textContent = "Pause"), followVideo()),
+    onplay() {
+      video.loop = true;
+      play.textContent = "Pause";
+      followVideo();
+    },
     onpause: () => (play.textContent = "Play"),
     onerror() {
       const text = "The video cannot be played: ComfyUI has restarted since, or this browser lacks H.264.";

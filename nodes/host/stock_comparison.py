@@ -9,7 +9,6 @@ from comfy_execution.progress import get_progress_state
 from server import PromptServer
 
 from ...wansprint.errors import WanSprintError
-from ...wansprint.units import figure
 from .status import Report
 from .stock_prompt import SIDES, STOCK, WANSPRINT, comparison
 
@@ -40,7 +39,7 @@ def speed(reports: Mapping[str, Report], seconds: Mapping[str, float]) -> dict[s
         return {}
     sides = {side: _side(runs, seconds) for side, runs in samplers.items()}
     ratio = sides[STOCK]["sampling_s"] / sides[WANSPRINT]["sampling_s"]
-    text = f"Sampling is {figure(ratio)} times as fast as stock" + ", so it is slower" * (round(ratio, 3) < 1) + "."
+    text = f"Sampling is {ratio:.2f} times as fast as stock" + ", so it is slower" * (round(ratio, 2) < 1) + "."
     if any(len(run["steps_s"]) == 1 for runs in samplers.values() for run in runs):
         text += " A sampler has only one step, which may include warming up: compare again for a better figure."
     return {**sides, "times_as_fast": ratio, "text": text}
