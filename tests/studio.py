@@ -12,6 +12,8 @@ from harness.server import Server
 from wansprint.numerics import relative_error
 
 RUNS = itertools.count()
+# How much larger than its measured value an error may be: 3 dB.
+MARGIN = 1.41
 
 
 def fuse(name, strength=1.0, node=None):

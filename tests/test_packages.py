@@ -80,7 +80,10 @@ def test_the_node_pack(install, name, source, models, cache_without_stems, tmp_p
 
 
 def as_wheel(source, folder):
-    return installs.wheel(source, folder / "dist")
+    wheel = installs.wheel(source, folder / "dist")
+    with zipfile.ZipFile(wheel) as archive:
+        assert [name for name in archive.namelist() if name.endswith(".safetensors")] == []
+    return wheel
 
 
 def by_git_url(source, _):

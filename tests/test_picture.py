@@ -46,12 +46,12 @@ MEASURED = {
     "fp8_scaled file, Quantize int8, Attention auto": (50.2, 44.2),
     "fp8_scaled file, Quantize auto, Attention auto": (46.7, 45.7),
 }
-MARGIN = 3.0
+MARGIN_DB = 3.0
 
 
 def holds_its_floor(name, figures):
     print(name, [round(psnr, 1) for psnr in figures.psnrs])
-    return all(psnr > measured - MARGIN for psnr, measured in zip(figures.psnrs, MEASURED[name], strict=True))
+    return all(psnr > measured - MARGIN_DB for psnr, measured in zip(figures.psnrs, MEASURED[name], strict=True))
 
 
 @pytest.mark.parametrize("name", SETTINGS)

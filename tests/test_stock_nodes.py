@@ -1,7 +1,7 @@
 """Stock nodes and other packs' kinds of patch, before and after ours."""
 
 import pytest
-from studio import attention, compile_, fuse, patch, quantize, stock, stock_lora
+from studio import MARGIN, attention, compile_, fuse, patch, quantize, stock, stock_lora
 
 SKIP_LAYERS = {"double_layers": "1", "single_layers": "", "scale": 3.0, "start_percent": 0.0, "end_percent": 1.0}
 CACHE = {"reuse_threshold": 3.0, "start_percent": 0.0, "end_percent": 1.0, "verbose": False}
@@ -67,8 +67,9 @@ def test_a_patch_inside_the_block_applies_before_and_after_ours(studio, name, sa
         assert video.distance(reference) < min(4 * studio.rounding, effect / 2)
         assert said in video.text("compile")
         assert ("uncompiled" in video.text("compile")) == ("uncompiled" in said)
-    assert 0.002 < sample(*ours, quantize(), patch(name)).distance(reference) < 0.1
-    assert 0.002 < sample(patch(name), fuse("lightning"), quantize()).distance(reference) < 0.1
+    limit = MARGIN * {"attn2_patch": 0.063, "guide": 0.039}.get(name, 0.028)
+    assert 0.01 < sample(*ours, quantize(), patch(name)).distance(reference) < limit
+    assert 0.01 < sample(patch(name), fuse("lightning"), quantize()).distance(reference) < limit
     assert "stock code" not in sample(compile_()).text("compile")
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import pytest
 import torch
 from safetensors.torch import save_file
-from studio import attention, compile_, fuse, quantize, stock_lora, through
+from studio import MARGIN, attention, compile_, fuse, quantize, stock_lora, through
 
 from harness import random_wan
 from harness.client import PromptError
@@ -129,7 +129,7 @@ def test_a_variant_gives_stocks_result_and_says_what_is_on_stock_code(studio, va
     assert variant.on_stock_code in text if variant.on_stock_code else "stock code" not in text
     assert ("uncompiled" in text) == ("lack of" in text)
     quantized = conditioned(studio, variant, [fuse("any_variant"), quantize(), compile_(), attention("exact")])
-    assert 0.001 < quantized.distance(reference) < 0.1
+    assert 0.01 < quantized.distance(reference) < MARGIN * (0.06 if variant.model == "flow_rvs" else 0.039)
 
 
 def test_causal_wan_runs_on_stock_blocks_and_says_so(studio, variants):
@@ -150,7 +150,7 @@ def test_causal_wan_runs_on_stock_blocks_and_says_so(studio, variants):
     reference, video = sample([stock_lora("any_variant")]), sample([fuse("any_variant"), compile_()])
     assert video.distance(reference) < 4 * studio.rounding
     assert "3 blocks run on stock code, uncompiled: WanSprint has no graph for CausalWan" in video.text("compile")
-    assert 0.001 < sample([fuse("any_variant"), quantize()]).distance(reference) < 0.1
+    assert 0.01 < sample([fuse("any_variant"), quantize()]).distance(reference) < MARGIN * 0.021
 
 
 @pytest.mark.long

@@ -1,1 +1,1 @@
-"""A real ComfyUI with the pack in it, and random Wan models: shared by the demo, the tests and the benchmarks."""
+"""A real ComfyUI with the pack in it, and small Wan models: shared by the demo, the tests and the benchmarks."""

@@ -1,14 +1,14 @@
 """The demo: the first example on the small trained Wan, compared with stock ComfyUI."""
 
 import json
+from dataclasses import fields
 from pathlib import Path
-from typing import Any
 
 import numpy
 import torch
 from PIL import Image, ImageDraw, ImageFont
 
-from wansprint.quality import DIFFERENCE_GAIN
+from wansprint.quality import DIFFERENCE_GAIN, Scores
 from wansprint.save.new_file import numbered
 from wansprint.save.video import write_video
 
@@ -36,8 +36,7 @@ def demo(server: Server, scene: Scene, folder: Path) -> Path:
     frames = [_captioned(server.file(saved), caption) for saved in result.output("frames")["images"]]
     folder.mkdir(parents=True, exist_ok=True)
     path = write_video(numpy.stack(frames) / 255, round(figures["fps"]), folder, numbered("demo", 1, ".mp4"))
-    scores: dict[str, Any] = {name: value for name, value in figures.items() if "psnr" in name or "ssim" in name}
-    scores |= {"worst_frame": figures["worst_frame"], "against_stock": speed}
+    scores = {field.name: figures[field.name] for field in fields(Scores)} | {"against_stock": speed}
     path.with_suffix(".json").write_text(json.dumps(scores, indent=2), encoding="utf-8")
     return path
 

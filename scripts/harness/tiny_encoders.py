@@ -1,14 +1,14 @@
 """Writes tiny random VAEs and a text encoder, built from ComfyUI's own classes, into the given models folder."""
 
-import io
 import json
 import sys
 from pathlib import Path
 
-import sentencepiece
 import torch
 from comfy.cli_args import args
 from safetensors.torch import save_file
+
+from harness.tokenizer import train_tokenizer
 
 TEXT_CONFIG = {"d_ff": 32, "d_kv": 16, "num_heads": 2, "num_layers": 1, "vocab_size": 320}
 
@@ -23,24 +23,6 @@ def filled(module: torch.nn.Module) -> dict[str, torch.Tensor]:
         else:
             tensors[name] = 0.1 * noise if tensor.ndim == 1 else noise / tensor[0].numel() ** 0.5
     return tensors
-
-
-def tokenizer() -> torch.Tensor:
-    model = io.BytesIO()
-    sentencepiece.SentencePieceTrainer.train(
-        sentence_iterator=iter(["a slow camera moves through soft morning light"]),
-        model_writer=model,
-        model_type="char",
-        vocab_size=TEXT_CONFIG["vocab_size"],
-        hard_vocab_limit=False,
-        byte_fallback=True,
-        pad_id=0,
-        eos_id=1,
-        unk_id=2,
-        bos_id=-1,
-        minloglevel=2,
-    )
-    return torch.tensor(list(model.getvalue()), dtype=torch.uint8)
 
 
 def main(models: Path) -> None:
@@ -58,7 +40,8 @@ def main(models: Path) -> None:
     save_file(filled(vae), models / "vae" / "tiny_vae_22.safetensors", {"sizes": json.dumps(sizes)})
 
     config = json.loads(Path(t5.__file__).with_name("umt5_config_xxl.json").read_text()) | TEXT_CONFIG
-    encoder = filled(t5.T5(config, torch.float32, "cpu", comfy.ops.manual_cast)) | {"spiece_model": tokenizer()}
+    tokenizer = train_tokenizer(["a slow camera moves through soft morning light"], "char", TEXT_CONFIG["vocab_size"])
+    encoder = filled(t5.T5(config, torch.float32, "cpu", comfy.ops.manual_cast)) | {"spiece_model": tokenizer}
     # The loader knows the family by this key's first size.
     encoder["encoder.block.23.layer.1.DenseReluDense.wi_1.weight"] = torch.zeros(10240, 1)
     save_file(encoder, models / "text_encoders" / "tiny_umt5.safetensors", {"config": json.dumps(TEXT_CONFIG)})

@@ -67,7 +67,8 @@ def write_tiny_files(models: Path) -> None:
 def run_with_comfyui(script: str, models: Path, *arguments: str) -> None:
     """In a process of its own, since it imports ComfyUI."""
     command = [sys.executable, str(Path(__file__).with_name(script)), str(models.resolve()), *arguments]
-    path = os.pathsep.join(filter(None, [os.environ["COMFYUI_DIR"], os.environ.get("PYTHONPATH")]))
+    folders = [os.environ["COMFYUI_DIR"], str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")]
+    path = os.pathsep.join(filter(None, folders))
     subprocess.run(command, env={**os.environ, "PYTHONPATH": path}, check=True)
 
 

@@ -1,6 +1,5 @@
 """Puts the small Wan into a ComfyUI's models folder, with all that is derived from it."""
 
-import io
 import json
 import shutil
 from pathlib import Path
@@ -10,6 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from ..random_wan import fp8_scaled
+from ..tokenizer import train_tokenizer
 from .scenes import PROMPTS
 from .text import WIDTH, word_vector
 from .twin import hard_twin
@@ -40,16 +40,13 @@ def write_files(models: Path) -> None:
 
 
 def _write_text_encoder(path: Path) -> None:
-    tokenizer = io.BytesIO()
-    ids = {"pad_id": 0, "eos_id": 1, "unk_id": 2, "bos_id": -1}
-    settings = {"model_type": "word", "vocab_size": 64, "hard_vocab_limit": False, "minloglevel": 2}
-    sentencepiece.SentencePieceTrainer.train(sentence_iterator=iter(PROMPTS), model_writer=tokenizer, **ids, **settings)
-    pieces = sentencepiece.SentencePieceProcessor(model_proto=tokenizer.getvalue())
+    tokenizer = train_tokenizer(PROMPTS, "word", 64)
+    pieces = sentencepiece.SentencePieceProcessor(model_proto=bytes(tokenizer.tolist()))
     words = [pieces.id_to_piece(index).removeprefix("▁") for index in range(len(pieces))]
     tensors = {
         "shared.weight": torch.stack([word_vector(word) for word in words]),
         "encoder.final_layer_norm.weight": torch.ones(WIDTH),
-        "spiece_model": torch.tensor(list(tokenizer.getvalue()), dtype=torch.uint8),
+        "spiece_model": tokenizer,
         # The loader knows the family by this key's first size.
         "encoder.block.23.layer.1.DenseReluDense.wi_1.weight": torch.zeros(10240, 1),
     }

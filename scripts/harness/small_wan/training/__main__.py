@@ -1,4 +1,4 @@
-"""Trains the small Wan's VAE, then its transformer, then its LoRA. It takes about ten minutes on an H100."""
+"""Trains the small Wan's VAE, then its transformer, then its LoRA. It takes about eight minutes on an H100."""
 
 import argparse
 import itertools

@@ -3,6 +3,7 @@
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -28,7 +29,7 @@ class Muon:
     @torch.no_grad()
     def step(self) -> None:
         for group, momentum in self.groups:
-            gradient = torch.stack([weight.grad for weight in group]).flatten(2)
+            gradient = torch.stack([cast(Tensor, weight.grad) for weight in group]).flatten(2)
             momentum.lerp_(gradient, 1 - MOMENTUM)
             # Scaled to the size of AdamW's updates, so that one rate serves both.
             update = _orthogonalized(gradient.lerp(momentum, MOMENTUM)) * 0.2 * max(gradient.shape[1:]) ** 0.5

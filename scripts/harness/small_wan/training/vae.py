@@ -81,7 +81,8 @@ class Vae:
         batch, width, frames, height, _ = x.shape
         x = self._residual(f"{side}.middle.0", x, width)
         qkv = self._conv(f"{side}.middle.1.to_qkv", self._norm(f"{side}.middle.1.norm", x, axes=2), 3 * width, (1, 1))
-        y = F.scaled_dot_product_attention(*qkv.movedim(1, -1).reshape(batch, frames, -1, 3 * width).chunk(3, -1))
+        q, k, v = qkv.movedim(1, -1).reshape(batch, frames, -1, 3 * width).chunk(3, -1)
+        y = F.scaled_dot_product_attention(q, k, v)
         x = x + self._conv(f"{side}.middle.1.proj", y.unflatten(2, (height, -1)).movedim(-1, 1), width, (1, 1), 0.02)
         return self._residual(f"{side}.middle.2", x, width)
 
