@@ -51,7 +51,9 @@ def test_the_figures_are_those_of_the_definitions(studio):
 @pytest.mark.smoke
 def test_equal_videos_get_100_and_a_cached_node_still_shows_it(studio):
     graph = prompt(studio, VIDEO, VIDEO)
-    for result in (studio.run(graph), studio.run(graph)):
+    for _ in range(2):
+        # ComfyUI 0.16.3 gives a cached node's output only to a prompt with a client.
+        result = studio.wait(studio.queue(graph, client_id="test"))
         assert [figures(result)[name] for name in ("psnr", "ssim", "worst_frame")] == [100, 1, 0]
         assert result.text("compare").startswith("Identical.\nPSNR 100.0 dB")
 

@@ -146,6 +146,13 @@ def test_it_compares_the_videos_that_are_saved_and_stills_only_if_there_is_none(
     assert candidates() == ["last"]
 
 
+def test_broken_nodes_that_do_not_lead_to_the_video_are_left_out(cpu):
+    prompt = workflow(lambda graph, model: graph.quantize(model))
+    unwired = prompt.add("WanSprintCompile", "unwired", backend="auto")
+    prompt.add("WanSprintSave", model=prompt.fuse(unwired, "gone.safetensors"), filename_prefix="baked")
+    assert {"WanSprintCompile", "WanSprintSave"}.isdisjoint(kinds(compared(cpu, prompt)[2]["prompt"]))
+
+
 def test_a_workflow_that_cannot_be_compared_is_refused_with_the_cause(cpu):
     assert "no active WanSprint speed-up" in refusal(cpu, workflow(lambda _, model: model))
     assert "No video in this workflow" in refusal(cpu, shrink(load_example("wan22_profile")))

@@ -114,7 +114,12 @@ def test_the_hard_twin_is_the_same_function_with_outliers(monkeypatch):
         assert dict(enumerate(gain.tolist())) == pytest.approx(dict.fromkeys(range(len(gain)), 1) | FACTORS, rel=0.05)
 
 
-def test_the_training_script_writes_files_like_the_committed_ones_which_stay_under_16_mb(tmp_path, monkeypatch):
+def test_the_committed_weights_stay_under_16_mb():
+    assert sum(file.stat().st_size for file in WEIGHTS.iterdir()) < 16e6
+
+
+@pytest.mark.long
+def test_the_training_script_writes_files_like_the_committed_ones(tmp_path, monkeypatch):
     clip = Clip(80, 80, 5)
     monkeypatch.setattr(training, "DEVICE", torch.device("cpu"))
     monkeypatch.setattr(training, "CROPS", [(Clip(16, 16, 5), 2)])
@@ -125,7 +130,6 @@ def test_the_training_script_writes_files_like_the_committed_ones_which_stay_und
         made, committed = (load_file(folder / file.name) for folder in (tmp_path, WEIGHTS))
         assert {name: t.shape for name, t in made.items()} == {name: t.shape for name, t in committed.items()}
         assert all(tensor.isfinite().all() for tensor in made.values())
-    assert sum(file.stat().st_size for file in WEIGHTS.iterdir()) < 16e6
 
 
 def test_the_demo_writes_both_videos_side_by_side_with_their_figures(studio, tmp_path, capsys):

@@ -42,42 +42,38 @@ Link = list[Any]
 def comparison(prompt: Any) -> dict[str, Any]:
     """The `prompt` to queue, the ids of its Compare nodes as `videos`, and `notes` for the user."""
     order = _in_order(prompt)
-    sides = BothSides(prompt)
+    doubled: set[str] = set()  # our nodes, and all that depend on them
     for node in order:
-        sides.add(node)
-    if not sides.doubled:
+        if prompt[node]["class_type"] in SPEED_UPS | FUSES or doubled.intersection(_sources(prompt, node)):
+            doubled.add(node)
+    if not doubled:
         raise WanSprintError("This workflow has no active WanSprint speed-up. Add one, or take it out of bypass.")
-    videos = [sides.compare(link, user) for link, user in _videos(prompt, sides.doubled)]
-    if not videos:
+    if not (videos := _videos(prompt, doubled)):
         raise WanSprintError(
             "No video in this workflow comes from a WanSprint speed-up. Wire it to a sampler, decode the result, and "
             "save or preview it."
         )
-    needed = _with_ancestors(sides.nodes, videos)
-    return {
-        "prompt": {node: entry for node, entry in sides.nodes.items() if node in needed},
-        "videos": videos,
-        "notes": [text for node, text in sides.notes.items() if node in needed],
-    }
+    needed = _with_ancestors(prompt, (source for (source, _), _ in videos))
+    sides = BothSides(prompt, {node: prompt[node] for node in order if node in needed})
+    for node in order:
+        if node in needed and node in doubled:
+            sides.double(node)
+    compares = [sides.compare(link, user) for link, user in videos]
+    return {"prompt": sides.nodes, "videos": compares, "notes": sides.notes}
 
 
 class BothSides:
-    def __init__(self, prompt: Prompt) -> None:
-        self.prompt, self.run = prompt, uuid.uuid4().hex
-        self.nodes: Prompt = {}
-        self.doubled: set[str] = set()
-        """Our nodes, and all that depend on them."""
+    def __init__(self, prompt: Prompt, nodes: Prompt) -> None:
+        """`prompt` is the user's, and `nodes` is the part of it that becomes the new one."""
+        self.prompt, self.nodes = prompt, nodes
+        self.run = uuid.uuid4().hex
         self.on_stock: dict[tuple[str, int], Link] = {}
-        """For each output of those, what stands for it on stock's side."""
-        self.notes: dict[str, str] = {}
+        """What stands for each output of a doubled node on stock's side."""
+        self.notes: list[str] = []
 
-    def add(self, node: str) -> None:
+    def double(self, node: str) -> None:
         """After the nodes that it depends on."""
-        entry = self.nodes[node] = self.prompt[node]
-        kind = entry["class_type"]
-        if kind not in SPEED_UPS | FUSES and self.doubled.isdisjoint(_sources(self.prompt, node)):
-            return
-        self.doubled.add(node)
+        entry = self.prompt[node]
         self.nodes[node] = {**entry, "inputs": self._timed(node, entry["inputs"], WANSPRINT)}
         inputs = {name: self._stock_value(value) for name, value in entry["inputs"].items()}
         for output, link in enumerate(self._stock_outputs(node, inputs)):
@@ -106,7 +102,7 @@ class BothSides:
             ]
             if all(lora_files.is_read_whole_by_stock(loader["lora_name"]) for loader in loaders):
                 return [[self._new(f"{STOCK}_{node}", "LoraLoaderModelOnly", loader), 0] for loader in loaders]
-            self.notes[node] = (
+            self.notes.append(
                 f"{self._name(node)} runs on stock's side too, since stock's loader may leave out part of its LoRA."
             )
         copy = self._new(f"{STOCK}_{node}", kind, self._timed(node, inputs, STOCK), f"{self._name(node)}, on stock")
