@@ -2,7 +2,8 @@
 
 from comfy_api.latest import io
 
-from .host import lora_files, status
+from .host import loading
+from .host.ui import status
 
 CATEGORY = "WanSprint"
 
@@ -11,12 +12,12 @@ class RecipeNode(io.ComfyNode):
     @classmethod
     def fingerprint_inputs(cls, **inputs: object) -> str:
         """A MODEL remembers the id of the node that made it, and a LoRA may change under its name."""
-        loras = [lora_files.stamp(value) for name, value in inputs.items() if name.startswith("lora_")]
+        loras = [loading.lora_stamp(value) for name, value in inputs.items() if name.startswith("lora_")]
         return repr((status.current_node(), loras))
 
 
 def lora_input(name: str, tooltip: str) -> io.Combo.Input:
-    return io.Combo.Input(name, options=lora_files.names(), tooltip=tooltip)
+    return io.Combo.Input(name, options=loading.lora_names(), tooltip=tooltip)
 
 
 def strength_input(name: str, default: float, tooltip: str) -> io.Float.Input:

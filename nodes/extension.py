@@ -2,42 +2,40 @@
 
 from comfy_api.latest import ComfyExtension, io
 
-from .attention import Attention
-from .compare import Compare, StepTimer
-from .compile import Compile
-from .doctor import Doctor
-from .executor import Executor
-from .fuse_lightx2v import FuseLightx2v
-from .fuse_lora import FuseLora
-from .host import history, stock_comparison, templates
-from .load_diffusers import LoadDiffusers
-from .profile import Profile
-from .quantize import Quantize
-from .quantize_text_encoder import QuantizeTextEncoder
-from .save import Save
-from .xformers import Xformers
+from ..wansprint.util.libraries import features
+from .files import LoadDiffusersNode, SaveNode
+from .host import stock_prompt
+from .host.ui import templates
+from .lora import FuseLightx2vNode, FuseLoraNode
+from .optimize import AttentionNode, CompileNode, QuantizeNode, QuantizeTextEncoderNode, XformersNode
+from .tools import CompareNode, DoctorNode, ExecutorNode, ProfileNode, StepTimerNode
 
 
 class WanSprint(ComfyExtension):
     async def on_load(self) -> None:
-        history.keep_history()
-        templates.serve_examples()
-        stock_comparison.serve_route()
+        with features.using("Our nodes' text in /history"):
+            from .host.ui.history import keep_history  # it imports ComfyUI's private modules
+
+            keep_history()
+        with features.using("Listing the examples among the templates"):
+            templates.serve_examples()
+        with features.using("Compare with stock"):
+            stock_prompt.serve_route()
 
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
         return [
-            FuseLora,
-            FuseLightx2v,
-            Quantize,
-            Compile,
-            Attention,
-            Xformers,
-            QuantizeTextEncoder,
-            Save,
-            LoadDiffusers,
-            Profile,
-            Executor,
-            Doctor,
-            Compare,
-            StepTimer,
+            FuseLoraNode,
+            FuseLightx2vNode,
+            QuantizeNode,
+            CompileNode,
+            AttentionNode,
+            XformersNode,
+            QuantizeTextEncoderNode,
+            SaveNode,
+            LoadDiffusersNode,
+            ProfileNode,
+            ExecutorNode,
+            DoctorNode,
+            CompareNode,
+            StepTimerNode,
         ]

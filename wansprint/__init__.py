@@ -3,17 +3,16 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from .errors import WanSprintError
+from .util.errors import WanSprintError
 
 if TYPE_CHECKING:
     from .lora.request import Lora
-    from .pipeline.optimize import optimize
-    from .pipeline.report import Report
+    from .pipeline.optimize import Report, optimize
 
 __all__ = ["Lora", "Report", "WanSprintError", "optimize"]
 
 # They import torch or diffusers, which takes seconds, and ComfyUI's nodes need no diffusers.
-_HOMES = {"Lora": ".lora.request", "Report": ".pipeline.report", "optimize": ".pipeline.optimize"}
+_HOMES = {"Lora": ".lora.request", "Report": ".pipeline.optimize", "optimize": ".pipeline.optimize"}
 
 
 def __getattr__(name: str) -> object:

@@ -3,7 +3,7 @@
 import json
 import logging
 import uuid
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from fractions import Fraction
 from pathlib import Path
 from typing import Any
@@ -11,11 +11,13 @@ from typing import Any
 import comfy.model_management
 import folder_paths
 import torch.nn.functional as F
+from comfy_api.latest import io
 from torch import Tensor
 
-from ...wansprint.quality import CLOSE, DIFFERENCE_GAIN, score, side_by_side
-from ...wansprint.save.video import write_video
-from . import status
+from ...wansprint.engine.reporter import RESULT
+from ...wansprint.util.quality import DIFFERENCE_GAIN, score, side_by_side
+from ...wansprint.util.video import write_video
+from .ui import status
 
 WAN_FPS, LEAST_FPS, MOST_FPS = 16.0, 1.0, 240.0
 # Three such frames side by side are the most that Windows' H.264 decoder takes.
@@ -24,28 +26,14 @@ PLAYER_WIDTH, PLAYER_HEIGHT = 1360, 2304
 PLAYER_ENCODING = {"crf": "8", "preset": "veryfast"}
 
 
-@dataclass(frozen=True)
-class Comparison:
-    video: Tensor
-    text: str
-    ui: dict[str, list[Any]]
-
-
-def compare(reference: Tensor, candidate: Tensor, fps: float) -> Comparison:
-    node, manager = status.current_node(), comfy.model_management
+def compare(reference: Tensor, candidate: Tensor, fps: float) -> io.NodeOutput:
+    manager = comfy.model_management
     scores = score(reference, candidate, manager.get_torch_device(), manager.throw_exception_if_processing_interrupted)
-    warns = scores.worst_frame_psnr < CLOSE
-    status.say(node, scores.verdict, logging.WARNING if warns else status.RESULT)
-    for line in scores.describe():
-        status.say(node, line)
+    verdict = (scores.verdict, RESULT if scores.is_close else logging.WARNING)
+    ui = status.say_as_output([verdict, *((line, logging.INFO) for line in scores.describe())])
     video = side_by_side(reference, candidate)
-    player = _for_player(video, min(max(fps, LEAST_FPS), MOST_FPS))
-    ui: dict[str, list[Any]] = {
-        "text": ["\n".join([scores.verdict, *scores.describe()])],
-        "warnings": [scores.verdict] * warns,
-        "comparison": [{**asdict(scores), **player}],
-    }
-    return Comparison(video, json.dumps(asdict(scores)), ui)
+    ui["comparison"] = [{**asdict(scores), **_for_player(video, min(max(fps, LEAST_FPS), MOST_FPS))}]
+    return io.NodeOutput(video, json.dumps(asdict(scores)), ui=ui)
 
 
 def _for_player(video: Tensor, fps: float) -> dict[str, Any]:

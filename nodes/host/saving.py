@@ -8,16 +8,16 @@ import comfy.model_management
 import folder_paths
 from comfy.model_patcher import ModelPatcher
 
-from ...wansprint.errors import WanSprintError, first_line
-from ...wansprint.quantize.plan import Form
-from ...wansprint.save.checkpoint import Checkpoint
-from ...wansprint.save.new_file import new_file, numbered
-from ...wansprint.save.record import describe_errors, metadata_of
-from . import status
-from .adopt import adopt
-from .patcher import SprintPatcher
-from .patches import Fused
-from .refusals import check_loadable
+from ...wansprint.engine.recipe import metadata_of
+from ...wansprint.util.errors import WanSprintError, first_line
+from ...wansprint.util.new_file import new_file, numbered
+from ...wansprint.weights.checkpoint import Checkpoint, describe_errors
+from ...wansprint.weights.formats import WeightFormat
+from .compat.patches import Fused
+from .compat.refusals import check_loadable
+from .model.meta_model import wrap
+from .model.patcher import SprintPatcher
+from .ui import status
 
 MAX_PREFIX = 200
 # One layer's fp32 sum, a copy to measure the error against, and the temporaries of rounding.
@@ -29,30 +29,37 @@ def save(model: ModelPatcher, prefix: str, metadata: Mapping[str, str]) -> dict[
     if model.injections:
         key = next(iter(model.injections))
         raise WanSprintError(f"The patch '{key}' changes no weight, so it cannot be saved. Use a plain LoRA loader.")
-    model, node = adopt(model), status.current_node()
+    model, node = wrap(model), status.current_node()
     check_loadable(model)
     folder, names = _place(prefix)
-    model.notes.repeat()
+    model.reporter.repeat()
     model.report_left_out()
-    if model.load_device.type != "cpu":  # before the trips, which would hold a loaded source on the card
+    if model.load_device.type != "cpu":  # before the specs are made, which would hold a loaded source on the card
         comfy.model_management.free_memory(WORK_VRAM, model.load_device)
     runtime = model.own_runtime()
-    forms = {layer.key: layer.form(model.recipe) for layer in model.model.linears}
+    formats = {layer.key: layer.weight_format(model.recipe) for layer in model.model.linears}
     # The file is for stock ComfyUI on any card.
-    forms = {key: Form.FP8 if form is Form.INT8 else form for key, form in forms.items()}
-    outlines = model.model.diffusion_model.state_dict()
-    trips = [runtime.trip(name, forms.get(name, Form.PLAIN).dtype(outlines[name].dtype)) for name in outlines]
-    checkpoint = Checkpoint(trips, {**metadata, **_metadata(model)})
+    formats = {
+        key: WeightFormat.FP8 if weight_format is WeightFormat.INT8 else weight_format
+        for key, weight_format in formats.items()
+    }
+    meta_tensors = model.model.diffusion_model.state_dict()
+    specs = [
+        runtime.spec(name, formats.get(name, WeightFormat.PLAIN).dtype(meta_tensors[name].dtype))
+        for name in meta_tensors
+    ]
+    checkpoint = Checkpoint(specs, {**metadata, **_metadata(model)})
 
     with status.progress(node) as update, new_file(folder, names, checkpoint.size) as target:
 
         def on_progress(fraction: float) -> None:
-            comfy.model_management.throw_exception_if_processing_interrupted()
             update(fraction, f"Saving, {fraction:.0%}")
 
         errors = checkpoint.write(target.file, runtime.device, runtime.pinned, on_progress)
     saved = target.path.relative_to(folder_paths.get_output_directory())
-    text = "\n".join([f"Saved {saved.as_posix()}, {checkpoint.size / 2**30:.2f} GiB.", *_remarks(model, errors, forms)])
+    text = "\n".join(
+        [f"Saved {saved.as_posix()}, {checkpoint.size / 2**30:.2f} GiB.", *_remarks(model, errors, formats)]
+    )
     status.say(node, text)
     subfolder = "/".join(saved.parts[:-1])
     return {"text": [text], "files": [{"filename": saved.name, "subfolder": subfolder, "type": "output"}]}
@@ -81,11 +88,11 @@ def _metadata(model: SprintPatcher) -> dict[str, str]:
     return metadata_of(model.recipe, settings, by_others)
 
 
-def _remarks(model: SprintPatcher, errors: Mapping[str, float], forms: Mapping[str, Form]) -> list[str]:
+def _remarks(model: SprintPatcher, errors: Mapping[str, float], formats: Mapping[str, WeightFormat]) -> list[str]:
     unquantized = "No layer is FP8. Put WanSprint Quantize before this node for a smaller file."
     lines = [describe_errors(errors) if errors else unquantized]
-    if model.recipe.quantization and model.recipe.quantization.form is Form.INT8:
+    if model.recipe.quantization and model.recipe.quantization.weight_format is WeightFormat.INT8:
         lines.append("INT8 is saved as FP8. Keep WanSprint Quantize after the loader of this file.")
-    if Form.PACKED in forms.values():
-        lines.append("Layers that the source holds in codes of its own, such as GGUF's, are saved decoded.")
+    if WeightFormat.PACKED in formats.values():
+        lines.append("Layers that the source holds in a format of its own, such as GGUF's, are saved decoded.")
     return [*lines, "The file holds weights only: keep nodes for shift, guidance, attention and compiling."]

@@ -4,20 +4,24 @@ Both sides share what comes before our nodes, seeds included. WanSprint's side k
 they show their status as in any run. Nodes that do not lead to the video, such as those that save it, are left out.
 """
 
+import asyncio
 import graphlib
 import importlib
 import uuid
 from collections.abc import Iterable
 from typing import Any
 
+from aiohttp import web
 from comfy_execution.graph_utils import is_link
+from server import PromptServer
 
-from ...wansprint.errors import WanSprintError
-from . import lora_files
+from ...wansprint.util.errors import WanSprintError
+from . import loading
 from .comparing import LEAST_FPS, MOST_FPS
+from .ui.status import title_of
+from .ui.step_time import STOCK, WANSPRINT
 
 COMPARE, TIMER = "WanSprintCompare", "WanSprintStepTimer"
-STOCK, WANSPRINT = SIDES = ("stock", "wansprint")
 # For each output, the input that takes its place on stock's side.
 SPEED_UPS = {
     "WanSprintQuantize": ("model",),
@@ -37,6 +41,8 @@ SHOW_STILLS = ("SaveImage", "PreviewImage")
 Node = dict[str, Any]
 Prompt = dict[str, Node]
 Link = list[Any]
+
+ROUTE = "/wansprint/compare_with_stock"
 
 
 def comparison(prompt: Any) -> dict[str, Any]:
@@ -100,7 +106,8 @@ class BothSides:
                 {"model": wired(model), "lora_name": wired(lora), "strength_model": wired(strength)}
                 for model, lora, strength in FUSES[kind]
             ]
-            if all(lora_files.is_read_whole_by_stock(loader["lora_name"]) for loader in loaders):
+            names = [loader["lora_name"] for loader in loaders]
+            if all(isinstance(name, str) for name in names) and all(map(loading.is_read_whole_by_stock, set(names))):
                 return [[self._new(f"{STOCK}_{node}", "LoraLoaderModelOnly", loader), 0] for loader in loaders]
             self.notes.append(
                 f"{self._name(node)} runs on stock's side too, since stock's loader may leave out part of its LoRA."
@@ -130,11 +137,6 @@ class BothSides:
 
     def _name(self, node: str) -> str:
         return f"{title_of(self.prompt[node])} #{node}"
-
-
-def title_of(entry: Node) -> str:
-    kind, meta = entry.get("class_type"), entry.get("_meta")
-    return str(meta.get("title", kind) if isinstance(meta, dict) else kind)
 
 
 def _in_order(prompt: Any) -> list[str]:
@@ -199,3 +201,19 @@ def _input_types(kind: str) -> dict[str, str]:
 
 def _output_types(kind: str) -> list[str]:
     return [f"{output}" for output in _class_of(kind).RETURN_TYPES]
+
+
+def serve_route() -> None:
+    PromptServer.instance.routes.post(ROUTE)(_answer)
+
+
+async def _answer(request: web.Request) -> web.Response:
+    try:
+        body = await request.json()
+    except ValueError as error:
+        return web.json_response({"error": f"The request is not JSON: {error}."}, status=400)
+    try:
+        prompt = body.get("prompt") if isinstance(body, dict) else None
+        return web.json_response(await asyncio.to_thread(comparison, prompt))  # it reads the LoRAs
+    except WanSprintError as error:
+        return web.json_response({"error": str(error)}, status=400)

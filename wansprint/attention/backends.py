@@ -9,11 +9,12 @@ from functools import partial
 
 import torch
 from torch import Tensor
-from torch.nn.attention import sdpa_kernel
 
-from ..errors import WanSprintError
-from . import cudnn_fp8, eight_bit, exact
-from .exact import Attention
+from ..kernels import eight_bit
+from ..kernels.cudnn_fp8 import cudnn_fp8_attention
+from ..kernels.sdpa import SDPA_KERNELS, AttentionKernel, attend_in_pieces, attend_on
+from ..util.errors import WanSprintError
+from .interface import AttentionContext
 
 
 class Kind(Enum):
@@ -26,25 +27,26 @@ class Kind(Enum):
 class Backend:
     name: str
     kind: Kind
-    attend: Attention
+    attend: Callable[..., Tensor]
+    """An `AttentionKernel`, or with `takes_context` an `Attention`."""
     on_cuda: bool = True
     elsewhere: bool = False
     kernel: str | None = None
-    """Its name in `exact.KERNELS`, for one of SDPA's."""
+    """Its name in `SDPA_KERNELS`, for one of SDPA's."""
+    takes_context: bool = False
+
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, heads: int, context: AttentionContext) -> Tensor:
+        return self.attend(q, k, v, heads, context) if self.takes_context else self.attend(q, k, v, heads)
 
     def runs_on(self, device: torch.device) -> bool:
         return self.on_cuda if device.type == "cuda" else self.elsewhere
 
 
 def _sdpa(kernel: str) -> Backend:
-    def attend(q: Tensor, k: Tensor, v: Tensor, heads: int) -> Tensor:
-        with sdpa_kernel(exact.KERNELS[kernel]):
-            return exact.attend(q, k, v, heads)
-
-    return Backend(f"SDPA's {kernel} kernel", Kind.EXACT, attend, kernel=kernel)
+    return Backend(f"SDPA's {kernel} kernel", Kind.EXACT, partial(attend_on, kernel), kernel=kernel)
 
 
-def _by_token(function: Callable[[Tensor, Tensor, Tensor], Tensor]) -> Attention:
+def _by_token(function: Callable[[Tensor, Tensor, Tensor], Tensor]) -> AttentionKernel:
     """From a function of [batch, tokens, heads, head size]."""
     return lambda q, k, v, heads: function(*(t.unflatten(-1, (heads, -1))[None] for t in (q, k, v)))[0].flatten(1)
 
@@ -102,31 +104,33 @@ def _own(name: str, module: str, variant: eight_bit.Variant, lowest: int, highes
         major, minor = torch.cuda.get_device_capability(q.device)
         if torch.version.hip or not lowest <= 10 * major + minor <= highest:
             raise WanSprintError(f"it needs {cards}")
-        from .kernels.prepare import prepare
+        from ..kernels.triton.prepare import prepare
 
         operands, launch = prepare(q, k, v, heads, variant.values)
         launch.run(q.device)
         out = q.new_empty(q.shape)
-        importlib.import_module(f"{__package__}.kernels.{module}").launch(operands, out).run(q.device)
+        importlib.import_module(f"..kernels.triton.{module}", __package__).launch(operands, out).run(q.device)
         return out
 
     return Backend(name, Kind.EIGHT_BIT, attend)
 
 
 NEWEST = float("inf")
-SDPA = Backend("SDPA's default kernel", Kind.EXACT, exact.attend_in_pieces, elsewhere=True)
+SDPA = Backend("SDPA's default kernel", Kind.EXACT, attend_in_pieces, elsewhere=True)
 XFORMERS = Backend("xformers", Kind.EXACT, _by_token(_xformers), elsewhere=True)
 WITHOUT_FP8 = _own("WanSprint's INT8 kernel", "portable", eight_bit.WITHOUT_FP8, 80, NEWEST, "an RTX 30 card or newer")
 WITH_FP8 = _own(
     "WanSprint's INT8 and FP8 kernel", "portable", eight_bit.WITH_FP8, 89, NEWEST, "an RTX 40 card or newer"
 )
 HOPPER = _own("WanSprint's Hopper kernel", "hopper", eight_bit.HOPPER, 90, 90, "an H100 or H200")
-TWIN = Backend("WanSprint's 8-bit code in PyTorch", Kind.EIGHT_BIT, eight_bit.attend, on_cuda=False, elsewhere=True)
+EIGHT_BIT_REFERENCE = Backend(
+    "WanSprint's 8-bit code in PyTorch", Kind.EIGHT_BIT, eight_bit.reference_attention, on_cuda=False, elsewhere=True
+)
 SPARSE = Backend("comfy-kitchen's sol_attn", Kind.SPARSE, _by_token(_kitchen_sparse), elsewhere=True)
 
 # The more accurate come first, and win a close race.
 BACKENDS = [
-    *map(_sdpa, exact.KERNELS),
+    *map(_sdpa, SDPA_KERNELS),
     SDPA,
     Backend("FlashAttention 2", Kind.EXACT, _by_token(partial(_flash_attention, "flash_attn"))),
     Backend("FlashAttention 3", Kind.EXACT, _by_token(partial(_flash_attention, "flash_attn_interface"))),
@@ -136,7 +140,7 @@ BACKENDS = [
     Backend("SageAttention", Kind.EIGHT_BIT, _by_token(_sage)),
     WITH_FP8,
     HOPPER,
-    TWIN,
-    Backend("cuDNN's FP8", Kind.EIGHT_BIT, cudnn_fp8.attend),
+    EIGHT_BIT_REFERENCE,
+    Backend("cuDNN's FP8", Kind.EIGHT_BIT, cudnn_fp8_attention),
     SPARSE,
 ]

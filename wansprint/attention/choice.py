@@ -1,16 +1,19 @@
 """From a mode to a backend under the guard, with the reasons for the user."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from torch import Tensor
 
-from ..errors import WanSprintError
+from ..kernels.sdpa import on_kernels
+from ..kernels.select import ProbeResult, fastest
+from ..util.errors import WanSprintError
 from .backends import BACKENDS, SDPA, XFORMERS, Backend, Kind
-from .exact import Attention, on_kernels
-from .guard import Guard, Tally
-from .probe import Site, probe
-from .timing import HEADS, TOKENS, fastest, seconds
+from .guard import Guard, GuardStats
+from .interface import Attention, AttentionContext, AttentionSpec
+from .probe import TIMED_HEADS, TIMED_TOKENS, probe, timings
 
 MODES = {
     "auto": (Kind.EXACT, Kind.EIGHT_BIT),
@@ -40,89 +43,99 @@ class AttentionPlan:
 
 
 @dataclass(frozen=True)
-class Choice:
+class AttentionChoice:
     backend: Backend
     attend: Attention
     text: str
+    reasons: tuple[str, ...] = ()
     fell_back: bool = False
     """`auto` found no 8-bit kernel that works on this GPU."""
 
 
-def working_kernels(site: Site) -> tuple[str, ...]:
+def choose_attention(
+    plan: AttentionPlan,
+    spec: AttentionSpec,
+    stats: GuardStats,
+    xformers: bool = True,
+    check_cancel: Callable[[], None] = lambda: None,
+) -> AttentionChoice:
+    # Off a GPU, 8-bit attention is only an imitation, and slow.
+    kinds = (Kind.EXACT,) if plan.mode == "auto" and spec.device.type != "cuda" else MODES[plan.mode]
+    left_out = ([] if xformers else [XFORMERS]) + ([SDPA] if _sdpa_rows(spec) else [])  # the default is one of those
+    results = {}
+    for row in BACKENDS:
+        if row.kind in kinds and row.runs_on(spec.device) and row not in left_out:
+            check_cancel()
+            results[row] = probe(row, spec)
+    working = [row for row, result in results.items() if result.failure is None]
+    if not working:
+        causes = " ".join(f"{row.name}: {result.failure}." for row, result in results.items())
+        raise WanSprintError(f"{plan.mode} attention cannot run on {spec.device}. {causes} Or choose another mode.")
+
+    rivals = [row for row in working if row.kind is Kind.EXACT or results[row].error <= plan.tolerance]
+    best = rivals[0] if rivals else min(working, key=lambda row: results[row].error)
+    reasons = []
+    if len(rivals) > 1 and spec.device.type == "cuda":
+        seconds = timings(rivals, spec, check_cancel)
+        best = next(row for row in rivals if row.name == fastest(seconds))
+        times = (f"{name} {f'{1000 * s:.1f} ms' if s < math.inf else 'failed'}" for name, s in seconds.items())
+        reasons.append(f"Timed here: {', '.join(times)}.")
+    if kinds != MODES[plan.mode]:
+        reasons.append(f"8-bit attention is no faster on {spec.device}.")
+    reasons += _passed_over(results, rivals)
+
+    text = f"Self-attention: {best.kind.value}, on {best.name}."
+    guard = guarded(best, spec, plan.tolerance, stats)
+    if plan.mode != "auto" or best.kind is Kind.EXACT:
+        fell_back = kinds == MODES["auto"] and all(row.kind is Kind.EXACT for row in rivals)
+        return AttentionChoice(best, guard, text, tuple(reasons), fell_back)
+    reasons.append(f"Exact below {SHORTEST} tokens, where that is faster.")
+    return AttentionChoice(best, partial(_exact_if_short, guard), text, tuple(reasons))
+
+
+def guarded(backend: Backend, spec: AttentionSpec, tolerance: float, stats: GuardStats) -> Guard:
+    # A kernel cannot vouch for itself. Flash splits the keys of a few queries over the card, which suits the sample.
+    others = [kernel for kernel in fastest_kernels(spec) if kernel != backend.kernel]
+    reference = on_kernels(sorted(others, key=lambda kernel: kernel != "flash"))
+    return Guard(backend, reference, on_kernels(others), tolerance, stats)
+
+
+def working_kernels(spec: AttentionSpec) -> tuple[str, ...]:
     """SDPA's, in a fixed order, which makes it fit for a cache key."""
-    return tuple(backend.kernel for backend in _sdpa_rows(site) if backend.kernel)
+    return tuple(row.kernel for row in _sdpa_rows(spec) if row.kernel)
 
 
-def fastest_kernels(site: Site) -> tuple[str, ...]:
+def fastest_kernels(spec: AttentionSpec) -> tuple[str, ...]:
     """The same, with the fastest first."""
-    best = fastest(_sdpa_rows(site) or [SDPA], site)
-    return tuple(sorted(working_kernels(site), key=lambda kernel: kernel != best.kernel))
+    rows = _sdpa_rows(spec)
+    best = fastest(timings(rows, spec)) if len(rows) > 1 else None
+    return tuple(row.kernel for row in sorted(rows, key=lambda row: row.name != best) if row.kernel)
 
 
-def heads_within(limit: float, site: Site, tokens: int, most: int) -> int:
+def heads_within(limit: float, spec: AttentionSpec, tokens: int, most: int) -> int:
     """How many heads exact attention does in `limit` seconds on this card, from 1 to `most`, in groups of one size."""
-    if not (rows := _sdpa_rows(site)):
+    rows = _sdpa_rows(spec)
+    if not rows or (seconds := min(timings(rows, spec).values())) == math.inf:
         return most
-    one_head = min(seconds(row, site) for row in rows) / HEADS * (tokens / TOKENS) ** 2
+    one_head = seconds / TIMED_HEADS * (tokens / TIMED_TOKENS) ** 2
     return max(size for size in range(1, most + 1) if size == 1 or (most % size == 0 and size * one_head <= limit))
 
 
-def choose(
-    plan: AttentionPlan, site: Site, tally: Tally, xformers: bool = True, check: Callable[[], None] = lambda: None
-) -> Choice:
-    """`check` is called between backends, and cancels by raising."""
-    # Off a GPU, 8-bit attention is only an imitation, and slow.
-    kinds = (Kind.EXACT,) if plan.mode == "auto" and site.device.type != "cuda" else MODES[plan.mode]
-    rows = [row for row in BACKENDS if row.kind in kinds and row.runs_on(site.device)]
-    left_out = ([] if xformers else [XFORMERS]) + ([SDPA] if _sdpa_rows(site) else [])  # the default is one of those
-    verdicts = {}
-    for row in (row for row in rows if row not in left_out):
-        check()
-        verdicts[row] = probe(row, site)
-        if site.device.type == "cuda" and verdicts[row].failure is None and len(rows) > 1:
-            check()
-            seconds(row, site)
-    working = [row for row, verdict in verdicts.items() if verdict.failure is None]
-    if not working:
-        causes = " ".join(f"{row.name}: {verdict.failure}." for row, verdict in verdicts.items())
-        raise WanSprintError(f"{plan.mode} attention cannot run on {site.device}. {causes} Or choose another mode.")
-    within = [row for row in working if row.kind is Kind.EXACT or verdicts[row].error <= plan.tolerance]
-    best = fastest(within, site) if within else min(working, key=lambda row: verdicts[row].error)
+def _sdpa_rows(spec: AttentionSpec) -> list[Backend]:
+    return [row for row in BACKENDS if row.kernel and probe(row, spec).failure is None]
 
-    lines = [f"Self-attention: {best.kind.value}, on {best.name}."]
-    if len(within) > 1 and site.device.type == "cuda":
-        lines.append(f"Timed here: {', '.join(f'{row.name} {1000 * seconds(row, site):.1f} ms' for row in within)}.")
-    if kinds != MODES[plan.mode]:
-        lines.append(f"8-bit attention is no faster on {site.device}.")
-    for row, verdict in verdicts.items():
-        if verdict.failure is None and row not in within:
-            lines.append(f"{row.name} is beyond the tolerance: its error is {verdict.error:.3f}.")
+
+def _passed_over(results: Mapping[Backend, ProbeResult], rivals: Sequence[Backend]) -> Iterator[str]:
+    for row, result in results.items():
+        if result.failure is None and row not in rivals:
+            yield f"{row.name} is beyond the tolerance: its error is {result.error:.3f}."
         # That a library is not installed is no news, unless it is Triton.
-        elif verdict.failure is not None and (not verdict.absent or verdict.failure.startswith("triton")):
-            lines.append(f"Not {row.name}: {verdict.failure}.")
-
-    guard = guarded(best, site, plan.tolerance, tally)
-    if plan.mode != "auto" or best.kind is Kind.EXACT:
-        fell_back = kinds == MODES["auto"] and all(row.kind is Kind.EXACT for row in within)
-        return Choice(best, guard, "\n".join(lines), fell_back)
-    lines.append(f"Exact below {SHORTEST} tokens, where that is faster.")
-    return Choice(best, _by_length(guard.fallback, guard, tally), "\n".join(lines))
+        elif result.failure is not None and (not result.absent or result.failure.startswith("triton")):
+            yield f"Not {row.name}: {result.failure}."
 
 
-def guarded(backend: Backend, site: Site, tolerance: float, tally: Tally) -> Guard:
-    # A kernel cannot vouch for itself. Flash splits the keys of a few queries over the card, which suits the sample.
-    others = [kernel for kernel in fastest_kernels(site) if kernel != backend.kernel]
-    reference = on_kernels(sorted(others, key=lambda kernel: kernel != "flash"))
-    return Guard(backend.attend, reference, on_kernels(others), tolerance, tally)
-
-
-def _sdpa_rows(site: Site) -> list[Backend]:
-    return [backend for backend in BACKENDS if backend.kernel and probe(backend, site).failure is None]
-
-
-def _by_length(short: Attention, long: Attention, tally: Tally) -> Attention:
-    def attend(q: Tensor, k: Tensor, v: Tensor, heads: int) -> Tensor:
-        tally.short_calls += len(q) < SHORTEST
-        return (short if len(q) < SHORTEST else long)(q, k, v, heads)
-
-    return attend
+def _exact_if_short(guard: Guard, q: Tensor, k: Tensor, v: Tensor, heads: int, context: AttentionContext) -> Tensor:
+    if len(q) >= SHORTEST:
+        return guard(q, k, v, heads, context)
+    guard.stats.short_calls += 1
+    return guard.fallback(q, k, v, heads)

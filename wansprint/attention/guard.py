@@ -7,14 +7,20 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .constants import lasting
-from .exact import Attention
+from ..kernels.sdpa import AttentionKernel
+from ..util.devices import lasting
+from .interface import Attention, AttentionContext
 
 SAMPLE_ROWS, LAST_ROWS = 128, 16
+# How many different samples there are, and how far among them the next timestep moves.
+SAMPLES, TIMESTEP_STRIDE = 256, 67
+# 8-bit attention saves about half of the time, so from here on the heads that are computed twice use that up.
+WASTEFUL_SHARE = 0.4
+GOLDEN = (5**0.5 - 1) / 2
 
 
 @dataclass
-class Tally:
+class GuardStats:
     """Counts each head once for each call."""
 
     heads: int = 0
@@ -32,7 +38,15 @@ class Tally:
         self.worst_kept = max([self.worst_kept, *(errors[head] for head in kept)])
 
     def clear(self) -> None:
-        vars(self).update(vars(Tally()))
+        vars(self).update(vars(GuardStats()))
+
+    @property
+    def advice(self) -> list[str]:
+        wasteful = self.recomputed > WASTEFUL_SHARE * self.heads
+        return ["With so many heads computed twice, mode exact is likely to be faster."] if wasteful else []
+
+    def as_dict(self) -> dict[str, float]:
+        return {"heads": self.heads, "recomputed": self.recomputed, "worst_kept": self.worst_kept}
 
     def describe(self) -> str:
         worst = f"{self.worst:.3f}" if math.isfinite(self.worst) else "NaN or infinity"
@@ -46,20 +60,20 @@ class Tally:
 @dataclass(frozen=True)
 class Guard:
     backend: Attention
-    reference: Attention
+    reference: AttentionKernel
     """Exact, for the sample."""
-    fallback: Attention
+    fallback: AttentionKernel
     """Exact, for whole heads."""
     tolerance: float
-    tally: Tally
+    stats: GuardStats
 
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor, heads: int) -> Tensor:
-        out = self.backend(q, k, v, heads)
-        errors = self._errors(q, k, v, out, heads)
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, heads: int, context: AttentionContext) -> Tensor:
+        out = self.backend(q, k, v, heads, context)
+        errors = self._errors(q, k, v, out, heads, sample_rows(len(q), q.device, context))
         kept = [head for head, error in enumerate(errors) if error <= self.tolerance]
         # Where most heads fail, the others have probably passed by the luck of the sample.
         kept = kept if 2 * len(kept) >= heads else []
-        self.tally.add(errors, kept)
+        self.stats.add(errors, kept)
         if not kept:
             del out
             return self.fallback(q, k, v, heads)
@@ -70,9 +84,8 @@ class Guard:
             out[:, part] = self.fallback(q[:, part], k[:, part], v[:, part], 1)
         return out
 
-    def _errors(self, q: Tensor, k: Tensor, v: Tensor, out: Tensor, heads: int) -> list[float]:
+    def _errors(self, q: Tensor, k: Tensor, v: Tensor, out: Tensor, heads: int, rows: Tensor) -> list[float]:
         """Each head's relative error on the sample. Infinite for a head with NaN or infinity in any row."""
-        rows = sample_rows(len(q), q.device)
         expected = self.reference(q[rows], k, v, heads).float()
         # Zero for a finite column, and NaN for any other: one pass over the result, with no copy.
         poison = out.sum(0, dtype=torch.float32) * 0
@@ -85,12 +98,19 @@ class Guard:
         return [math.inf if math.isnan(error) else error for error in errors]
 
 
+def sample_rows(tokens: int, device: torch.device, context: AttentionContext) -> Tensor:
+    """The last rows, and one from each equal stretch before them, at a place that moves with block and step."""
+    samples = _samples(tokens, device)
+    return samples[(context.block + TIMESTEP_STRIDE * round(context.timestep)) % len(samples)]
+
+
 @functools.lru_cache(maxsize=16)
-def sample_rows(tokens: int, device: torch.device) -> Tensor:
-    """The last rows, and one from each equal stretch before them, at a place that follows no tile or frame."""
+def _samples(tokens: int, device: torch.device) -> Tensor:
+    """[SAMPLES, SAMPLE_ROWS]. Steps of the golden ratio follow no tile or frame, and fill a stretch evenly."""
     if tokens <= SAMPLE_ROWS:
-        return lasting(torch.arange(tokens), device)
-    count, golden = SAMPLE_ROWS - LAST_ROWS, (5**0.5 - 1) / 2
-    edges = [i * (tokens - LAST_ROWS) // count for i in range(count + 1)]
-    spread = [edges[i] + int(i * golden % 1 * (edges[i + 1] - edges[i])) for i in range(count)]
-    return lasting(torch.tensor([*spread, *range(tokens - LAST_ROWS, tokens)]), device)
+        return lasting(torch.arange(tokens)[None], device)
+    count = SAMPLE_ROWS - LAST_ROWS
+    edges = torch.arange(count + 1) * (tokens - LAST_ROWS) // count
+    places = ((torch.arange(SAMPLES)[:, None] + torch.arange(count)).double() * GOLDEN).frac()
+    spread = edges[:-1] + (places * edges.diff()).long()
+    return lasting(torch.cat([spread, torch.arange(tokens - LAST_ROWS, tokens).expand(SAMPLES, -1)], 1), device)

@@ -1,96 +1,68 @@
-"""Trusts a backend only after it gave the right numbers here."""
+"""Tries a backend on this device: whether it gives the right numbers, and how long it takes."""
 
-import functools
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from ..errors import WanSprintError, first_line
-from ..numerics import relative_error
+from ..kernels.select import ProbeResult, selector
+from ..util.errors import WanSprintError
+from ..util.quality import relative_error
 from .backends import Backend, Kind
+from .interface import AttentionContext, AttentionSpec
 
-HEADS = 3
+PROBE_HEADS = 3
 # No multiple of a tile, and so short that keys of padding would take a tenth of the softmax if they were not masked.
-TOKENS = 321
+PROBE_TOKENS = 321
 # Above these a backend is broken, not merely lossy.
 WORST_ERROR = {Kind.EXACT: 0.02, Kind.EIGHT_BIT: 0.08, Kind.SPARSE: 0.08}
+# Enough to fill a large card for milliseconds.
+TIMED_HEADS, TIMED_TOKENS = 16, 16_381
 
 
-class Site(NamedTuple):
-    """Where attention is to run."""
-
-    device: torch.device
-    dtype: torch.dtype
-    head_size: int
-
-
-@dataclass(frozen=True)
-class Verdict:
-    error: float = float("nan")
-    """Relative, against fp32."""
-    failure: str | None = None
-    """Why the backend cannot be used. None if it can."""
-    absent: bool = False
-    """The failure is only that its package is not installed."""
+def probe(backend: Backend, spec: AttentionSpec, backward: bool = False) -> ProbeResult:
+    """With `backward`, of the gradients of Q, K and V."""
+    if not backend.runs_on(spec.device):
+        return ProbeResult(failure=f"it does not run on {spec.device}")
+    error = partial(_gradient_error if backward else _error, backend, spec)
+    return selector.probe((backend, spec, backward), spec.device, error, WORST_ERROR[backend.kind])
 
 
-@functools.cache
-def probe(backend: Backend, site: Site) -> Verdict:
-    return _verdict(backend, site, backward=False)
+def timings(
+    backends: Sequence[Backend], spec: AttentionSpec, check_cancel: Callable[[], None] = lambda: None
+) -> dict[str, float]:
+    """Seconds by name, on a CUDA device, for backends that passed the probe."""
+
+    def runs() -> dict[str, Callable[[], Tensor]]:
+        generator = torch.Generator(spec.device).manual_seed(0)
+        shape = (3, TIMED_TOKENS, TIMED_HEADS * spec.head_size)
+        q, k, v = torch.randn(shape, generator=generator, device=spec.device, dtype=spec.dtype)
+        return {backend.name: partial(backend, q, k, v, TIMED_HEADS, AttentionContext()) for backend in backends}
+
+    task = ("attention", spec.dtype, spec.head_size, TIMED_HEADS, TIMED_TOKENS)
+    return selector.timings(task, [backend.name for backend in backends], spec.device, runs, check_cancel)
 
 
-@functools.cache
-def probe_backward(backend: Backend, site: Site) -> Verdict:
-    """Of the gradients of Q, K and V. Nodes run under inference_mode, which no_grad's opposite does not undo."""
+def _gradient_error(backend: Backend, spec: AttentionSpec) -> float:
+    """Nodes run under inference_mode, which enable_grad alone does not undo."""
     with torch.inference_mode(False), torch.enable_grad():
-        return _verdict(backend, site, backward=True)
+        return _error(backend, spec, backward=True)
 
 
-@contextmanager
-def leaving_no_trace(device: torch.device) -> Iterator[None]:
-    """A backend may draw from the global generators, and SDPA warns of each kernel that it cannot use."""
-    with torch.random.fork_rng([device] if device.type == "cuda" else []), warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        yield
-
-
-def _verdict(backend: Backend, site: Site, backward: bool) -> Verdict:
-    if not backend.runs_on(site.device):
-        return Verdict(failure=f"it does not run on {site.device}")
-    try:
-        with leaving_no_trace(site.device):
-            error = _error(backend, site, backward)
-    except torch.OutOfMemoryError:  # says nothing about the backend, so it must not be cached
-        raise
-    except ModuleNotFoundError as missing:
-        return Verdict(failure=f"{missing.name} is not installed", absent=True)
-    except Exception as failure:  # a library that does not fit this machine may raise anything
-        return Verdict(failure=first_line(_root_cause(failure)).rstrip(".:"))
-    if error < WORST_ERROR[backend.kind]:
-        return Verdict(error)
-    return Verdict(error, f"it gives wrong numbers (relative error {error:.2g})")
-
-
-def _root_cause(error: BaseException) -> BaseException:
-    """Triton wraps an error once for each function that it was compiling."""
-    return _root_cause(error.__cause__) if error.__cause__ else error
-
-
-def _error(backend: Backend, site: Site, backward: bool) -> float:
+def _error(backend: Backend, spec: AttentionSpec, backward: bool = False) -> float:
     generator = torch.Generator().manual_seed(0)
-    q, k, v, upstream, places = torch.randn(5, TOKENS, HEADS * site.head_size, generator=generator, device="cpu")
+    q, k, v, upstream, places = torch.randn(
+        5, PROBE_TOKENS, PROBE_HEADS * spec.head_size, generator=generator, device="cpu"
+    )
     if backend.kind is Kind.SPARSE:  # it counts on tokens that attend to their neighbours, as a video's do
-        q, k = (t + places[torch.arange(TOKENS) // 64] for t in (q, k))
-    inputs = [t.to(site.device, site.dtype).requires_grad_(backward) for t in (q, k, v)]
+        q, k = (t + places[torch.arange(PROBE_TOKENS) // 64] for t in (q, k))
+    inputs = [t.to(spec.device, spec.dtype).requires_grad_(backward) for t in (q, k, v)]
     precise = [t.detach().to("cpu", torch.float32, copy=True).requires_grad_(backward) for t in inputs]
-    actual, expected = backend.attend(inputs[0], inputs[1], inputs[2], HEADS), _by_definition(*precise)
-    if (actual.shape, actual.dtype) != (expected.shape, site.dtype):
-        raise WanSprintError(f"it returns {actual.dtype} {list(actual.shape)} for {site.dtype} {list(expected.shape)}")
+    actual = backend(inputs[0], inputs[1], inputs[2], PROBE_HEADS, AttentionContext())
+    expected = _by_definition(*precise)
+    if (actual.shape, actual.dtype) != (expected.shape, spec.dtype):
+        raise WanSprintError(f"it returns {actual.dtype} {list(actual.shape)} for {spec.dtype} {list(expected.shape)}")
     if backward:
         actual = torch.stack(torch.autograd.grad(actual, inputs, upstream.to(actual)))
         expected = torch.stack(torch.autograd.grad(expected, precise, upstream))
@@ -98,5 +70,5 @@ def _error(backend: Backend, site: Site, backward: bool) -> float:
 
 
 def _by_definition(*qkv: Tensor) -> Tensor:
-    q, k, v = (t.unflatten(-1, (HEADS, -1)).transpose(0, 1) for t in qkv)
+    q, k, v = (t.unflatten(-1, (PROBE_HEADS, -1)).transpose(0, 1) for t in qkv)
     return ((q @ k.mT / q.shape[-1] ** 0.5).softmax(-1) @ v).transpose(0, 1).flatten(1)

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from .backends import XFORMERS
-from .layers import attention_layers
-from .probe import Site, probe, probe_backward
+from .interface import AttentionSpec
+from .probe import probe
 
 # diffusers 0.43's own switch turns these processors into one that computes something else.
 PLAIN_FORMS = {
@@ -17,10 +17,15 @@ PLAIN_FORMS = {
     "XFormersAttnAddedKVProcessor": "AttnAddedKVProcessor2_0",
 }
 
+HEAD_SIZES = ("head_dim", "dim_head", "d_head", "attention_head_dim", "attention_head_size")
+HEAD_COUNTS = ("heads", "num_heads", "n_heads", "n_local_heads", "num_attention_heads")
+# The layer that makes the queries, and how many such parts its output has.
+PROJECTIONS = {"to_q": 1, "q": 1, "q_proj": 1, "query": 1, "wq": 1, "qkv": 3, "to_qkv": 3, "qkv_proj": 3, "in_proj": 3}
 
-def why_no_xformers(site: Site, backward: bool) -> str | None:
-    failure = probe(XFORMERS, site).failure
-    if failure is None and backward and (cause := probe_backward(XFORMERS, site).failure):
+
+def why_no_xformers(spec: AttentionSpec, backward: bool) -> str | None:
+    failure = probe(XFORMERS, spec).failure
+    if failure is None and backward and (cause := probe(XFORMERS, spec, backward=True).failure):
         return f"the backward pass fails: {cause}"
     return failure
 
@@ -50,7 +55,11 @@ def set_xformers(
     # Quantized weights do not show the dtype that a model computes in.
     like = next((p for p in model.parameters() if p.is_floating_point() and p.itemsize > 1), torch.empty(0))
     outcomes = [
-        (size, why_no_xformers(Site(device or like.device, dtype or like.dtype, size), backward) or _switch_on(layer))
+        (
+            size,
+            why_no_xformers(AttentionSpec(device or like.device, dtype or like.dtype, size), backward)
+            or _switch_on(layer),
+        )
         for layer, size in layers.items()
     ]
     return describe(outcomes, backward)
@@ -100,3 +109,31 @@ def _set_backend(layer: Any, name: str) -> None:
 
     layer.processor = copy.copy(layer.processor)  # layers with other head sizes may share it
     layer.processor._attention_backend = AttentionBackendName(name)
+
+
+def attention_layers(model: torch.nn.Module) -> dict[torch.nn.Module, int]:
+    """Each layer that has a projection for queries and knows its heads, with their size."""
+    return {module: size for module in model.modules() if (size := _head_size(module))}
+
+
+def _head_size(module: torch.nn.Module) -> int | None:
+    children = dict(module.named_children())
+    name = next((name for name in PROJECTIONS if name in children), None)
+    if name is None:
+        return None
+    heads = _number(module, HEAD_COUNTS)
+    return _number(module, HEAD_SIZES) or (heads and _outputs(children[name]) // PROJECTIONS[name] // heads)
+
+
+def _number(module: torch.nn.Module, names: tuple[str, ...]) -> int | None:
+    return next((value for name in names if isinstance(value := getattr(module, name, None), int)), None)
+
+
+def _outputs(projection: torch.nn.Module) -> int:
+    """A LoRA or quantized wrapper holds the real layer somewhere inside, beside narrower ones."""
+
+    def own(layer: torch.nn.Module) -> int:
+        weight = getattr(layer, "weight", None)  # may be packed or absent, so it comes second
+        return _number(layer, ("out_features", "out_channels")) or (len(weight) if torch.is_tensor(weight) else 0)
+
+    return max(map(own, projection.modules()))

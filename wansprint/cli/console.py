@@ -10,7 +10,7 @@ from tqdm import tqdm
 BAR = "{desc}: {percentage:3.0f}%|{bar:24}| {elapsed}{postfix}"
 
 
-class Result(NamedTuple):
+class CommandResult(NamedTuple):
     data: Mapping[str, object]
     """For --json. Its keys are never renamed or removed."""
     text: str

@@ -1,16 +1,18 @@
 """`wansprint doctor`"""
 
 from argparse import Namespace
+from functools import partial
 
-from ..devices import device_named
 from ..doctor.report import as_text, examine
-from .console import Console, Result
+from ..util.devices import device_named
+from .console import CommandResult, Console
 from .flags import dtype_of
 
 
-def run(args: Namespace, console: Console) -> Result:
+def run(args: Namespace, console: Console) -> CommandResult:
     device = device_named(args.device)
     console.progress("Trying the kernels", 0)
-    sections = examine(device, dtype_of(args, device), {}, check=lambda: console.progress("Trying the kernels", 0))
+    check = partial(console.progress, "Trying the kernels", 0)
+    sections = examine(device, dtype_of(args, device), {}, check=check, retime=args.retime)
     console.progress("Trying the kernels", 1)
-    return Result({"sections": sections}, as_text(sections))
+    return CommandResult({"sections": sections}, as_text(sections))

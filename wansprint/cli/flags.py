@@ -5,23 +5,19 @@ from pathlib import Path
 
 import torch
 
-from ..settings import Account, Settings
+from ..engine.recipe import Settings
+from ..util.devices import default_dtype
 
 
 def dtype_of(args: Namespace, device: torch.device) -> torch.dtype:
     """By default what the model's usual host computes in: ComfyUI for a file, and else diffusers."""
     if args.dtype:
         return getattr(torch, args.dtype)
-    if device.type == "cpu":
-        return torch.float32
-    return torch.float16 if "model" in args and Path(args.model).expanduser().is_file() else torch.bfloat16
+    is_file = "model" in args and Path(args.model).expanduser().is_file()
+    return torch.float16 if is_file and device.type != "cpu" else default_dtype(device)
 
 
 def settings_of(args: Namespace) -> Settings:
     """`compile` takes no flags for attention, which needs no package."""
     attention, tolerance = getattr(args, "attention", None), getattr(args, "tolerance", 0.0)
     return Settings.of(args.quantize, args.compile, attention, args.keep_blocks, args.preset, args.options, tolerance)
-
-
-def told(account: Account) -> list[str]:
-    return [*account.lines, *(f"Warning: {warning}" for warning in dict.fromkeys(account.warnings))]

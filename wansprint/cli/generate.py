@@ -9,21 +9,21 @@ from typing import Any
 
 import torch
 
-from ..devices import device_named
-from ..errors import WanSprintError
-from ..libraries import required
-from ..load.folder import EXPERTS
+from ..engine.ulysses import Ranks, under_torchrun
 from ..lora.request import as_loras
-from ..parallel.ranks import Ranks, under_torchrun
-from ..save.new_file import check_new, check_writable, numbered
-from ..save.video import read_first_frame, write_video
-from .console import Console, Result
+from ..util.devices import device_named
+from ..util.errors import WanSprintError
+from ..util.libraries import required
+from ..util.new_file import check_new, check_writable, numbered
+from ..util.video import read_first_frame, write_video
+from ..weights.folder import EXPERTS
+from .console import CommandResult, Console
 from .flags import dtype_of, settings_of
 
 STEM, SUFFIX = "wansprint", ".mp4"
 
 
-def run(args: Namespace, console: Console) -> Result | None:
+def run(args: Namespace, console: Console) -> CommandResult | None:
     """Under torchrun only the first rank decodes the video, and has a result."""
     started, device = time.perf_counter(), device_named(args.device)
     if args.output and args.output.suffix.lower() != SUFFIX:
@@ -45,7 +45,7 @@ def run(args: Namespace, console: Console) -> Result | None:
         required(module)
     from ..pipeline import loading, optimize
 
-    source = loading.Source.of(args.model)
+    source = loading.PipelineSource.of(args.model)
     source.check_job(image is not None, args.size)
     with _ranks(device, args.timeout) as ranks:
         pipe = source.load(image is not None, dtype_of(args, device), args.shift, console.quiet)
@@ -67,14 +67,14 @@ def run(args: Namespace, console: Console) -> Result | None:
         frames = _sample(pipe, args, image, "np" if is_first else "latent", console)
     if not is_first:
         return None
-    fps = args.fps or source.outline.frames_a_second
+    fps = args.fps or source.config.frames_a_second
     path = write_video(frames, fps, folder, names)
     seconds = {"set_up": ready - started, "video": time.perf_counter() - ready}
     data = {"path": str(path), "width": args.size[0], "height": args.size[1], "frames": len(frames), "fps": fps}
     data |= {"seed": args.seed, "offload": offload, "seconds": seconds, "report": report.as_dict()}
     lines = [str(report), *[f"Offload: {offload}."] * (offload != "none")]
     lines.append(f"Saved {path}. Set-up took {seconds['set_up']:.1f} s, and the video {seconds['video']:.1f} s.")
-    return Result(data, "\n".join(lines))
+    return CommandResult(data, "\n".join(lines))
 
 
 @contextmanager

@@ -8,8 +8,8 @@ import sys
 from collections.abc import Sequence
 from contextlib import closing, redirect_stdout
 
-from ..errors import WanSprintError, first_line
-from .console import Console, Result
+from ..util.errors import WanSprintError, first_line
+from .console import CommandResult, Console
 from .parser import UsageError, make_parser
 
 FAILED, MISUSED, INTERRUPTED = 1, 2, 130
@@ -27,7 +27,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         # Libraries print, and stdout is for the result alone.
         with closing(Console(args.quiet)) as console, redirect_stdout(sys.stderr):
-            result: Result | None = importlib.import_module(f".{args.command}", __package__).run(args, console)
+            result: CommandResult | None = importlib.import_module(f".{args.command}", __package__).run(args, console)
     except (Exception, KeyboardInterrupt) as error:
         if args.debug:
             raise

@@ -12,7 +12,7 @@ from typing import NoReturn
 
 from ..compile.options import BACKENDS, PRESETS
 from ..graph.profile.grid import DEFAULT_SMS, DEFAULT_TOKENS, Grid
-from ..version import own_version
+from ..util.libraries import own_version
 
 NUMBER = r"[-+]?(?:\d+\.?\d*|\.\d+)"
 ANY_MODEL = "a .safetensors file, a diffusers folder or a Hub id"
@@ -43,6 +43,7 @@ def make_parser() -> Parser:
 def _doctor(command: Parser) -> None:
     """Checks this machine, and says what would make it faster."""
     _add_device(command, "the dtype to probe in")
+    command.add_argument("--retime", action="store_true", help="time the kernels again, in place of the kept timings")
 
 
 def _bake(command: Parser) -> None:

@@ -2,38 +2,47 @@
 
 import logging
 import os
+import pickle
+import re
 import shutil
 import subprocess
 import sys
+import tempfile
 import time
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
 import torch
 
-from ..errors import WanSprintError
+from ..util.cache import cache_folder
+from ..util.errors import WanSprintError, may_pass
+from . import janitor
 from .janitor import kill_tree
 from .job import Job
-from .workspace import workspace
 
 log = logging.getLogger(__name__)
 
 # A child and its parent speak through these files, in the child's folder.
-JOB_FILE, STAGE_FILE, ERROR_FILE, PACKAGE_FILE, LOG_FILE = "job", "stage", "error", "package", "log"
+JOB_FILE, STAGE_FILE, PACKAGE_FILE = "job", "stage", "package"
+ERROR_FILE, WARNINGS_FILE, LOG_FILE = "error", "warnings", "log"
 STAGES = ("waiting", "starting", "exporting", "compiling", "checking", "done")
 RAM_PER_CHILD, VRAM_PER_CHILD = 3 << 30, 5 << 29
 MAX_CHILDREN = 3
-# Words in the cause of a failure that another try may not have.
-PASSING = ("out of memory", "no space left", "killed signal", "cannot allocate memory")
 # It loads this very copy of the engine by its path: a wheel of another release may be installed beside the node pack.
 LAUNCHER = """import importlib.util, pathlib, sys
 spec = importlib.util.spec_from_file_location("wansprint", sys.argv[1])
 spec.loader.exec_module(sys.modules.setdefault("wansprint", importlib.util.module_from_spec(spec)))
 from wansprint.compile.worker import main
 main(pathlib.Path.cwd())"""
+
+WORKSPACE_NAME = re.compile(r"wansprint-(\d+)-\w{8}")
+
+
+OnBuilt = Callable[[Job, Path, list[str]], None]
+"""Gets the package, and the warnings of its build."""
 
 
 class CompileError(WanSprintError):
@@ -42,17 +51,17 @@ class CompileError(WanSprintError):
 
 @dataclass(frozen=True)
 class Progress:
-    stages: tuple[tuple[str, str], ...]
-    """Each graph's name and stage."""
+    stages: tuple[str, ...]
+    """Of each graph."""
     seconds: float
 
     @property
     def fraction(self) -> float:
-        return sum(STAGES.index(stage) for _, stage in self.stages) / (len(self.stages) * (len(STAGES) - 1))
+        return sum(STAGES.index(stage) for stage in self.stages) / (len(self.stages) * (len(STAGES) - 1))
 
     @property
     def text(self) -> str:
-        return ", ".join(f"{graph}: {stage}" for graph, stage in self.stages)
+        return f"{self.seconds:.0f} s ({', '.join(self.stages)})"
 
 
 class Child:
@@ -63,7 +72,7 @@ class Child:
 
     def start(self) -> None:
         self.folder.mkdir()
-        (self.folder / JOB_FILE).write_text(self.job.to_json(), encoding="utf-8")
+        (self.folder / JOB_FILE).write_bytes(pickle.dumps(self.job))
         scratch = dict.fromkeys(("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "TMPDIR"), str(self.folder))
         # A pool of compile workers takes longer to start than a graph's few kernels take to build.
         environment = {**os.environ, **scratch, "TORCHINDUCTOR_COMPILE_THREADS": "1"}
@@ -81,13 +90,13 @@ class Child:
             return "done" if self.collected else "waiting"
         return self._read(STAGE_FILE) or "starting"
 
-    def collect(self, on_built: Callable[[Job, Path], None]) -> None:
+    def collect(self, on_built: OnBuilt) -> None:
         """Hands the package over once the process has ended, or raises why there is none."""
         if self.process is None or self.process.poll() is None:
             return
         if self.stage != "done":
             raise self._failure(self.process.returncode)
-        on_built(self.job, self.folder / f"{PACKAGE_FILE}{self.job.suffix}")
+        on_built(self.job, self.folder / f"{PACKAGE_FILE}{self.job.suffix}", self._read(WARNINGS_FILE).splitlines())
         self.collected = True
         shutil.rmtree(self.folder, ignore_errors=True)
 
@@ -98,10 +107,10 @@ class Child:
 
     def _failure(self, code: int) -> WanSprintError:
         log.warning("WanSprint: the compiler's output:\n%s", self._read(LOG_FILE)[-6000:])
-        failed, cause = f"compiling '{self.job.signature.graph}' failed", self._read(ERROR_FILE)
+        failed, cause = f"compiling '{self.job.spec.name}' failed", self._read(ERROR_FILE)
         if not cause:
             return WanSprintError(f"{failed}: its process was killed or crashed (code {code}), as when RAM runs out.")
-        kind = WanSprintError if any(words in cause.lower() for words in PASSING) else CompileError
+        kind = WanSprintError if may_pass(cause) else CompileError
         return kind(f"{failed}: {cause}. The log has the details.")
 
     def _read(self, name: str) -> str:
@@ -111,19 +120,17 @@ class Child:
             return ""
 
 
-def build_packages(
-    jobs: Sequence[Job], on_progress: Callable[[Progress], None], on_built: Callable[[Job, Path], None]
-) -> None:
+def build_packages(jobs: Sequence[Job], on_progress: Callable[[Progress], None], on_built: OnBuilt) -> None:
     """`on_progress` is called before the first child starts, then ten times a second. It cancels by raising."""
     started = time.monotonic()
     with workspace() as folder, ExitStack() as stack:
         # The largest graph takes the longest, so it starts first.
-        by_size = sorted(jobs, key=lambda job: -len(job.signature.inputs))
+        by_size = sorted(jobs, key=lambda job: -len(job.spec.inputs))
         children, at_once = [Child(job, folder / str(i)) for i, job in enumerate(by_size)], 0
         for child in children:
             stack.callback(child.stop)
         while unfinished := [child for child in children if not child.collected]:
-            stages = tuple((child.job.signature.graph, child.stage) for child in children)
+            stages = tuple(child.stage for child in children)
             on_progress(Progress(stages, time.monotonic() - started))
             at_once = at_once or _room_for_children(jobs[0].device)
             time.sleep(0.1)
@@ -137,3 +144,36 @@ def _room_for_children(device: torch.device) -> int:
     limits = [MAX_CHILDREN, os.cpu_count() or 1, psutil.virtual_memory().available // RAM_PER_CHILD]
     limits += [torch.cuda.mem_get_info(device)[0] // VRAM_PER_CHILD] if device.type == "cuda" else []
     return max(1, min(limits))
+
+
+@contextmanager
+def workspace() -> Iterator[Path]:
+    """Inductor hands paths to the C++ compiler unquoted, so this prefers one without spaces or brackets."""
+    places = [Path(tempfile.gettempdir()), cache_folder(), *([Path("/tmp")] if os.name == "posix" else [])]
+    for place in places:
+        _sweep(place)
+    plain = (place for place in places if re.fullmatch(r"[\w./\\:~-]+", str(place)) and _is_writable(place))
+    prefix = f"wansprint-{os.getpid()}-"
+    with tempfile.TemporaryDirectory(prefix=prefix, dir=next(plain, None), ignore_cleanup_errors=True) as folder:
+        command = [sys.executable, janitor.__file__, folder]
+        with subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True) as process:
+            try:
+                yield Path(folder)
+            finally:
+                process.communicate(b"\n")
+
+
+def _sweep(place: Path) -> None:
+    """What a server left that was killed together with its children."""
+    with suppress(OSError):
+        for path in place.glob("wansprint-*"):
+            if (found := WORKSPACE_NAME.fullmatch(path.name)) and not psutil.pid_exists(int(found[1])):
+                shutil.rmtree(path, ignore_errors=True)
+
+
+def _is_writable(place: Path) -> bool:
+    try:
+        tempfile.TemporaryFile(dir=place).close()
+    except OSError:
+        return False
+    return True

@@ -1,38 +1,30 @@
 """All that decides a package's content, and the cache key that follows from it."""
 
 import functools
-import json
+import inspect
+import pickle
 import platform
 import sys
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from ..model.graphs import BlockConfig
-from ..model.signature import Axis, Input, Signature
-from .cache import installed_versions, key_of
+from ..kernels.select import kernel_sources
+from ..util.cache import key_of
+from ..util.libraries import installed_versions
 from .options import Options
+from .spec import GraphSpec
 
-# The code that a package is made from.
-SOURCES: tuple[str, ...] = (
-    "model/graphs.py",
-    "model/parts.py",
-    "model/export.py",
-    "quantize/fp8.py",
-    "quantize/int8.py",
-    "quantize/product.py",
-    "attention/exact.py",
-    "compile/worker.py",
-    "compile/torch_private.py",
-)
+# The code that every package is made from, beside the kernels and the graph's own module.
+SOURCES = ("compile/spec.py", "compile/worker.py", "compile/torch_private.py", "util/tracing.py")
 LIBRARIES = ("torchao", "triton", "triton-windows")
 
 
 @dataclass(frozen=True)
 class Job:
-    signature: Signature
+    spec: GraphSpec
     device: torch.device
     options: Options
     kernels: tuple[str, ...]
@@ -45,26 +37,18 @@ class Job:
 
     @functools.cached_property
     def key(self) -> str:
-        facts = (self.signature, self.options, self.kernels, self.backend)
+        source = Path(inspect.getfile(self.spec.function)).read_text(encoding="utf-8")
+        facts = (self.spec, source, self.options, self.kernels, self.backend)
         machine = (_software(), _cpu(), _accelerator(self.device))
-        return f"{self.signature.graph}-{key_of((facts, machine))}"
-
-    def to_json(self) -> str:
-        """For the child process. A pickle would name this module by the folder that ComfyUI found it in."""
-        return json.dumps(astuple(self), default=str)
-
-    @staticmethod
-    def from_json(text: str) -> "Job":
-        (graph, config, weights, activations), device, options, kernels, backend = json.loads(text)
-        signature = Signature(graph, config and BlockConfig(*config), _inputs(weights), _inputs(activations))
-        return Job(signature, torch.device(device), tuple(map(tuple, options)), tuple(kernels), backend)
+        return f"{self.spec.name}-{key_of((facts, machine))}"
 
 
-def _inputs(rows: list[Any]) -> tuple[Input, ...]:
-    return tuple(
-        Input(name, getattr(torch, dtype.split(".")[1]), tuple(n if isinstance(n, int) else Axis(*n) for n in shape))
-        for name, dtype, shape in rows
-    )
+class JobUnpickler(pickle.Unpickler):
+    """For the child process. ComfyUI has imported this package under the name of the folder that it found it in."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        _, found, inner = module.rpartition(".wansprint.")
+        return super().find_class(f"wansprint.{inner}" if found else module, name)
 
 
 @functools.cache
@@ -74,6 +58,7 @@ def _software() -> tuple[object, ...]:
     versions = installed_versions(LIBRARIES)
     return (
         sources,
+        kernel_sources(),
         versions,
         torch.__version__,
         torch.version.cuda,

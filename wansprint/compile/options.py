@@ -3,12 +3,13 @@
 Workflows come from strangers, and other options name programs, libraries and files. So this is a list of the allowed.
 """
 
+import ast
 import difflib
 import re
 from dataclasses import dataclass
 
-from ..errors import WanSprintError
-from .option_text import read_settings
+from ..util.errors import WanSprintError
+from ..util.literal import name_of, parse, value_of
 
 Value = bool | int | str
 Options = tuple[tuple[str, Value], ...]
@@ -75,9 +76,12 @@ PRESETS: dict[str, dict[str, Value]] = {
         "epilogue_fusion": False,
     },
 }
-# The rungs, the fastest first.
+# The fastest first.
 BACKENDS = {"aoti": "AOTInductor", "jit": "torch.compile"}
 PREFIX = re.compile(r"\A(options\.)?((torch\.)?_?inductor\.(config\.)?)?")
+
+MAX_TEXT = 10_000
+EXAMPLE = '{"max_autotune": true}'
 
 
 @dataclass(frozen=True)
@@ -92,7 +96,7 @@ def resolve_options(preset: str, text: str) -> Options:
     if preset not in PRESETS:
         raise WanSprintError(f"preset must be {' or '.join(PRESETS)}, not '{preset}'.")
     chosen: dict[str, Value] = {}
-    for written, raw in read_settings(text):
+    for written, raw in _read_settings(text):
         name = PREFIX.sub("", written).replace("-", "_")
         if name == "dynamic" or (name == "options" and raw is None):
             continue  # torch.compile's arguments; the packages are always dynamic
@@ -130,3 +134,23 @@ def _checked_value(name: str, value: object) -> Value:
             return word in ("true", "1")
         wanted = "true or false"
     raise WanSprintError(f"options: '{name}' must be {wanted}, not {value!r}.")
+
+
+def _read_settings(text: str) -> list[tuple[str, object]]:
+    """Each option with its value. Nested names are joined by dots, and a repeated one is listed twice."""
+    if (tree := parse(text, "options", EXAMPLE, MAX_TEXT)) is None:
+        return []
+    if not isinstance(tree, ast.Dict):
+        raise WanSprintError(f"options must be names and values in braces, like {EXAMPLE}.")
+    return _entries(tree, "")
+
+
+def _entries(tree: ast.Dict, prefix: str) -> list[tuple[str, object]]:
+    entries = []
+    for key, value in zip(tree.keys, tree.values, strict=True):
+        name = prefix + name_of("options", key, EXAMPLE)
+        if isinstance(value, ast.Dict):
+            entries += _entries(value, f"{name}.")
+        else:
+            entries.append((name, value_of("options", name, value)))
+    return entries

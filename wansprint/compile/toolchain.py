@@ -1,13 +1,24 @@
-"""What each rung needs on this machine, and how to get it. Checked before a child process is spent on finding out."""
+"""What each backend needs on this machine, and the command that gets it. Checked before a child process is started."""
 
+import importlib.util
 import os
 import shutil
 import sys
+import sysconfig
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 
-from .triton_setup import Lack, triton_lack
+from ..util.errors import first_line
+from ..util.libraries import pip_command
+
+# Each torch is made for one Triton.
+TRITONS = {(2, 8): 4, (2, 9): 5, (2, 10): 6, (2, 11): 6, (2, 12): 7, (2, 13): 7, (2, 14): 8}
+# The makers of triton-windows publish `include` and `libs` for each Python. Only the minor version has to match.
+HEADERS = "https://github.com/woct0rdho/triton-windows/releases/download/v3.0.0-windows.post1"
+HEADER_VERSIONS = {(3, 10): "3.10.11", (3, 11): "3.11.9", (3, 12): "3.12.7", (3, 13): "3.13.2"}
+
 
 # The compiler that Inductor calls when CXX is unset, and how to get it.
 COMPILERS = {
@@ -17,25 +28,108 @@ COMPILERS = {
 OTHERWISE = ("g++", "Install g++. On Debian and Ubuntu: sudo apt install g++")
 
 
-def lack_for(backend: str, device: torch.device) -> Lack | None:
+@dataclass(frozen=True)
+class MissingTool:
+    cause: str
+    remedy: str = ""
+
+    def __str__(self) -> str:
+        """No full stop follows a remedy, which may end in a command."""
+        return f"{self.cause}. {self.remedy}".strip()
+
+
+@dataclass(frozen=True)
+class Interpreter:
+    platform: str
+    executable: str
+    version: tuple[int, int]
+    include: Path
+    torch: tuple[int, int]
+    rocm: bool
+    has_triton: bool
+
+    @staticmethod
+    def this() -> "Interpreter":
+        major, minor = map(int, torch.__version__.split(".")[:2])
+        include, has_triton = Path(sysconfig.get_paths()["include"]), importlib.util.find_spec("triton") is not None
+        python, rocm = sys.version_info[:2], bool(torch.version.hip)
+        return Interpreter(sys.platform, sys.executable, python, include, (major, minor), rocm, has_triton)
+
+
+def missing_triton(device: torch.device) -> MissingTool | None:
+    """Runs a kernel. A failure is not remembered, so that a mended machine needs no restart."""
+    interpreter = Interpreter.this()
+    missing_tools = missing_for_triton(interpreter)
+    if not interpreter.has_triton:
+        return missing_tools[0]
+    try:
+        from ..kernels.triton.launch import trial_error
+
+        failure = None if trial_error(device) == 0 else "it gives wrong numbers"
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # one that does not fit this machine may raise anything
+        failure = first_line(error)
+    if failure is None:
+        return None
+    reinstall = MissingTool(f"Triton does not work ({failure})", _install(interpreter, "--force-reinstall"))
+    return next(iter(missing_tools), reinstall)
+
+
+def missing_for_triton(interpreter: Interpreter) -> list[MissingTool]:
+    """What can be told without running it, in the order in which to mend it."""
+    missing_tools = [] if interpreter.has_triton else [MissingTool("Triton is not installed", _install(interpreter))]
+    has_header = (interpreter.include / "Python.h").is_file()
+    if interpreter.platform == "win32":
+        library = interpreter.include.parent / "libs" / "python{}{}.lib".format(*interpreter.version)
+        if not (has_header and library.is_file()):
+            cause = "this Python lacks the folders include and libs, which Triton needs"
+            missing_tools.append(MissingTool(cause, _fetch_headers(interpreter)))
+        return missing_tools  # triton-windows brings its own C compiler
+    if not has_header:
+        package = "python{}.{}-dev".format(*interpreter.version)
+        missing_tools.append(
+            MissingTool("Triton needs Python's headers", f"On Debian and Ubuntu: sudo apt install {package}")
+        )
+    if not any(map(shutil.which, [os.environ["CC"]] if os.environ.get("CC") else ["gcc", "clang"])):
+        missing_tools.append(MissingTool("Triton needs a C compiler", "On Debian and Ubuntu: sudo apt install gcc"))
+    return missing_tools
+
+
+def _install(interpreter: Interpreter, *flags: str) -> str:
+    if interpreter.rocm and interpreter.platform != "win32":
+        return "Install torch for ROCm again, which brings its own Triton"
+    name, minor = "triton-windows" if interpreter.platform == "win32" else "triton", TRITONS.get(interpreter.torch)
+    requirement = f"{name}>=3.{minor},<3.{minor + 1}" if minor else name
+    return f"Run: {pip_command(requirement, interpreter.executable, *flags)}"
+
+
+def _fetch_headers(interpreter: Interpreter) -> str:
+    folder, version = interpreter.include.parent, HEADER_VERSIONS.get(interpreter.version)
+    if version is None:
+        return "Copy both from a full installation of Python {}.{} into {}".format(*interpreter.version, folder)
+    return f'Run in cmd: curl -L -o h.zip {HEADERS}/python_{version}_include_libs.zip && tar -xf h.zip -C "{folder}"'
+
+
+def missing_tool(backend: str, device: torch.device) -> MissingTool | None:
     """On a GPU, `jit` needs only Triton."""
     if device.type not in ("cpu", "cuda"):
-        return Lack(f"Inductor is used on CUDA, ROCm and the CPU, not on {device.type}")
+        return MissingTool(f"Inductor is used on CUDA, ROCm and the CPU, not on {device.type}")
     if device.type == "cpu":
-        return compiler_lack()
-    return triton_lack(device) or ((compiler_lack() or toolkit_lack()) if backend == "aoti" else None)
+        return missing_compiler()
+    return missing_triton(device) or ((missing_compiler() or missing_toolkit()) if backend == "aoti" else None)
 
 
 def compiler_name() -> str:
     return os.environ.get("CXX") or COMPILERS.get(sys.platform, OTHERWISE)[0]
 
 
-def compiler_lack() -> Lack | None:
+def missing_compiler() -> MissingTool | None:
     if shutil.which(compiler_name()):
         return None
     usual, remedy = COMPILERS.get(sys.platform, OTHERWISE)
     remedy = remedy if compiler_name() == usual else "Correct CXX, or unset it"
-    return Lack(f"the C++ compiler '{compiler_name()}' was not found", remedy)
+    return MissingTool(f"the C++ compiler '{compiler_name()}' was not found", remedy)
 
 
 def toolkit_folder() -> Path | None:
@@ -50,11 +144,11 @@ def toolkit_folder() -> Path | None:
     return folder if any(folder.glob(f"include/{header}")) or any(folder.glob(f"targets/*/include/{header}")) else None
 
 
-def toolkit_lack() -> Lack | None:
+def missing_toolkit() -> MissingTool | None:
     if toolkit_folder():
         return None
     if torch.version.hip:
-        return Lack("ROCm's headers were not found", "Install ROCm, and set ROCM_HOME to its folder")
-    return Lack(
+        return MissingTool("ROCm's headers were not found", "Install ROCm, and set ROCM_HOME to its folder")
+    return MissingTool(
         "the CUDA toolkit was not found", f"Install version {torch.version.cuda}, and set CUDA_HOME to its folder"
     )

@@ -2,17 +2,19 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..util.libraries import features
 from .job import Job
 
-Runner = Callable[[list[Tensor]], Sequence[Tensor]]
+FlatCall = Callable[[list[Tensor]], Sequence[Tensor]]
 
+TUNING, TUNED_TORCH = "Kernel tuning", "2.11"
 JIT_OPTIONS: dict[str, object] = {
     # Kernels' names end up in paths, which Windows limits to 260 characters.
     "triton.descriptive_names": False,
@@ -37,7 +39,7 @@ def build_jit(job: Job, program: torch.export.ExportedProgram, options: dict[str
     for node in module.graph.output_node().all_input_nodes:
         node.meta["example_value"] = node.meta["val"]  # where it looks for the symbols
     tensors = module.graph.find_nodes(op="placeholder")
-    sizes = [tensors[i].meta["val"].shape[j] for i, j in job.signature.dynamic_sizes]
+    sizes = [tensors[i].meta["val"].shape[j] for i, j in job.spec.axes.values()]
     # They come first, as from Dynamo. In torch 2.14 the wrapper does not read them all from the tensors.
     with module.graph.inserting_before(tensors[0]):
         for number, size in enumerate(sizes):
@@ -48,17 +50,18 @@ def build_jit(job: Job, program: torch.export.ExportedProgram, options: dict[str
         standalone_compile(module, inputs, dynamic_shapes="from_graph").save(path=str(path))
 
 
-def open_jit(job: Job, path: Path) -> Runner:
+def open_jit(job: Job, path: Path) -> FlatCall:
     from torch._inductor import CompiledArtifact, config
 
-    device, places = job.device, job.signature.dynamic_sizes
+    device = job.device
+    places = list(job.spec.axes.values())
     settings = _known({**JIT_OPTIONS, "compile_threads": 1, "cpp.vec_isa_ok": device.type == "cpu"})
     with torch.inference_mode(False), torch.no_grad(), config.patch(settings), tuned_reductions(device):
         artifact = CompiledArtifact.load(path=str(path))
     return lambda tensors: artifact(*(tensors[i].shape[j] for i, j in places), *tensors)
 
 
-def open_aoti(job: Job, path: Path) -> Runner:
+def open_aoti(job: Job, path: Path) -> FlatCall:
     index = -1 if job.device.index is None else job.device.index
     try:
         # The public call first probes the CPU's vector instructions, which takes 20 to 40 s and a compiler.
@@ -74,8 +77,9 @@ BUILDERS, OPENERS = {"aoti": build_aoti, "jit": build_jit}, {"aoti": open_aoti, 
 
 
 def drop_cublas_workspaces() -> None:
-    """torch keeps one for every stream that ran a product, and makes it again when needed."""
-    torch._C._cuda_clearCublasWorkspaces()
+    """torch keeps one for every stream that ran a matmul, and makes it again when needed."""
+    with features.using("Freeing cuBLAS's workspaces"):
+        torch._C._cuda_clearCublasWorkspaces()
 
 
 def prepare_inductor(device: torch.device) -> dict[str, object]:
@@ -83,18 +87,22 @@ def prepare_inductor(device: torch.device) -> dict[str, object]:
     from torch._inductor import config
 
     # Answers the same probe: a GPU graph has no CPU kernel, and a CPU's own flags say what it can run.
-    config.cpp.vec_isa_ok = device.type == "cpu"
+    with features.using("Skipping Inductor's probe of the CPU"):
+        config.cpp.vec_isa_ok = device.type == "cpu"
+        if device.type == "cpu":
+            _skip_extension_probes()
     if device.type == "cpu":
-        _declare_fp8()
-        _skip_extension_probes()
+        with features.using("Compiling FP8 for a CPU"):
+            _declare_fp8()
     elif _is_tuned(device):
-        _use_native_instructions()
+        with features.using(TUNING):
+            _use_native_instructions()
     defaults: dict[str, object] = {
         # Memory traffic is the cost here, so compute an intermediate twice before storing it in fp32.
         "realize_opcount_threshold": 1000,
         "realize_reads_threshold": 100,
         "realize_acc_reads_threshold": 100,
-        # `rows` is made by BlockProgram and is always in range.
+        # `rows` is made by BlockRunner and is always in range.
         "assert_indirect_indexing": False,
         # Each child builds one wrapper, so a precompiled header would be used once.
         "aot_inductor.precompile_headers": False,
@@ -116,9 +124,17 @@ def _skip_extension_probes() -> None:
     VecISA.check_build = lambda *_: False  # type: ignore[method-assign]
 
 
+def why_not_tuned(device: torch.device) -> str | None:
+    """For an NVIDIA card, whose row kernels are bound by instructions. Tuning gains only speed."""
+    if device.type != "cuda" or torch.version.hip or _is_tuned(device):
+        return None
+    return (
+        f"{TUNING} is off: it needs torch {TUNED_TORCH}, and this is {torch.__version__}. Steps take a little longer."
+    )
+
+
 def _is_tuned(device: torch.device) -> bool:
-    """Wan's row kernels are bound by instructions on an H100. This is speed only, so other versions go without."""
-    return device.type == "cuda" and not torch.version.hip and torch.__version__.startswith("2.11.")
+    return device.type == "cuda" and not torch.version.hip and torch.__version__.startswith(f"{TUNED_TORCH}.")
 
 
 def _use_native_instructions() -> None:
@@ -141,9 +157,14 @@ def _use_native_instructions() -> None:
 @contextmanager
 def tuned_reductions(device: torch.device) -> Iterator[None]:
     """Around a build, and around the load of a `jit` package, which may have to build its kernels again."""
-    if not _is_tuned(device):
+    with ExitStack() as undo:
+        if _is_tuned(device):
+            with features.using(TUNING):
+                _tune_reductions(undo)
         yield
-        return
+
+
+def _tune_reductions(undo: ExitStack) -> None:
     import triton
     from torch._inductor.runtime import triton_heuristics
 
@@ -155,10 +176,7 @@ def tuned_reductions(device: torch.device) -> Iterator[None]:
         return [tuned, *inductors_own(**kernel)] if kernel["inductor_meta"].get("max_autotune") else [tuned]
 
     triton_heuristics._reduction_configs = configs
-    try:
-        yield
-    finally:
-        triton_heuristics._reduction_configs = inductors_own
+    undo.callback(setattr, triton_heuristics, "_reduction_configs", inductors_own)
 
 
 def _declare_fp8() -> None:

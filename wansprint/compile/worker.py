@@ -1,41 +1,36 @@
-"""The child process: exports one graph, compiles it, and checks the package against the eager graph."""
+"""The child process: exports one graph, compiles it, and checks the package's numbers."""
 
 import os
 import sys
 import traceback
+from collections.abc import Mapping
+from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from ..attention.exact import preferring
-from ..errors import WanSprintError, first_line
-from ..model.export import EXPORT_SIZES, Flat, export, shape_at
-from ..model.signature import Input
-from ..numerics import relative_error
-from ..quantize.fp8 import FP8
-from ..quantize.int8 import token_rotation
-from .children import ERROR_FILE, JOB_FILE, PACKAGE_FILE, STAGE_FILE
-from .job import Job
-from .torch_private import BUILDERS, OPENERS, prepare_inductor, tuned_reductions
+from ..kernels.sdpa import SDPA_KERNELS
+from ..util.errors import WanSprintError, first_line
+from ..util.libraries import features
+from .children import ERROR_FILE, JOB_FILE, PACKAGE_FILE, STAGE_FILE, WARNINGS_FILE
+from .job import Job, JobUnpickler
+from .spec import GraphSpec
+from .torch_private import BUILDERS, OPENERS, FlatCall, prepare_inductor, tuned_reductions
 
-CHECK_SIZES = {
-    "batch": 1,
-    "frames": 2,
-    "height": 6,
-    "width": 4,
-    "tokens": 77,
-    "timesteps": 2,
-    "prompt": 33,
-    "image": 19,
-}
-# FP8 turns last-bit differences into a few percent. A wrong kernel is off by far more.
-TOLERANCE = 0.1
+# How far a package may be from the reference, in multiples of the eager graph's own distance: overall, and in the worst
+# row. They round at different places, and a single row is a small sample.
+OVERALL_MARGIN, ROW_MARGIN = 1.25, 2.0
+# What another order of summing explains in fp32, where the eager graph is the reference.
+FP32_ERROR = 2e-5
 
 
 def main(folder: Path) -> None:
     try:
-        build(Job.from_json((folder / JOB_FILE).read_text(encoding="utf-8")), folder)
+        with (folder / JOB_FILE).open("rb") as file:
+            build_package(JobUnpickler(file).load(), folder)
     except Exception as error:
         traceback.print_exc()
         (folder / ERROR_FILE).write_text(_cause(error), encoding="utf-8")
@@ -44,44 +39,55 @@ def main(folder: Path) -> None:
 
 
 @torch.no_grad()
-def build(job: Job, folder: Path) -> None:
+def build_package(job: Job, folder: Path) -> None:
     if job.device.type == "cuda":
         torch.cuda.set_device(job.device)
     options = {**prepare_inductor(job.device), **dict(job.options)}
-    module, package = Flat(job.signature), folder / f"{PACKAGE_FILE}{job.suffix}"
-    with preferring(job.kernels), tuned_reductions(job.device):
+    package = folder / f"{PACKAGE_FILE}{job.suffix}"
+    # These flags hold for the whole process, which here does nothing else.
+    order = [*(SDPA_KERNELS[name].backend for name in job.kernels), SDPBackend.MATH]
+    with sdpa_kernel(order, set_priority=True) if job.kernels else nullcontext(), tuned_reductions(job.device):
         (folder / STAGE_FILE).write_text("exporting")
-        program = export(job.signature, _examples(job, EXPORT_SIZES))
+        program = job.spec.export(_examples(job.spec, job.spec.export_sizes, job.device))
         (folder / STAGE_FILE).write_text("compiling")
         BUILDERS[job.backend](job, program, options, package)
+        del program
         (folder / STAGE_FILE).write_text("checking")
-        inputs = _examples(job, CHECK_SIZES)
-        for expected, actual in zip(module(*inputs), OPENERS[job.backend](job, package)(inputs), strict=True):
-            if actual.shape != expected.shape or not relative_error(actual, expected) < TOLERANCE:
-                raise WanSprintError("the compiled code gives other numbers than the eager code")
+        check_numbers(job.spec, OPENERS[job.backend](job, package), job.device)
+    (folder / WARNINGS_FILE).write_text("\n".join(features.lost.values()), encoding="utf-8")
     (folder / STAGE_FILE).write_text("done")
 
 
-def _examples(job: Job, sizes: dict[str, int]) -> list[Tensor]:
+def check_numbers(spec: GraphSpec, run: FlatCall, device: torch.device) -> None:
+    """At other sizes than it was exported with, it must be as close to the reference as the eager graph is."""
+    for turn in range(2):
+        inputs = _examples(spec, {axis.name: axis.checked[turn] for axis in spec.axes}, device)
+        references = spec.call_flat(partial(spec.reference, spec), *inputs)
+        for eager, compiled, reference in zip(
+            spec.call_flat(spec.eager, *inputs), run(inputs), references, strict=True
+        ):
+            if compiled.shape != reference.shape:
+                raise WanSprintError(f"the compiled code gives {list(compiled.shape)} for {list(reference.shape)}")
+            margins = zip(
+                _errors(compiled, reference), _errors(eager, reference), (OVERALL_MARGIN, ROW_MARGIN), strict=True
+            )
+            for error, explained, margin in margins:
+                if not error <= margin * explained + FP32_ERROR:
+                    raise WanSprintError(
+                        f"the compiled code gives wrong numbers (error {error:.2g}; rounding explains {explained:.2g})"
+                    )
+
+
+def _errors(actual: Tensor, reference: Tensor) -> tuple[float, float]:
+    """Overall and in the worst row, both relative to an average row."""
+    reference = reference.float()
+    squares = (actual.float() - reference).square().mean(-1) / reference.square().mean()
+    return float(squares.mean().sqrt()), float(squares.max().sqrt())
+
+
+def _examples(spec: GraphSpec, sizes: Mapping[str, int], device: torch.device) -> list[Tensor]:
     torch.manual_seed(0)
-    return [_example(wanted, sizes, job.device) for wanted in job.signature.inputs]
-
-
-def _example(wanted: Input, sizes: dict[str, int], device: torch.device) -> Tensor:
-    """Random values that keep every activation near 1."""
-    shape = shape_at(wanted, sizes)
-    if wanted.name == "rotation":
-        return token_rotation(device, wanted.dtype)
-    if wanted.dtype == torch.int32:
-        return torch.randint(sizes["timesteps"], shape, dtype=wanted.dtype, device=device)
-    values = torch.randn(shape, device=device)
-    if wanted.name.endswith(".scale"):
-        values = 0.01 + 0.005 * values.abs()
-    elif wanted.dtype == torch.int8:
-        values = (values * 12).round()
-    elif wanted.name.endswith(".weight") and len(shape) == 2 and wanted.dtype != FP8:
-        values /= shape[1] ** 0.5
-    return values.to(wanted.dtype)
+    return [spec.example(wanted, sizes, device) for wanted in spec.inputs]
 
 
 def _cause(error: Exception) -> str:

@@ -4,11 +4,10 @@ from collections.abc import Iterator
 
 import torch
 
-from ..compile.toolchain import lack_for
-from ..compile.triton_setup import Interpreter, setup_lacks, triton_lack
-from ..errors import WanSprintError
-from ..libraries import torchao
-from .findings import why_unwritable
+from ..compile.toolchain import Interpreter, missing_for_triton, missing_tool, missing_triton
+from ..util.cache import why_unwritable
+from ..util.errors import WanSprintError
+from ..util.libraries import torchao
 
 
 def machine_steps(device: torch.device) -> Iterator[str]:
@@ -19,16 +18,16 @@ def machine_steps(device: torch.device) -> Iterator[str]:
     try:
         torchao("quantization")
     except WanSprintError as error:
-        yield f"For 8-bit products: {error}"
-    if device.type == "cuda" and (lack := triton_lack(device)):
-        for each in setup_lacks(Interpreter.this()) or [lack]:
+        yield f"For 8-bit matmuls: {error}"
+    if device.type == "cuda" and (missing := missing_triton(device)):
+        for each in missing_for_triton(Interpreter.this()) or [missing]:
             yield f"For compiled blocks and 8-bit attention: {each}"
     if cause := why_unwritable():
         yield f"To compile only once: the cache is {cause}. Set WANSPRINT_CACHE to another folder."
 
 
 def small_steps(device: torch.device) -> Iterator[str]:
-    if device.type == "cpu" and (lack := lack_for("aoti", device)):
-        yield f"For compiled blocks: {lack}"
-    if device.type == "cuda" and not triton_lack(device) and (lack := lack_for("aoti", device)):
-        yield f"For AOTInductor, which starts sooner than torch.compile and runs about as fast: {lack}"
+    if device.type == "cpu" and (missing := missing_tool("aoti", device)):
+        yield f"For compiled blocks: {missing}"
+    if device.type == "cuda" and not missing_triton(device) and (missing := missing_tool("aoti", device)):
+        yield f"For AOTInductor, which starts sooner than torch.compile and runs about as fast: {missing}"

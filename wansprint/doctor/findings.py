@@ -4,23 +4,28 @@ import os
 import platform
 import shutil
 import sys
-import tempfile
 from collections.abc import Callable, Iterator
 
 import psutil
 import torch
 
 from ..attention.backends import BACKENDS
-from ..attention.choice import AttentionPlan, choose
-from ..attention.guard import Tally
-from ..attention.probe import Site, probe
-from ..compile import cache, ladder, options, toolchain
-from ..compile.triton_setup import Interpreter, setup_lacks, triton_lack
-from ..load.fused import TARGETS, why_not_fused
-from ..quantize.choice import choose_kernel, kernels_for, why_not
-from ..quantize.fp8 import FP8, holds_fp8
-from ..units import size_text
-from ..version import own_version
+from ..attention.choice import AttentionPlan, choose_attention
+from ..attention.guard import GuardStats
+from ..attention.interface import AttentionSpec
+from ..attention.probe import probe
+from ..compile import options, toolchain
+from ..compile.graphs import package_store
+from ..compile.toolchain import Interpreter, missing_for_triton, missing_triton
+from ..compile.torch_private import why_not_tuned
+from ..kernels.matmul import kernels_for, why_not
+from ..kernels.quantize import FP8, holds_fp8
+from ..util import cache
+from ..util.cache import why_unwritable
+from ..util.libraries import features, installed_versions, own_version
+from ..util.text import size_text
+from ..weights.convert import TARGETS, why_not_fused
+from ..weights.formats import choose_matmul
 
 LIBRARIES = (
     *("torchao", "triton", "triton-windows", "safetensors", "diffusers"),
@@ -37,7 +42,7 @@ def versions() -> Iterator[str]:
     yield f"Interpreter: {sys.executable}"
     build = f"ROCm {torch.version.hip}" if torch.version.hip else torch.version.cuda and f"CUDA {torch.version.cuda}"
     yield f"torch {torch.__version__}, built for {build or 'no CUDA'}"
-    found = dict(zip(LIBRARIES, cache.installed_versions(LIBRARIES), strict=True))
+    found = dict(zip(LIBRARIES, installed_versions(LIBRARIES), strict=True))
     yield ", ".join(f"{name} {versions[0]}" for name, versions in found.items() if versions)
     yield f"Not installed: {', '.join(name for name, versions in found.items() if not versions) or 'none'}"
 
@@ -59,8 +64,8 @@ def compilers(device: torch.device) -> Iterator[str]:
         yield f"Triton: not used on {device.type}"
         return
     yield f"{'ROCm' if torch.version.hip else 'CUDA toolkit'}: {toolchain.toolkit_folder() or 'not found'}"
-    lack = triton_lack(device)
-    causes = [each.cause for each in setup_lacks(Interpreter.this()) or [lack] if each] if lack else []
+    missing = missing_triton(device)
+    causes = [each.cause for each in missing_for_triton(Interpreter.this()) or [missing] if each] if missing else []
     yield f"Triton: {'; '.join(causes) or 'works'}"
 
 
@@ -69,41 +74,33 @@ def probes(device: torch.device, dtype: torch.dtype, check: Check) -> Iterator[s
     for kernel in kernels_for(device):
         check()
         yield f"{kernel.format.upper()} on {kernel.text}: {why_not(kernel, device, dtype) or 'works'}"
-    for codes in TARGETS if device.type == "cuda" else ():
+    for target in TARGETS if device.type == "cuda" else ():
         check()
-        yield f"Fusing to {'FP8' if codes == FP8 else 'INT8'} in one kernel: {why_not_fused(device, codes) or 'works'}"
+        name = "FP8" if target == FP8 else "INT8"
+        yield f"Fusing to {name} in one kernel: {why_not_fused(device, target) or 'works'}"
     for backend in (backend for backend in BACKENDS if backend.runs_on(device)):
         check()
-        verdict = probe(backend, _site(device, dtype))
+        verdict = probe(backend, _spec(device, dtype))
         yield f"Attention on {backend.name}: {verdict.failure or f'works, error {verdict.error:.4f}'}"
 
 
 def picks(device: torch.device, dtype: torch.dtype, check: Check) -> Iterator[str]:
-    yield f"Quantize: {choose_kernel('auto', device, dtype).why}"
-    lacks = {name: toolchain.lack_for(backend, device) for backend, name in options.BACKENDS.items()}
-    rung = next((name for name, lack in lacks.items() if lack is None), "eager")
-    reasons = [f"Not {name}: {lack.cause}." for name, lack in lacks.items() if lack]
-    yield f"Compile: {rung}. {' '.join(reasons) or 'All that it needs is here.'}"
-    yield from (f"Compile, earlier in this server: {failure}" for failure in ladder.failures())
-    choice = choose(AttentionPlan.of("auto"), _site(device, dtype), Tally(), check=check)
-    yield "Attention: " + " ".join(line for line in choice.text.splitlines() if not line.startswith("Not "))
+    yield f"Quantize: {choose_matmul('auto', device, dtype).why}"
+    missing_tools = {name: toolchain.missing_tool(backend, device) for backend, name in options.BACKENDS.items()}
+    best = next((name for name, missing in missing_tools.items() if missing is None), "not possible")
+    reasons = [f"Not {name}: {missing.cause}." for name, missing in missing_tools.items() if missing]
+    yield f"Compile: {best}. {' '.join(reasons) or 'All that it needs is here.'}"
+    yield from (f"Compile, earlier in this server: {failure}" for failure in package_store.failures.values())
+    yield from filter(None, [why_not_tuned(device), *features.lost.values()])
+    choice = choose_attention(AttentionPlan.of("auto"), _spec(device, dtype), GuardStats(), check_cancel=check)
+    yield "Attention: " + " ".join([choice.text, *(line for line in choice.reasons if not line.startswith("Not "))])
 
 
 def cache_state() -> Iterator[str]:
     sizes = [stat.st_size for stat in cache.stored().values()]
     yield f"Folder: {cache.cache_folder()}, {why_unwritable() or 'writable'}"
-    yield f"{len(sizes)} packages in {size_text(sum(sizes))}; the limit is {size_text(cache.size_limit())}"
+    yield f"{len(sizes)} compiled files in {size_text(sum(sizes))}; the limit is {size_text(cache.size_limit())}"
 
 
-def why_unwritable() -> str | None:
-    try:
-        cache.cache_folder().mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryFile(dir=cache.cache_folder(), buffering=0) as file:
-            file.write(b"room?")
-    except OSError as error:
-        return f"not writable ({error.strerror})"
-    return None
-
-
-def _site(device: torch.device, dtype: torch.dtype) -> Site:
-    return Site(device, dtype, HEAD_SIZE)
+def _spec(device: torch.device, dtype: torch.dtype) -> AttentionSpec:
+    return AttentionSpec(device, dtype, HEAD_SIZE)

@@ -5,7 +5,8 @@ from itertools import chain
 
 import torch
 
-from ..errors import first_line
+from ..kernels.select import selector
+from ..util.errors import first_line
 from . import advice, findings
 from .privacy import anonymous
 
@@ -17,8 +18,14 @@ def examine(
     host_steps: Iterable[str] = (),
     check: findings.Check = lambda: None,
     cancels: tuple[type[BaseException], ...] = (),
+    retime: bool = False,
 ) -> dict[str, list[str]]:
-    """Each section's lines. `host` has more. `check` is called between probes, and may raise one of `cancels`."""
+    """Each section's lines. `host` has more. `check` is called between probes, and may raise one of `cancels`.
+
+    With `retime`, all that was remembered of the kernels is dropped first.
+    """
+    selector.begin_run()
+    dropped = [f"Removed {selector.reset()} kernel timings. Each is taken again when it is needed."] if retime else []
     sections = {
         "Versions": findings.versions(),
         **host,
@@ -26,7 +33,7 @@ def examine(
         "Compilers": findings.compilers(device),
         "Probes": findings.probes(device, dtype, check),
         "What auto picks": findings.picks(device, dtype, check),
-        "Cache": findings.cache_state(),
+        "Cache": chain(dropped, findings.cache_state()),
     }
     lines = {title: _gathered(section, cancels) for title, section in sections.items()}
     steps = _gathered(chain(advice.machine_steps(device), host_steps, advice.small_steps(device)), cancels)

@@ -4,7 +4,6 @@ torch's own GreenContext always takes the first SMs, so two of them overlap, and
 asks the driver, through NVIDIA's cuda-bindings.
 """
 
-import functools
 from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
@@ -12,7 +11,8 @@ from typing import Any
 import torch
 
 from ..compile.torch_private import drop_cublas_workspaces
-from ..errors import WanSprintError, first_line
+from ..kernels.select import selector
+from ..util.errors import WanSprintError
 
 
 class Partition:
@@ -78,17 +78,16 @@ def sm_count(device: torch.device) -> int | None:
     return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else None
 
 
-@functools.cache
 def why_no_partitions(device: torch.device) -> str | None:
     if device.type != "cuda" or torch.version.hip:
         return f"{device} is no NVIDIA card"
-    try:
+
+    def try_one() -> float:
         Partition(device, [1]).close()
-    except ImportError:
-        return "cuda-bindings is not installed (python -m pip install cuda-bindings)"
-    except (WanSprintError, RuntimeError, AttributeError) as error:  # the last two are from old drivers and bindings
-        return first_line(error).rstrip(".")
-    return None
+        return 0.0
+
+    result = selector.probe((Partition, device), device, try_one, 1.0)
+    return "cuda-bindings is not installed (python -m pip install cuda-bindings)" if result.absent else result.failure
 
 
 def _call(name: str, *arguments: Any) -> list[Any]:

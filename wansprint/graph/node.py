@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from ..errors import WanSprintError
-from ..model.parts import PART
+from ..util.errors import WanSprintError
+from ..util.tracing import PART
 
 IN_PLACE_OPERATORS = {
     *("setitem", "delitem", "iadd", "isub", "imul", "itruediv", "ifloordiv", "imod", "ipow", "imatmul"),

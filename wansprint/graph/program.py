@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from ..errors import WanSprintError, first_line
+from ..util.errors import WanSprintError, first_line
 from .node import bind, map_nested, run_node, tensors_in, traced_value
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)

@@ -8,30 +8,32 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from ..model.export import EXPORT_SIZES, export, shape_at
-from ..model.graphs import Weights
-from ..model.parts import PART, naming
-from ..model.signature import Graph, Signature
+from ..compile.spec import Graph, GraphSpec
+from ..kernels.sdpa import scaled_dot_product_attention
+from ..util.tracing import PART, naming
+from ..wan.block import Weights
 
 SELF_ATTENTION = "self-attention"
 
 
 @functools.lru_cache(maxsize=16)
-def traced(signature: Signature, device: torch.device) -> fx.GraphModule:
+def traced(spec: GraphSpec, device: torch.device) -> fx.GraphModule:
     """The eager code, call for call. It takes the weights and then the activations, and holds neither."""
     from torch._subclasses import FakeTensorMode
 
     with torch.inference_mode(False), torch.no_grad():
         with FakeTensorMode():
             examples = [
-                torch.empty(shape_at(wanted, EXPORT_SIZES), dtype=wanted.dtype, device=device)
-                for wanted in signature.inputs
+                torch.empty(wanted.shape_at(spec.export_sizes), dtype=wanted.dtype, device=device)
+                for wanted in spec.inputs
             ]
         with naming():
-            module = export(signature, examples).graph_module
+            module = spec.export(examples).graph_module
     for node in reversed(module.graph.nodes):
         if node.op == "call_function" and not node.users:  # export's checks, which would fence the schedule
             module.graph.erase_node(node)
+        elif node.target is torch.ops.aten.scaled_dot_product_attention.default:
+            node.target = scaled_dot_product_attention  # which takes the kernel that the eager code takes
     module.recompile()
     return module
 
@@ -50,21 +52,21 @@ def single_node(name: str, function: Callable[..., Any], inputs: int) -> fx.Grap
     return fx.GraphModule(torch.nn.Module(), graph)
 
 
-def module_of(signature: Signature, package: Graph | None, device: torch.device) -> fx.GraphModule:
+def module_of(spec: GraphSpec, package: Graph | None, device: torch.device) -> fx.GraphModule:
     """Called as `traced` is."""
     if package is None:
-        return traced(signature, device)
-    return single_node(signature.graph, functools.partial(signature.call_flat, package), len(signature.inputs))
+        return traced(spec, device)
+    return single_node(spec.name, functools.partial(spec.call_flat, package), len(spec.inputs))
 
 
 @dataclass(frozen=True)
 class Unflattened:
     """Makes a `Graph` of a runner."""
 
-    signature: Signature
+    spec: GraphSpec
     run: Callable[..., Sequence[Tensor]]
 
     def __call__(self, weights: Weights, *activations: Tensor) -> Sequence[Tensor]:
-        if self.signature.is_too_short(activations):
-            return self.signature.eager(weights, *activations)
-        return self.run(*self.signature.flatten(weights, activations))
+        if self.spec.is_too_short(activations):
+            return self.spec.eager(weights, *activations)
+        return self.run(*self.spec.flatten(weights, activations))

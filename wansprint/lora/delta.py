@@ -53,19 +53,19 @@ class Delta:
         squeezed = [n for n in wanted if n != 1]
         return [n for n in self.shape if n != 1] == squeezed or self.shape == (rows, math.prod(rest))
 
-    def add_to(self, weight: Tensor, unit: float = 1.0, base: Tensor | None = None) -> None:
-        """In place on a contiguous fp32 `weight` that counts in multiples of `unit`.
+    def add_to(self, weight: Tensor, source_scale: float = 1.0, base: Tensor | None = None) -> None:
+        """In place on a contiguous fp32 `weight` that counts in multiples of `source_scale`.
 
         A DoRA's change depends on the weight that it was trained on. That is `base`, else `weight`.
         """
         if self.magnitude is not None:
             base = weight if base is None else base
-            weight.add_(self._rescaled(base, self.magnitude, unit).sub_(base), alpha=self.strength)
+            weight.add_(self._rescaled(base, self.magnitude, source_scale).sub_(base), alpha=self.strength)
         elif self.join is None and len(self.factors) == 2:
             up, down = (factor.float().flatten(1) for factor in self.factors)
-            weight.view(len(up), -1).addmm_(up, down, alpha=self.strength * self.scale / unit)
+            weight.view(len(up), -1).addmm_(up, down, alpha=self.strength * self.scale / source_scale)
         else:
-            weight.add_(self._dense().reshape(weight.shape), alpha=self.strength * self.scale / unit)
+            weight.add_(self._dense().reshape(weight.shape), alpha=self.strength * self.scale / source_scale)
 
     def _dense(self) -> Tensor:
         first = _product(self.factors)
@@ -74,10 +74,10 @@ class Delta:
         second = _product(self.others).flatten(1)
         return torch.kron(first.contiguous(), second.contiguous()) if self.join is Join.KRONECKER else first * second
 
-    def _rescaled(self, base: Tensor, magnitude: Tensor, unit: float) -> Tensor:
-        moved = base.add(self._dense().reshape(base.shape), alpha=self.scale / unit).view(*base.shape[:2], -1)
+    def _rescaled(self, base: Tensor, magnitude: Tensor, source_scale: float) -> Tensor:
+        moved = base.add(self._dense().reshape(base.shape), alpha=self.scale / source_scale).view(*base.shape[:2], -1)
         lengths = torch.linalg.vector_norm(moved, dim=(1, 2) if len(magnitude) > 1 else (0, 2), keepdim=True)
-        return moved.div_(lengths.clamp_(min=1e-12)).mul_(magnitude.float()[..., None] / unit).view(base.shape)
+        return moved.div_(lengths.clamp_(min=1e-12)).mul_(magnitude.float()[..., None] / source_scale).view(base.shape)
 
 
 def shape_of(factors: Factors) -> tuple[int, ...]:
@@ -88,11 +88,11 @@ def _product(factors: Factors) -> Tensor:
     return factors[0].float() if len(factors) == 1 else factors[0].float().flatten(1) @ factors[1].float().flatten(1)
 
 
-def add_all(deltas: Sequence[Delta], weight: Tensor, unit: float) -> None:
+def add_all(deltas: Sequence[Delta], weight: Tensor, source_scale: float) -> None:
     """Each DoRA sees the weight as it was before any of them, so their order does not matter."""
     base = weight.clone() if any(delta.magnitude is not None for delta in deltas[1:]) else None
     for delta in deltas:
-        delta.add_to(weight, unit, base)
+        delta.add_to(weight, source_scale, base)
 
 
 def in_fixed_order(deltas: list[Delta]) -> list[Delta]:

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from ..errors import WanSprintError, shape_text
+from ..util.errors import WanSprintError
+from ..util.text import shape_text
 from .delta import Delta
+from .dialects import Layers, LoraLayer, Part, layer_of, parameter_of, parse_key, without_prefix
 from .file import LoraFile
-from .keys import Layers, Part, layer_of, parse_key, without_prefix
-from .layer import LoraLayer, parameter_of
 
 Shapes = Mapping[str, Sequence[int]]
 
@@ -42,9 +42,10 @@ class Match:
         """Without Wan 2.1's image layers, which the classic Lightx2v file has and Wan 2.2 does not."""
         return [key for key in self.skipped if not IMAGE_LAYERS.search(key)]
 
-    def describe(self, strength: float) -> str:
+    def describe(self, strength: float, expert: str | None = None) -> str:
         layers = len({layer_of(parameter) for parameter in self.deltas}) if strength else 0
-        lines = [f"{self.name} at {strength:g}: {layers} layers changed."]
+        label = f"{expert.capitalize()} noise: " if expert else ""
+        lines = [f"{label}{self.name} at {strength:g}: {layers} layers changed."]
         others = self.unexpected
         if expected := len(self.skipped) - len(others):
             kinds = "Wan 2.1's image layers (k_img, v_img, norm_k_img, img_emb)"

@@ -1,6 +1,5 @@
 """LoRAs as programs and the command line name them, and what they add to one expert."""
 
-import logging
 import os
 import re
 from collections import defaultdict
@@ -10,14 +9,12 @@ from numbers import Real
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from ..errors import WanSprintError
-from ..hub import REPOSITORY, fetch_file, fetch_if_there
+from ..util.errors import WanSprintError
+from ..util.hub import REPOSITORY, fetch_file, fetch_if_there
 from .delta import Delta, in_fixed_order
 from .file import LoraFile, read_lora
 from .match import Shapes, match_lora
-from .slips import slips
-
-log = logging.getLogger(__name__)
+from .warnings import lora_warnings
 
 MOST_STRENGTH = 100
 ON_HUB = re.compile(r"hf://([^/@]+/[^/@]+)(?:@([^/]+))?/(.+)")
@@ -96,11 +93,8 @@ def fusion_for(files: Sequence[tuple[Lora, LoraFile]], shapes: Shapes, expert: s
             for name, found in match.deltas.items():
                 deltas[name] += [replace(delta, strength=strength) for delta in found if delta.scale]
             loras.append((file.name, strength))
-            lines.append((f"{expert.capitalize()} noise: " if expert else "") + match.describe(strength))
-            warnings += slips(file, strength, expert)
-            if match.unexpected:
-                log.info("WanSprint: skipped in %s: %s", file.name, ", ".join(match.unexpected))
-                warnings.append(f"Part of {file.name} has no place in this model, such as {match.unexpected[0][:120]}.")
+            lines.append(match.describe(strength, expert))
+            warnings += lora_warnings(file, match, strength, expert)
     ordered = {name: tuple(in_fixed_order(found)) for name, found in deltas.items()}
     return Fusion(ordered, tuple(loras), tuple(lines), tuple(warnings))
 

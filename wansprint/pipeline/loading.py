@@ -8,12 +8,12 @@ import diffusers
 import torch
 import transformers
 
-from ..devices import free_memory
-from ..errors import WanSprintError, first_line
-from ..hub import local_model
-from ..load.folder import read_index
-from ..load.model_file import CONFIGS, read_outlines
-from ..model.outline import Outline
+from ..util.devices import free_memory
+from ..util.errors import WanSprintError, first_line
+from ..util.hub import local_model
+from ..wan.config import WanConfig
+from ..weights.folder import read_index
+from ..weights.model_file import CONFIGS, read_wan_configs
 
 PIPELINES = ("WanPipeline", "WanImageToVideoPipeline")
 # What is to stay free beside the weights, mostly for the VAE.
@@ -21,23 +21,25 @@ WORK_VRAM = 12 << 30
 
 
 @dataclass(frozen=True)
-class Source:
+class PipelineSource:
     """What a pipeline's small files say, before its weights are fetched."""
 
     name: str
     index: dict[str, Any]
-    outline: Outline
+    config: WanConfig
 
     @staticmethod
-    def of(model: str) -> "Source":
+    def of(model: str) -> "PipelineSource":
         folder = local_model(model, CONFIGS)
         if (index := read_index(folder, model) if folder.is_dir() else {}).get("_class_name") not in PIPELINES:
             found = f"is {index['_class_name']}" if "_class_name" in index else "has no model_index.json"
             raise WanSprintError(f"{model} {found}. generate needs the folder of a {' or a '.join(PIPELINES)}.")
-        return Source(str(folder) if Path(model).expanduser().exists() else model, index, read_outlines(model)[0])
+        return PipelineSource(
+            str(folder) if Path(model).expanduser().exists() else model, index, read_wan_configs(model)[0]
+        )
 
     def check_job(self, has_image: bool, size: tuple[int, int]) -> None:
-        needs_image, step = self.outline.channels > self.outline.latents, self.outline.pixels_a_token
+        needs_image, step = self.config.channels > self.config.latents, self.config.pixels_a_token
         if needs_image and not has_image:
             raise WanSprintError(f"{self.name} makes video from an image. Give one with --image.")
         if has_image and not needs_image and not self.index.get("expand_timesteps"):

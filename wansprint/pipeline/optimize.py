@@ -1,30 +1,59 @@
 """`wansprint.optimize`. All that can be refused or compiled comes first, so that an error leaves the pipeline whole."""
 
-import logging
 import time
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 import torch
 
-from ..attention.guard import Tally
-from ..errors import WanSprintError
-from ..libraries import torchao
+from ..attention.guard import GuardStats
+from ..engine.builder import Engine, build
+from ..engine.recipe import Settings, report_fusion, step
+from ..engine.reporter import OnProgress, Reporter, Topic, no_progress
+from ..engine.ulysses import Ranks, check_shares
 from ..lora.request import as_loras, fusion_for
-from ..model.outline import Outline
-from ..parallel.ranks import Ranks
-from ..parallel.ulysses import check_shares
-from ..programs import Programs
-from ..settings import Account, OnProgress, Settings, no_progress, step
-from ..units import size_text
+from ..util.errors import WanSprintError
+from ..util.libraries import torchao
+from ..util.text import size_text
+from ..wan.config import WanConfig
 from . import refusals
-from .expert import Expert, parameters_of
-from .report import Report
-from .runtime import Runtime
-from .target import Target
-from .text_encoder import quantize_layers
+from .block import TransformerState
+from .convert import Expert, parameters_of, quantize_layers
+from .target import PipelineTarget
 
-log = logging.getLogger(__name__)
+
+@dataclass(frozen=True)
+class Report:
+    device: str
+    loras: dict[str, list[tuple[str, float]]]
+    """Each fused file's name and strength, by transformer."""
+    quantize: str | None
+    """`fp8` or `int8`."""
+    compile: str | None
+    """`aoti` or `jit`. None where the blocks run eagerly."""
+    attention: str | None
+    """The name of the backend."""
+    text_encoder: str | None
+    ranks: int
+    bytes_before: int
+    bytes_after: int
+    """Of the weights of the transformers and the text encoder."""
+    seconds: float
+    lines: list[str]
+    """What was chosen, and why."""
+    warnings: list[str]
+    """Fallbacks, and likely mistakes. They are logged too."""
+    guard: GuardStats = field(repr=False)
+    """It goes on counting, as the pipeline runs."""
+
+    def as_dict(self) -> dict[str, object]:
+        """Fit for JSON."""
+        return {each.name: getattr(self, each.name) for each in fields(self)} | {"guard": self.guard.as_dict()}
+
+    def __str__(self) -> str:
+        guard = [self.guard.describe(), *self.guard.advice] if self.guard.heads else []
+        return "\n".join([*self.lines, *guard, *(f"Warning: {warning}" for warning in self.warnings)])
 
 
 def optimize(
@@ -62,13 +91,17 @@ def optimize(
     Raises:
         WanSprintError: With the cause. A named choice runs as named or raises; `auto` falls back, with a warning.
     """
-    started, target, account = time.perf_counter(), Target(pipe), Account()
+    started = time.perf_counter()
+    target = PipelineTarget(pipe)
+    reporter = Reporter(on_progress, logged=True)
+    stats = GuardStats()
     settings = Settings.of(quantize, compile, attention, keep_blocks, preset, options, tolerance)
     wanted, with_encoder = as_loras(loras), _wants_int8(text_encoder, target)
     target.check_whole()
     for name, model in target.transformers.items():
         refusals.check_transformer(model, name)
-    place, move, tally = target.device(device), device is not None and target.offload_hook is None, Tally()
+    place = target.device(device)
+    move = device is not None and target.offload_hook is None
     files = [(lora, lora.read()) for lora in wanted]
     ranks = None if not parallel else Ranks.join(place) if parallel is True else Ranks(parallel)
 
@@ -80,15 +113,14 @@ def optimize(
         for name, model in target.transformers.items():
             refusals.check_present(model, name)
             shapes = {key: weight.shape for key, weight in parameters_of(model).items()}
-            experts.append(Expert(name, model, fusion_for(files, shapes, target.expert(name)), place, move))
-            account.lines += experts[-1].fusion.lines
-            account.warnings += experts[-1].fusion.warnings
-        programs = _programs(experts, settings, ranks, tally, account, on_progress)
+            fusion = report_fusion(fusion_for(files, shapes, target.expert(name)), reporter)
+            experts.append(Expert(name, model, fusion, place, move))
+        engines = _engines(experts, settings, ranks, stats, reporter)
 
         before = target.size
         with target.changing():
             for expert in experts:
-                for done in expert.change(programs.get(expert.name), Runtime(tally, ranks)):
+                for done in expert.change(TransformerState(engines[expert.name], ranks) if engines else None):
                     on_progress(f"Converting {expert.name}", done, "")
             for done in quantize_layers(target.text_encoder, place, move) if with_encoder else ():
                 on_progress("Converting text_encoder", done, "")
@@ -97,60 +129,60 @@ def optimize(
     if place.type == "cuda":
         torch.cuda.empty_cache()
 
-    first, seconds = next(iter(programs.values()), None), time.perf_counter() - started
-    account.lines += ["The text encoder has INT8 weights, scaled per row."] * with_encoder
-    account.lines += [f"Each video is shared among {ranks.size} ranks."] if ranks else []
-    account.lines.append(
-        f"Weights: {size_text(target.size)}, from {size_text(before)}. Set up for {place} in {seconds:.1f} s."
-    )
-    warnings = list(dict.fromkeys(account.warnings))
-    for warning in warnings:
-        log.warning("WanSprint: %s", warning)
+    reporter.on_progress = no_progress  # the blocks go on reporting, and the caller's bar has ended
+    first = next(iter(engines.values()), None)
+    seconds = time.perf_counter() - started
+    if with_encoder:
+        reporter.say(Topic.QUANTIZE, "The text encoder has INT8 weights, scaled per row.")
+    if ranks:
+        reporter.say(Topic.GENERAL, f"Each video is shared among {ranks.size} ranks.")
+    sizes = f"Weights: {size_text(target.size)}, from {size_text(before)}."
+    reporter.say(Topic.GENERAL, f"{sizes} Set up for {place} in {seconds:.1f} s.")
     return Report(
         device=str(place),
         loras={expert.name: list(expert.fusion.loras) for expert in experts},
-        quantize=first.format if first else None,
-        compile=first.backend if first else None,
-        attention=first.attention if first else None,
+        quantize=first.recipe.quantization.format if first and first.recipe.quantization else None,
+        compile=first.compiled.backend if first else None,
+        attention=first.attention_name if first else None,
         text_encoder="int8" if with_encoder else None,
         ranks=ranks.size if ranks else 1,
         bytes_before=before,
         bytes_after=target.size,
         seconds=seconds,
-        lines=account.lines,
-        warnings=warnings,
-        guard=tally,
+        lines=reporter.lines,
+        warnings=reporter.warnings,
+        guard=stats,
     )
 
 
-def _programs(
-    experts: list[Expert],
-    settings: Settings,
-    ranks: Ranks | None,
-    tally: Tally,
-    account: Account,
-    on_progress: OnProgress,
-) -> dict[str, Programs]:
+def _engines(
+    experts: list[Expert], settings: Settings, ranks: Ranks | None, stats: GuardStats, reporter: Reporter
+) -> dict[str, Engine]:
     """By expert. None where fusing is all that is asked, which leaves the stock blocks."""
     if not (settings.quantize or settings.compile or settings.attention or ranks):
         return {}
-    sizes = {expert.name: (Outline.of_config(expert.model.config), expert.model.dtype) for expert in experts}
+    configs = {expert.name: (WanConfig.of_config(expert.model.config), expert.model.dtype) for expert in experts}
     for expert in experts:
-        refusals.check_blocks(expert.model, expert.name, sizes[expert.name][0])
+        config, _ = configs[expert.name]
+        refusals.check_blocks(expert.model, expert.name, config)
         if any(block.attn1.processor._attention_backend for block in expert.model.blocks):
-            account.warnings.append("WanSprint's attention takes the place of the one from set_attention_backend.")
+            reporter.warn(
+                Topic.ATTENTION, "WanSprint's attention takes the place of the one from set_attention_backend."
+            )
         if ranks:
-            check_shares(ranks, sizes[expert.name][0].heads, "heads")
-    device, built = experts[0].device, {}
-    for outline, dtype in dict.fromkeys(sizes.values()):
+            check_shares(ranks, config.heads, "heads")
+    device = experts[0].device
+    built = {}
+    for config, dtype in dict.fromkeys(configs.values()):
         if dtype == torch.float32 and device.type == "cuda":
-            account.warnings.append("The transformer is in float32, which is slow. Load it with dtype=torch.bfloat16.")
-        built[outline, dtype] = Programs(outline, settings.recipe(outline, device, dtype, account), device, dtype)
-        built[outline, dtype].build(tally, account, on_progress)
-    return {name: built[size] for name, size in sizes.items()}
+            text = "The transformer is in float32, which is slow. Load it with dtype=torch.bfloat16."
+            reporter.warn(Topic.GENERAL, text)
+        recipe = settings.recipe(config, device, dtype, reporter)
+        built[config, dtype] = build(recipe, config, device, dtype, reporter=reporter, stats=stats)
+    return {name: built[key] for name, key in configs.items()}
 
 
-def _wants_int8(value: str | bool | None, target: Target) -> bool:
+def _wants_int8(value: str | bool | None, target: PipelineTarget) -> bool:
     choice = step("text_encoder", value, ("auto", "int8"))
     if choice == "int8" and target.text_encoder is None:
         raise WanSprintError("text_encoder is int8, and there is no text encoder here. Leave it out.")

@@ -4,9 +4,9 @@ import torch
 from diffusers import WanTransformer3DModel
 from diffusers.models.transformers.transformer_wan import WanAttnProcessor, WanTransformerBlock
 
-from ..errors import WanSprintError
-from ..model.names import to_diffusers
-from ..model.outline import Outline
+from ..util.errors import WanSprintError
+from ..wan.config import WanConfig
+from ..wan.names import to_diffusers
 from .block import SprintBlock
 
 PLAIN_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
@@ -49,11 +49,11 @@ def check_present(model: torch.nn.Module, name: str) -> None:
             raise WanSprintError(f"{path} is on the meta device. Load the weights first.")
 
 
-def check_blocks(model: WanTransformer3DModel, name: str, outline: Outline) -> None:
+def check_blocks(model: WanTransformer3DModel, name: str, config: WanConfig) -> None:
     """For a model whose blocks are to be replaced."""
-    expected = {to_diffusers(f"blocks.0.{key}").removeprefix("blocks.0.") for key in outline.block_shapes}
-    if len(model.blocks) != outline.blocks:
-        raise WanSprintError(f"{name} has {len(model.blocks)} blocks, and its config says {outline.blocks}.")
+    expected = {to_diffusers(f"blocks.0.{key}").removeprefix("blocks.0.") for key in config.block_shapes}
+    if len(model.blocks) != config.blocks:
+        raise WanSprintError(f"{name} has {len(model.blocks)} blocks, and its config says {config.blocks}.")
     for index, block in enumerate(model.blocks):
         path = f"{name}.blocks.{index}"
         if type(block) is not WanTransformerBlock:

@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 
-from ..devices import device_named
-from ..errors import WanSprintError
-from ..load.folder import EXPERTS
+from ..util.devices import device_named
+from ..util.errors import WanSprintError
+from ..weights.folder import EXPERTS
 
 
-class Target:
+class PipelineTarget:
     def __init__(self, pipe: Any) -> None:
         self.pipe, self.is_bare = pipe, isinstance(pipe, torch.nn.Module)
         found = {EXPERTS[0]: pipe} if self.is_bare else {name: getattr(pipe, name, None) for name in EXPERTS}

@@ -8,11 +8,10 @@ import torch
 from diffusers import FirstBlockCacheConfig, MagCacheConfig, WanTransformer3DModel
 from torch import Tensor
 
-from ..errors import WanSprintError
-from ..model.signature import PROMPT, TIMESTEPS
-from ..parallel.ranks import Ranks
-from ..parallel.ulysses import check_shares
-from .runtime import Runtime
+from ..engine.specs import PROMPT, TIMESTEPS
+from ..engine.ulysses import Ranks, check_shares
+from ..util.errors import WanSprintError
+from .block import TransformerState
 
 log = logging.getLogger(__name__)
 
@@ -38,28 +37,28 @@ def _refuse(what: str, way_out: str, /, *_: object, **__: object) -> NoReturn:
     raise WanSprintError(f"A transformer that WanSprint has optimized cannot {what}. {way_out}")
 
 
-def _enable_parallelism(runtime: Runtime, *, config: Any, cp_plan: object = None) -> None:
+def _enable_parallelism(state: TransformerState, *, config: Any, cp_plan: object = None) -> None:
     """diffusers' own way to ask for Ulysses. Its hooks would find no attention layer here, so ours do the work."""
-    wanted, programs = getattr(config, "context_parallel_config", config), next(iter(runtime.programs.values()))
+    wanted = getattr(config, "context_parallel_config", config)
     if cp_plan or getattr(config, "tensor_parallel_config", None) or getattr(wanted, "ring_degree", 0) != 1:
         _refuse("use ring attention, tensor parallelism or a cp_plan", "Give only a ulysses_degree.")
-    ranks = Ranks(wanted.mesh["ulysses"].get_group()) if wanted.mesh else Ranks.join(programs.device)
+    ranks = Ranks(wanted.mesh["ulysses"].get_group()) if wanted.mesh else Ranks.join(state.engine.device)
     if ranks.size != wanted.ulysses_degree:
         raise WanSprintError(f"ulysses_degree is {wanted.ulysses_degree}, and there are {ranks.size} ranks.")
-    check_shares(ranks, programs.outline.heads, "heads")
-    runtime.ranks = ranks
+    check_shares(ranks, state.engine.config.heads, "heads")
+    state.ranks = ranks
 
 
-def take_over(model: WanTransformer3DModel, runtime: Runtime) -> None:
+def attach_hooks(model: WanTransformer3DModel, state: TransformerState) -> None:
     """For one whose blocks have been replaced. Its class stays, since `from_pipe` passes over a subclass."""
     vars(model).update({method: partial(_refuse, *words) for method, words in REFUSED.items()})
-    model.enable_parallelism = partial(_enable_parallelism, runtime)
+    model.enable_parallelism = partial(_enable_parallelism, state)
     model.requires_grad_(False)
-    model.register_forward_pre_hook(partial(_before_call, runtime), with_kwargs=True)
-    model.patch_embedding.register_forward_hook(partial(_own_tokens, runtime))
-    model.condition_embedder.register_forward_pre_hook(partial(_distinct_timesteps, runtime), with_kwargs=True)
-    model.condition_embedder.register_forward_hook(partial(_timestep_of_each_token, runtime))
-    model.proj_out.register_forward_hook(partial(_all_tokens, runtime))
+    model.register_forward_pre_hook(partial(_before_call, state), with_kwargs=True)
+    model.patch_embedding.register_forward_hook(partial(_own_tokens, state))
+    model.condition_embedder.register_forward_pre_hook(partial(_distinct_timesteps, state), with_kwargs=True)
+    model.condition_embedder.register_forward_hook(partial(_timestep_of_each_token, state))
+    model.proj_out.register_forward_hook(partial(_all_tokens, state))
 
 
 def warn_of_lora_scale(model: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -69,54 +68,59 @@ def warn_of_lora_scale(model: torch.nn.Module, args: tuple[Any, ...], kwargs: di
         log.warning("WanSprint: attention_kwargs' scale does not change a fused LoRA. Give optimize the strength.")
 
 
-def _before_call(runtime: Runtime, model: WanTransformer3DModel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+def _before_call(
+    state: TransformerState, model: WanTransformer3DModel, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> None:
     given = dict(zip(ARGUMENTS, args, strict=False)) | kwargs
     if (tokens := given["encoder_hidden_states"].shape[1]) > PROMPT.most:
         raise WanSprintError(f"The prompt has {tokens:,} tokens, and WanSprint's limit is {PROMPT.most:,}.")
     if model.is_cache_enabled and not isinstance(model._cache_config, BLOCK_CACHES):
         way_out = "Call disable_cache(). FirstBlockCacheConfig and MagCacheConfig work."
         _refuse(f"use {type(model._cache_config).__name__}", way_out)
-    if (ranks := runtime.ranks) is None:
+    # Reading it waits for the card, and only the recipe's attention needs it.
+    state.begin_call(float(given["timestep"].max()) if state.engine.recipe.attention else 0.0)
+    if (ranks := state.ranks) is None:
         return
     if model.is_cache_enabled:
         raise WanSprintError("With several ranks, each would skip other blocks. Call disable_cache(), or use one rank.")
     names = ("latents", "timesteps", "prompt embeddings", "image embeddings")
     tensors = (torch.zeros(1) if given.get(name) is None else given[name] for name in ARGUMENTS)
-    ranks.check_same(dict(zip(names, tensors, strict=True)), next(reversed(runtime.programs)))
+    ranks.check_same(dict(zip(names, tensors, strict=True)), state.engine.device)
 
 
-def _own_tokens(runtime: Runtime, _: torch.nn.Module, __: object, embedded: Tensor) -> Tensor:
-    """A call's first hook. The model flattens the video's axes next, so that may be done here already."""
-    runtime.begin_call(embedded.shape[2:].numel())
-    if runtime.ranks is None:
+def _own_tokens(state: TransformerState, _: torch.nn.Module, __: object, embedded: Tensor) -> Tensor:
+    """The model flattens the video's axes next, so that may be done here already."""
+    frames, rows, columns = embedded.shape[2:]
+    state.call.grid, state.call.ranks, state.call.rows = (frames, rows, columns), state.ranks, None
+    if state.ranks is None:
         return embedded
-    check_shares(runtime.ranks, runtime.call.tokens, "tokens")
-    return embedded.flatten(2)[:, :, runtime.own_tokens]
+    check_shares(state.ranks, state.call.tokens, "tokens")
+    return embedded.flatten(2)[:, :, state.own_tokens]
 
 
 def _distinct_timesteps(
-    runtime: Runtime, _: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+    state: TransformerState, _: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """Wan 2.2's 5B model gets a timestep for each token, of which one or two differ. Only those are embedded."""
     if (length := kwargs.get("timestep_seq_len")) is None:
         return args, kwargs
-    if length not in (1, runtime.call.tokens):
-        raise WanSprintError(f"There are {length:,} timesteps for {runtime.call.tokens:,} tokens.")
-    distinct, rows = args[0].view(-1, length).expand(-1, runtime.call.tokens).unique(dim=1, return_inverse=True)
+    if length not in (1, state.call.tokens):
+        raise WanSprintError(f"There are {length:,} timesteps for {state.call.tokens:,} tokens.")
+    distinct, rows = args[0].view(-1, length).expand(-1, state.call.tokens).unique(dim=1, return_inverse=True)
     if (count := distinct.shape[1]) > TIMESTEPS.most:
         raise WanSprintError(f"The tokens have {count:,} different timesteps. WanSprint's limit is {TIMESTEPS.most:,}.")
-    runtime.call.rows = rows[runtime.own_tokens].int()
+    state.call.rows = rows[state.own_tokens].int()
     return (distinct.flatten(), *args[1:]), {**kwargs, "timestep_seq_len": count}
 
 
 def _timestep_of_each_token(
-    runtime: Runtime, _: torch.nn.Module, __: object, results: tuple[Any, ...]
+    state: TransformerState, _: torch.nn.Module, __: object, results: tuple[Any, ...]
 ) -> tuple[Any, ...]:
     """The head takes one for each token. The blocks take the distinct ones."""
     temb, *rest = results
-    return results if runtime.call.rows is None else (temb[:, runtime.call.rows.to(temb.device)], *rest)
+    return results if state.call.rows is None else (temb[:, state.call.rows.to(temb.device)], *rest)
 
 
-def _all_tokens(runtime: Runtime, _: torch.nn.Module, __: object, own: Tensor) -> Tensor:
+def _all_tokens(state: TransformerState, _: torch.nn.Module, __: object, own: Tensor) -> Tensor:
     """After the head, where a token is at its smallest."""
-    return runtime.ranks.gather(own.transpose(0, 1), runtime.call.tokens).transpose(0, 1) if runtime.ranks else own
+    return state.ranks.gather(own.transpose(0, 1), state.call.tokens).transpose(0, 1) if state.ranks else own

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ...errors import WanSprintError, first_line
-from ...units import figure
+from ...util.errors import WanSprintError, first_line
+from ...util.text import figure
 from .results import Profile, unwritable
 from .summary import Row, compute_bound, headline, place_text, tokens_text, whole_texts
 

@@ -4,7 +4,7 @@ import math
 import re
 from dataclasses import dataclass
 
-from ...errors import WanSprintError
+from ...util.errors import WanSprintError
 
 DEFAULT_TOKENS, DEFAULT_SMS = "832x480x1, 832x480x21, 832x480x81", "25%, 50%, 100%"
 FEWEST_TOKENS, MOST_TOKENS = 2, 500_000

@@ -7,12 +7,12 @@ import psutil
 import torch
 from torch import Tensor, fx
 
-from ...errors import WanSprintError
+from ...util.errors import WanSprintError
 from ..node import computes, map_nested, mutates, run_node, tensors_in, traced_value
 from ..program import Program
 
 
-class Outline(NamedTuple):
+class TensorLayout(NamedTuple):
     shape: Sequence[int]
     stride: Sequence[int]
     dtype: torch.dtype
@@ -25,9 +25,9 @@ class Outline(NamedTuple):
         )
 
 
-def outline(program: Program, tensor: Tensor, tokens: int) -> Outline:
+def layout_at(program: Program, tensor: Tensor, tokens: int) -> TensorLayout:
     shape, stride = ([program.resolve(n, tokens) for n in numbers] for numbers in (tensor.shape, tensor.stride()))
-    return Outline(shape, stride, tensor.dtype)
+    return TensorLayout(shape, stride, tensor.dtype)
 
 
 def inputs_of(program: Program, node: fx.Node, tokens: int) -> dict[fx.Node, Any]:
@@ -43,7 +43,7 @@ def _value(program: Program, node: fx.Node, tokens: int) -> Any:
 
     def made_up(value: Any) -> Any:
         if isinstance(value, Tensor):
-            return _random(outline(program, value, tokens), value.device)
+            return _random(layout_at(program, value, tokens), value.device)
         return program.resolve(value, tokens)
 
     return map_nested(traced_value(node), made_up)
@@ -60,7 +60,7 @@ def _is_real(program: Program, node: fx.Node) -> bool:
     return all(_is_real(program, source) for source in node.all_input_nodes)
 
 
-def _random(wanted: Outline, device: torch.device) -> Tensor:
+def _random(wanted: TensorLayout, device: torch.device) -> Tensor:
     """Wide integers may be indices, and one out of range would end the CUDA context. They are zeros."""
     dtype = wanted.dtype
     if dtype.is_floating_point or dtype.is_complex:
@@ -74,8 +74,8 @@ def _random(wanted: Outline, device: torch.device) -> Tensor:
 def bytes_needed(program: Program, node: fx.Node, tokens: int) -> int:
     """For the inputs that are made up, and the result."""
     made = [node, *(source for source in node.all_input_nodes if not _is_real(program, source))]
-    outlines = [outline(program, tensor, tokens) for source in made for tensor in tensors_in(traced_value(source))]
-    return sum(found.span * found.dtype.itemsize for found in outlines)
+    layouts = [layout_at(program, tensor, tokens) for source in made for tensor in tensors_in(traced_value(source))]
+    return sum(found.span * found.dtype.itemsize for found in layouts)
 
 
 def check_room(needed: int, device: torch.device, make_room: Callable[[int], object] | None = None) -> None:

@@ -11,9 +11,9 @@ from typing import Any
 
 import torch
 
-from ...attention.exact import preferring
-from ...compile.cache import key_of
-from ...errors import first_line
+from ...kernels.sdpa import preferring
+from ...util.cache import key_of
+from ...util.errors import first_line
 from ..green import Partition, sm_count, why_no_partitions
 from ..node import run_node
 from ..program import AS_GIVEN, Program

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ...errors import WanSprintError, first_line
+from ...util.errors import WanSprintError, first_line
 
 FORMAT, VERSION = "wansprint-profile", 1
 FILE = "profile.json"

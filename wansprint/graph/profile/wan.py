@@ -9,11 +9,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, fx
 
-from ...attention.exact import Attention
-from ...model.block import BlockProgram, chunk_tokens, rotations
-from ...model.export import shape_at
-from ...model.graphs import Weights
-from ...model.signature import TIMESTEPS, TOKENS, BlockSignatures, Signature
+from ...compile.spec import GraphSpec
+from ...engine.specs import TIMESTEPS, TOKENS, BlockSpecs
+from ...kernels.sdpa import AttentionKernel
+from ...wan.block import Weights, rotations
 from ..node import traced_value
 from ..program import Program
 from ..wan import SELF_ATTENTION, single_node, traced
@@ -25,30 +24,24 @@ ON_GRAPHS = 6
 
 
 class HostLayer(NamedTuple):
-    """It is timed in place of the graph's own product."""
+    """It is timed in place of the graph's own matmul."""
 
     forward: Callable[[Tensor], Tensor]
     weight_bytes: int
 
 
 def block_programs(
-    signatures: BlockSignatures,
+    specs: BlockSpecs,
     weights: Weights,
-    attention: Attention,
+    attention: AttentionKernel,
     sizes: Mapping[str, int],
     layers: Mapping[str, HostLayer],
 ) -> list[Program]:
     """`before`, self-attention and `after`, with these weights. `sizes` has every axis but the tokens."""
     # One function for all layers of a shape, so that they are timed once.
-    by_shape = {
-        weights[f"{name}.weight"].shape: (_product(layer), layer.weight_bytes) for name, layer in layers.items()
-    }
-    before, after = (
-        _program(signature, weights, sizes, by_shape) for signature in (signatures.before, signatures.after)
-    )
-    config = signatures.before.config
-    assert config is not None
-    module = single_node(SELF_ATTENTION, lambda q, k, v: attention(q, k, v, config.heads), 3)
+    by_shape = {weights[f"{name}.weight"].shape: (_matmul(layer), layer.weight_bytes) for name, layer in layers.items()}
+    before, after = (_program(spec, weights, sizes, by_shape) for spec in (specs.before, specs.after))
+    module = single_node(SELF_ATTENTION, lambda q, k, v: attention(q, k, v, specs.config.heads), 3)
     *inputs, node, _ = module.graph.nodes
     q, k, v = map(traced_value, before.module.graph.output_node().all_input_nodes)
     with q.fake_mode:
@@ -56,12 +49,6 @@ def block_programs(
             target.meta["val"] = value
     node.meta["flops"] = lambda q, k, _: 4 * len(q) * k.numel()
     return [before, Program(module, {}, before.sizes, before.tokens), after]
-
-
-def eager_program(signatures: BlockSignatures, device: torch.device) -> BlockProgram:
-    assert signatures.before.config is not None
-    heads = signatures.before.config.heads
-    return BlockProgram(signatures.before.eager, signatures.after.eager, heads, chunk_tokens(device, compiled=False))
 
 
 def block_inputs(
@@ -75,7 +62,7 @@ def block_inputs(
     return normal(1, tokens, width), normal(1, 1, 6, width) / 2, freqs, *contexts
 
 
-def _product(layer: HostLayer) -> Callable[[Tensor], Tensor]:
+def _matmul(layer: HostLayer) -> Callable[[Tensor], Tensor]:
     def linear(x: Tensor) -> Tensor:
         return layer.forward(x[None])[0]
 
@@ -83,20 +70,20 @@ def _product(layer: HostLayer) -> Callable[[Tensor], Tensor]:
 
 
 def _program(
-    signature: Signature, weights: Weights, sizes: Mapping[str, int], layers: Mapping[torch.Size, tuple[Callable, int]]
+    spec: GraphSpec, weights: Weights, sizes: Mapping[str, int], layers: Mapping[torch.Size, tuple[Callable, int]]
 ) -> Program:
     device, sizes = weights["modulation"].device, {**sizes, TOKENS.name: 2}
     # With one timestep the eager code has less to do, so the trace has to know their number.
     shapes = (
-        tuple(sizes[TIMESTEPS.name] if n == TIMESTEPS else n for n in wanted.shape) for wanted in signature.activations
+        tuple(sizes[TIMESTEPS.name] if n == TIMESTEPS else n for n in wanted.shape) for wanted in spec.activations
     )
-    fixed = (wanted._replace(shape=shape) for wanted, shape in zip(signature.activations, shapes, strict=True))
-    signature = replace(signature, activations=tuple(fixed))
-    module = fx.GraphModule({}, copy.deepcopy(traced(signature, device).graph))
+    fixed = (wanted._replace(shape=shape) for wanted, shape in zip(spec.activations, shapes, strict=True))
+    spec = replace(spec, activations=tuple(fixed))
+    module = fx.GraphModule({}, copy.deepcopy(traced(spec, device).graph))
     for node in module.graph.nodes if layers else ():
         if node.target is torch.ops.aten.linear.default:
             shape = traced_value(node.args[1]).shape
             (node.target, node.meta["own_bytes"]), node.args = layers[shape], node.args[:1]
             node.meta["flops"] = lambda x, shape=shape: 2 * len(x) * shape.numel()
-    activations = [torch.randn(shape_at(wanted, sizes)).to(device, wanted.dtype) for wanted in signature.activations]
-    return Program.of(module, signature.flatten(weights, activations), [(len(signature.weights), 0)])
+    activations = [torch.randn(wanted.shape_at(sizes)).to(device, wanted.dtype) for wanted in spec.activations]
+    return Program.of(module, spec.flatten(weights, activations), [(len(spec.weights), 0)])

@@ -1,20 +1,26 @@
 """From a mode and a choice of plan to runners."""
 
+import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import fx
 
-from ...errors import WanSprintError
+from ...engine.reporter import Reporter, Topic
+from ...engine.runner import BlockRunner
+from ...util.errors import WanSprintError
 from ..green import sm_count, why_no_partitions
 from ..profile.results import read_profile
 from ..program import graph_module
+from ..wan import SELF_ATTENTION, Unflattened, module_of, single_node
 from . import schedule
 from .flow import Parts, flow_of, parts_of
+from .lanes import lanes_on
 from .pairing import Cost, costs_of, paired
-from .plan import MOST_SMS, Plan, all_in_one, check_nodes, check_sms, one_a_stage, read_plan, sm_counts
+from .plan import MOST_SMS, Plan, all_in_one, check_nodes, check_sms, one_a_stage, plan_json, read_plan, sm_counts
 from .runner import Runner
 
 MODES = ("raw", "streams", "staged")
@@ -73,6 +79,47 @@ class Execution:
             steps = [schedule.raw(flow) if self.mode == "raw" else schedule.streams(flow) for flow in flows]
         return [Runner(module, found, device) for module, found in zip(modules, steps, strict=True)], plan
 
+    def schedule(self, runner: BlockRunner) -> BlockRunner:
+        """Puts a Wan block's graphs under this schedule, and reports it."""
+        device, compiled = runner.attention_spec.device, runner.memory.compiled
+        is_split = "after" not in runner.graphs
+        specs = [spec for spec in runner.specs.needed(is_split) if spec is not runner.specs.matmul]
+        modules = [module_of(spec, runner.graphs[spec.name] if compiled else None, device) for spec in specs]
+        if is_split:
+            runner.reporter.warn(Topic.EXECUTOR, "Attention that runs on stock code is outside the schedule.")
+        else:
+            modules.insert(1, single_node(SELF_ATTENTION, runner.self_attention, 5))
+        with runner.reporter.failing_on(Topic.EXECUTOR):
+            runners, plan = self.runners(modules, device)
+            self._report(runner.reporter, runners, plan, device, compiled)
+        attention = runner.self_attention if is_split else runners.pop(1)
+        graphs = {spec.name: Unflattened(spec, each) for spec, each in zip(specs, runners, strict=True)}
+        return replace(runner, graphs={**runner.graphs, **graphs}, self_attention=attention)
+
     def runner(self, graph: Any, device: torch.device) -> Runner:
         """For a GraphModule or an exported program."""
         return self.runners([graph_module(graph)], device)[0][0]
+
+    def _report(
+        self, reporter: Reporter, runners: Sequence[Runner], plan: Plan, device: torch.device, compiled: bool
+    ) -> None:
+        say = partial(reporter.say, Topic.EXECUTOR)
+        steps = [step for runner in runners for step in runner.steps]
+        text = f"Runs {len(steps)} {'compiled parts' if compiled else 'graph nodes'} a block"
+        if plan:
+            say(f"{text}. Stages: {len(plan)}, {sum(len(stage) > 1 for stage in plan)} with several lanes.")
+            reporter.record(Topic.EXECUTOR, "plans", plan_json(plan))
+        else:
+            streams = len({step.lane for step in steps})
+            say(f"{text}, on {f'{streams} streams' if streams > 1 else 'one stream'}.")
+        # The green contexts are made now, so that one that the driver refuses is the Executor's error.
+        total = sm_count(device)
+        for asked in sorted({counts for stage in plan if total and (counts := sm_counts(stage, total))}):
+            granted = lanes_on(device).partition(asked).granted
+            say(f"SMs: asked for {' + '.join(map(str, asked))}, granted {' + '.join(map(str, granted))}.")
+        if compiled and self.mode != "raw":
+            say("Each compiled part needs the one before it, so none run side by side.")
+        if self.mode != "raw" and device.type != "cuda":
+            say(f"On {device} the schedule runs in order.", logging.WARNING)
+        elif self.plan == "profile" and (reason := why_no_partitions(device)):
+            say(f"The lanes share all SMs: {reason}.", logging.WARNING)

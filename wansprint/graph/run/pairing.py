@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from ...errors import WanSprintError
+from ...util.errors import WanSprintError
 from ..profile.summary import compute_bound
 from .flow import Parts
 from .plan import Lane, Plan, Stage

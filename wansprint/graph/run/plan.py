@@ -4,8 +4,8 @@ import difflib
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ...errors import WanSprintError
-from ...literal import read_literal
+from ...util.errors import WanSprintError
+from ...util.literal import read_literal
 from .flow import Parts
 
 VERSION = 1

@@ -1,0 +1,1 @@
+"""Other nodes' patches: recognised, bound again or refused."""

@@ -1,0 +1,83 @@
+"""Between the engine's deltas and ComfyUI's patch list, where our LoRAs stand beside those of stock loaders."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import comfy.lora
+import torch
+from comfy.model_patcher import ModelPatcher
+from comfy.weight_adapter import LoRAAdapter, WeightAdapterBase
+from torch import Tensor
+
+from ....wansprint.lora.delta import Delta, in_fixed_order
+from ....wansprint.util.errors import WanSprintError
+from ....wansprint.weights.convert import WeightSpec
+
+Patch = tuple[float, Any, float, Any, Any]
+"""Strength, content, the weight's own strength, offset, function."""
+
+
+class Fused(WeightAdapterBase):
+    """A delta as a patch's content. A model merge may hand it to a stock patcher, which rebuilds it from `weights`."""
+
+    name = "wansprint"
+
+    def __init__(self, loaded_keys: set[str], weights: tuple[Delta]) -> None:
+        self.loaded_keys, self.weights = loaded_keys, weights
+
+    def calculate_weight(self, weight: Tensor, key: str, strength: float, *_: object, **__: object) -> Tensor:
+        [delta] = self.weights
+        delta = delta.with_tensors(tensor.to(weight.device) for tensor in delta.tensors)
+        total = weight.float().contiguous()
+        replace(delta, strength=strength).add_to(total)
+        return weight.copy_(total)
+
+
+def as_delta(patch: Patch) -> Delta | None:
+    """None for a patch that only ComfyUI can apply, such as a model merge."""
+    strength, content, own_strength, offset, function = patch
+    if own_strength != 1 or offset is not None or function is not None:
+        return None
+    if isinstance(content, Fused):
+        return replace(content.weights[0], strength=strength)
+    if type(content) is LoRAAdapter and all(extra is None for extra in content.weights[3:]):
+        up, down, alpha = content.weights[:3]
+        if up.shape[1:].numel() == len(down):
+            return Delta((up, down), 1.0 if alpha is None else alpha / len(down), strength=strength)
+    if isinstance(content, tuple) and len(content) == 2 and content[0] == "diff" and len(content[1]) == 1:
+        return Delta((content[1][0],), strength=strength)
+    return None
+
+
+def misfits(patch: Patch, shape: Sequence[int]) -> bool:
+    """A stock loader accepts a LoRA of the wrong size, and stock ComfyUI then leaves such entries out."""
+    delta = as_delta(patch)
+    return delta is not None and not delta.fits(shape)
+
+
+def stock_skips(key: str, patch: Patch) -> bool:
+    """Stock ComfyUI applies no patch to `modulation`, so a merge or another loader's LoRA must not change it here."""
+    return not key.endswith((".weight", ".bias")) and not isinstance(patch[1], Fused)
+
+
+def with_patches(spec: WeightSpec, key: str, patches: Sequence[Patch]) -> WeightSpec:
+    patches = [patch for patch in patches if not (misfits(patch, spec.shape) or stock_skips(key, patch))]
+    deltas = [delta for delta in map(as_delta, patches) if delta is not None]
+    if len(deltas) < len(patches):
+        return replace(spec, patch=partial(_as_stock_does, patches, key))
+    return replace(spec, deltas=tuple(in_fixed_order([delta for delta in deltas if delta.strength * delta.scale])))
+
+
+def _as_stock_does(patches: Sequence[Patch], key: str, weight: Tensor) -> Tensor:
+    """In wiring order, since these patches do not commute."""
+    patched = comfy.lora.calculate_weight(patches, weight, key, intermediate_dtype=torch.float32)
+    if patched.shape != weight.shape:
+        raise WanSprintError(f"A LoRA changes the shape of {key}. Use that LoRA without WanSprint's nodes.")
+    return patched
+
+
+def compute_dtype(model: ModelPatcher) -> torch.dtype:
+    """This branch's own, whichever branch the module is patched for."""
+    return model.get_model_object("manual_cast_dtype") or model.model.get_dtype()

@@ -1,0 +1,100 @@
+"""Other nodes' patches on layers. Each is bound again to the meta model's, or refused by name with the way out."""
+
+import gc
+from collections import deque
+from collections.abc import Iterator
+from types import FunctionType, MethodType, ModuleType
+from typing import Any
+
+import torch
+from comfy.ldm.wan.model import WanModel
+from comfy.model_base import BaseModel
+from comfy.model_patcher import ModelPatcher
+from torch import Tensor
+
+from ....wansprint.util.errors import WanSprintError
+
+MOVE_IT = "is tied to the original layers. Put that node after WanSprint's nodes."
+HOOK_LORAS = (
+    "A hook LoRA changes weights between steps, which a WanSprint model cannot do. "
+    "Load it with a LoRA loader, or take WanSprint's nodes out of this branch."
+)
+NO_CFG_SPLIT = (
+    "MultiGPU CFG Split cannot be used with WanSprint's nodes, whose model is made for one device. Take one of them "
+    "out. At cfg 1 it has nothing to split, and `wansprint generate` under torchrun shares one video among cards."
+)
+SELECT_FIRST = "Put Select Model Device or Select CLIP Device before WanSprint's nodes, which choose kernels for it."
+
+# A patch is searched this far for the source's layers. Real ones hold on to a few dozen objects.
+MAX_OBJECTS = 10_000
+
+
+def check_wrappable(model: ModelPatcher) -> None:
+    """For a stock MODEL, at the first of our nodes."""
+    if "diffusion_model" in model.object_patches:
+        raise WanSprintError(f"The patch on diffusion_model {MOVE_IT}")
+    if not isinstance(model.get_model_object("diffusion_model"), WanModel):
+        raise WanSprintError(f"WanSprint needs a Wan model, and this is {type(model.model).__name__}.")
+    for key in model.injections:
+        raise WanSprintError(f"The patch '{key}' {MOVE_IT}")
+    check_loadable(model)
+
+
+def check_loadable(model: ModelPatcher) -> None:
+    """For patches that fail wherever they stand."""
+    if any("torch.compile" in by_key for by_key in model.wrappers.values()):
+        raise WanSprintError("TorchCompileModel cannot be used with WanSprint's nodes. Use WanSprint Compile instead.")
+    if model.additional_models.get("multigpu"):
+        raise WanSprintError(NO_CFG_SPLIT)
+    for key in model.weight_wrapper_patches:
+        raise WanSprintError(f"WanSprint cannot apply the weight wrapper on {key}. Take out the node that adds it.")
+
+
+def rebound_patches(stock: ModelPatcher, meta_model: torch.nn.Module) -> dict[str, Any]:
+    """A method that reaches layers only through `self` works on ours too. Any other patch would run the source's."""
+    patches = dict(stock.object_patches)
+    keys = [key for key in patches if key.startswith("diffusion_model")]
+    if not keys:
+        return patches
+    originals, ours, layers = dict(stock.model.named_modules()), dict(meta_model.named_modules()), _layers(stock)
+    for key in keys:
+        patch, owner = patches[key], key.rpartition(".")[0]
+        bound = isinstance(patch, MethodType) and owner in ours and patch.__self__ is originals.get(owner)
+        if not bound or _reaches(patch.__func__, layers, leaves=()):
+            raise WanSprintError(f"The patch on {key} {MOVE_IT}")
+        patches[key] = MethodType(patch.__func__, ours[owner])
+    return patches
+
+
+def tied_functions(stock: ModelPatcher) -> Iterator[str]:
+    """Wrappers and the like that hold the source's layers, as TeaCache's does. Only their authors know what for."""
+    layers = _layers(stock)
+    options = {**stock.model_options, **stock.model_options.get("transformer_options", {}), "transformer_options": None}
+    for name, held in {**options, **stock.wrappers, **stock.callbacks}.items():
+        # Many a stock patch keeps its MODEL, for the sampling schedule.
+        if _reaches(held, layers, leaves=(ModelPatcher, BaseModel)):
+            yield name
+
+
+def _layers(stock: ModelPatcher) -> set[int]:
+    modules = stock.model.diffusion_model.modules()
+    return {id(part) for module in modules for part in (module, *module._parameters.values()) if part is not None}
+
+
+def _reaches(start: object, layers: set[int], leaves: tuple[type, ...]) -> bool:
+    pending = deque([start])
+    seen: set[int] = set()
+    while pending and len(seen) < MAX_OBJECTS:
+        item = pending.popleft()
+        if id(item) in layers:
+            return True
+        if id(item) not in seen and not isinstance(item, (type, ModuleType, Tensor, *leaves)):
+            seen.add(id(item))
+            pending += _held_by(item)
+    return False
+
+
+def _held_by(item: object) -> list[object]:
+    if isinstance(item, FunctionType):  # without its globals, which lead everywhere
+        return [item.__closure__, item.__defaults__, item.__kwdefaults__, vars(item)]
+    return gc.get_referents(item)

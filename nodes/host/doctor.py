@@ -1,0 +1,72 @@
+"""The Doctor's report, with what only ComfyUI knows: its own settings, and the MODEL."""
+
+from collections.abc import Iterator
+
+import comfy.model_management as manager
+import comfyui_version
+import torch
+from comfy.cli_args import args, parser
+from comfy.ldm.wan.model import WanModel
+from comfy.model_patcher import ModelPatcher
+
+from ...wansprint.doctor.report import as_text, examine
+from ...wansprint.engine.recipe import Recipe
+from ...wansprint.util.text import size_text
+from .compat.patches import compute_dtype
+from .model.meta_model import wrap
+from .model.patcher import SprintPatcher
+from .ui import status
+
+SIZES = {"832×480×81": (1, 16, 21, 60, 104), "1280×720×81": (1, 16, 21, 90, 160)}
+
+
+def diagnose(model: ModelPatcher | None, retime: bool) -> str:
+    device, node = model.load_device if model else manager.get_torch_device(), status.current_node()
+    dtype = torch.float16 if device.type != "cpu" and manager.should_use_fp16(device) else torch.float32
+    sections = {"ComfyUI": _comfyui(), "Model": _model(model) if model else ()}
+    with status.progress(node) as update:
+        update(0, "Trying the kernels")
+        check, cancels = manager.throw_exception_if_processing_interrupted, (manager.InterruptProcessingException,)
+        text = as_text(examine(device, dtype, sections, _steps(model), check, cancels, retime))
+    status.say(node, text)
+    return text
+
+
+def _comfyui() -> Iterator[str]:
+    yield f"Version {comfyui_version.__version__}, VRAM state {manager.vram_state.name}"
+    # Names only, since values may be paths, addresses or keys.
+    flags = [
+        name.replace("_", "-") for name, value in vars(args).items() if value and value != parser.get_default(name)
+    ]
+    yield f"Flags: {', '.join(sorted(flags)) or 'none'}"
+    limit = int(manager.MAX_PINNED_MEMORY)
+    yield f"Pinned RAM: {f'{size_text(manager.TOTAL_PINNED_MEMORY)} of {size_text(limit)}' if limit > 0 else 'off'}"
+
+
+def _model(model: ModelPatcher) -> Iterator[str]:
+    """No file is named, since people name LoRAs after themselves."""
+    yield f"{type(model.model).__name__}, computed in {str(compute_dtype(model)).removeprefix('torch.')}"
+    ours = wrap(model)
+    net, recipe = ours.model.diffusion_model, ours.recipe
+    layers = [layer for layer in ours.model.linears if "blocks." in layer.name]
+    in_file = ", ".join(sorted({layer.in_file.value for layer in layers}))
+    yield f"{len(net.blocks)} blocks, {net.dim} wide. From the file: {in_file}"
+    yield f"Fused LoRAs: {len(recipe.loras)}. Patched weights: {len(ours.patches)}"
+    yield f"Quantize: {recipe.quantization.weight_format.value if recipe.quantization else 'no node'}"
+    yield f"Compile: {recipe.compilation.backend if recipe.compilation else 'no node'}"
+    yield f"Attention: {recipe.attention.mode if recipe.attention else 'no node'}"
+    size, room = ours.model_size(), manager.get_total_memory(ours.load_device) - manager.extra_reserved_memory()
+    for name, shape in SIZES.items() if ours.model.latent_format.latent_channels == 16 else ():
+        need = ours.memory_required(shape)
+        kept = min(1, max(0, room - need) / size)
+        yield f"{name} needs {size_text(need)}; up to {kept:.0%} of the {size_text(size)} of weights fit beside it"
+
+
+def _steps(model: ModelPatcher | None) -> Iterator[str]:
+    if model and isinstance(model.get_model_object("diffusion_model"), WanModel):
+        recipe = model.recipe if isinstance(model, SprintPatcher) else Recipe()
+        steps = {"Attention": recipe.attention, "Quantize": recipe.quantization, "Compile": recipe.compilation}
+        if missing := [f"WanSprint {name}" for name, step in steps.items() if step is None]:
+            yield f"Pass this model through {', '.join(missing)}."
+    if args.disable_pinned_memory:
+        yield "For faster loading and streaming: start ComfyUI without --disable-pinned-memory."

@@ -1,0 +1,133 @@
+"""The meta model's linear layer."""
+
+from collections.abc import Iterable, Sequence
+from functools import partial
+
+import comfy.model_management
+import comfy.ops
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ....wansprint.compile.spec import Graph
+from ....wansprint.engine.recipe import Recipe
+from ....wansprint.engine.runner import chunk_tokens, in_chunks
+from ....wansprint.kernels.quantize import QuantizedWeight
+from ....wansprint.wan.block import BlockConfig, matmul, with_rotation
+from ....wansprint.weights.convert import SCALED
+from ....wansprint.weights.formats import WeightFormat, format_of
+from ....wansprint.weights.streaming import Residency, ResidencyOption
+from .runtime import Runtime
+
+
+class Linear(torch.nn.Module):
+    """`weight` stays on meta, so that LoRA loaders see the usual key and shape. The real one is `resident`."""
+
+    runtime: Runtime
+    name: str
+    in_file: WeightFormat
+    file_size: int
+    graph: Graph | None = None
+    """The compiled matmul, where a patch's code calls this layer."""
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        device: object = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        self.in_features, self.out_features = in_features, out_features
+        self.weight = torch.nn.Parameter(torch.empty(out_features, in_features, device="meta", dtype=dtype), False)
+        self.bias = torch.nn.Parameter(torch.empty(out_features, device="meta", dtype=dtype), False) if bias else None
+        self.resident: QuantizedWeight | None = None
+
+    def attach(self, runtime: Runtime, name: str) -> None:
+        self.runtime, self.name = runtime, name
+        self.in_file, self.file_size = runtime.source.weight_format(name)
+
+    def weight_format(self, recipe: Recipe) -> WeightFormat:
+        return format_of(self.name, self.in_file, recipe.quantization)
+
+    def kernel_name(self, recipe: Recipe) -> str | None:
+        return (
+            recipe.quantization.kernel if recipe.quantization and self.weight_format(recipe).quantizes_input else None
+        )
+
+    def options(self, recipe: Recipe, dtype: torch.dtype) -> list[ResidencyOption]:
+        """The ways to hold this layer on the device, the fastest last."""
+        weight_format, packed = self.weight_format(recipe), ResidencyOption(Residency.PACKED, self.file_size)
+        if weight_format is WeightFormat.PACKED:
+            return [packed]
+        dtype = weight_format.dtype(dtype)
+        ready = ResidencyOption(
+            Residency.READY, self.weight.numel() * dtype.itemsize + 4 * self.out_features * (dtype in SCALED)
+        )
+        return [packed, ready] if self.in_file is WeightFormat.PACKED and packed.size < ready.size else [ready]
+
+    @property
+    def held(self) -> ResidencyOption:
+        if self.resident is not None:
+            return ResidencyOption(Residency.READY, self.resident.nbytes)
+        return (
+            ResidencyOption(Residency.PACKED, self.file_size)
+            if self.key in self.runtime.packed
+            else ResidencyOption(Residency.NOTHING, 0)
+        )
+
+    def operand(self, weight: QuantizedWeight, runtime: Runtime) -> QuantizedWeight:
+        """The converted weight, as a matmul takes it."""
+        return (
+            weight
+            if self.weight_format(runtime.recipe).quantizes_input
+            else QuantizedWeight(weight.dense(runtime.dtype))
+        )
+
+    def drop(self) -> None:
+        self.resident = None
+        self.runtime.packed.pop(self.key, None)
+
+    @property
+    def key(self) -> str:
+        return f"{self.name}.weight"
+
+    @property
+    def wanted(self) -> tuple[str, torch.dtype]:
+        return self.key, self.weight_format(self.runtime.recipe).dtype(self.runtime.dtype)
+
+    def forward(self, x: Tensor) -> Tensor:
+        comfy.model_management.throw_exception_if_processing_interrupted()
+        [weight] = fetch([self])
+        if weight.scale is None:
+            return F.linear(x, weight.dense(x.dtype), None if self.bias is None else self.bias.to(x.dtype))
+        rows, graph = x.reshape(-1, self.in_features), self.graph if x.dtype == self.runtime.dtype else None
+        weights = layer_weights(["layer"], [weight], self.runtime)
+        weights |= {} if self.bias is None else {"layer.bias": self.bias}
+        multiply = graph or partial(matmul, BlockConfig(1, 0.0, self.kernel_name(self.runtime.recipe)))
+        chunk = chunk_tokens(x.device, compiled=graph is not None)
+        [y] = in_chunks(len(rows), chunk, lambda part: multiply(weights, rows[part]))
+        return y.view(*x.shape[:-1], self.out_features)
+
+
+class Operations(comfy.ops.manual_cast):
+    Linear = Linear
+
+
+def fetch(layers: Sequence[Linear]) -> list[QuantizedWeight]:
+    """Weights of one block, as a matmul takes them. Those that are not ready on the device are streamed."""
+    runtime = layers[0].runtime
+    absent = [layer.wanted for layer in layers if layer.resident is None]
+    converted = iter(runtime.prefetcher.take(absent, runtime.spec) if absent else ())
+    return [layer.operand(layer.resident or next(converted), runtime) for layer in layers]
+
+
+def layer_weights(names: Iterable[str], quantized: Iterable[QuantizedWeight], runtime: Runtime) -> dict[str, Tensor]:
+    """Linear layers' values and scales, under the names that the graphs read."""
+    weights = {}
+    for name, (values, scale) in zip(names, quantized, strict=True):
+        weights[f"{name}.weight"] = values
+        if scale is not None:
+            weights[f"{name}.scale"] = scale
+    return with_rotation(weights, runtime.device, runtime.dtype)

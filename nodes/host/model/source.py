@@ -1,0 +1,129 @@
+"""Reads the loader's own weights, whatever other branches have done to the module that they share."""
+
+from collections.abc import Callable
+from functools import cached_property, partial
+
+import torch
+from comfy.model_patcher import ModelPatcher
+from comfy.quant_ops import QuantizedTensor
+from torch import Tensor
+
+from ....wansprint.kernels.quantize import FP8_DTYPES, from_bytes, holds_fp8
+from ....wansprint.util.errors import WanSprintError
+from ....wansprint.weights.convert import WeightSpec
+from ....wansprint.weights.formats import WeightFormat
+
+PREFIX = "diffusion_model."
+
+
+class SourceWeights:
+    """Names are without `prefix`, which the patcher's keys have."""
+
+    def __init__(self, model: ModelPatcher, prefix: str = PREFIX) -> None:
+        # The loader's patcher: ComfyUI reports a leak if the module outlives all of its patchers.
+        while model.parent is not None and model.parent.model is model.model:
+            model = model.parent
+        self.patcher, self.prefix = model, prefix
+
+    def tensor(self, name: str) -> Tensor:
+        """Never keep the result: ComfyUI moves and replaces these tensors."""
+        key = self.prefix + name
+        if key in self.patcher.backup:  # before hook_backup, which may hold a LoRA already
+            found = self.patcher.backup[key].weight
+        elif key in self.patcher.hook_backup:
+            found = self.patcher.hook_backup[key][0]
+        else:
+            found = self._attribute(key)
+        if found is None or found.is_meta:
+            raise WanSprintError(f"The model file has no {name}. It is damaged, or not a whole model.")
+        return found
+
+    def weight_format(self, layer: str) -> tuple[WeightFormat, int]:
+        """How the loader holds a linear layer's weight, and in how many bytes."""
+        if getattr(self._attribute(self.prefix + layer), "pre_quant_scale", None) is not None:
+            raise WanSprintError(
+                f"{layer} has a pre_quant_scale, which WanSprint cannot apply. Use another model file."
+            )
+        spec = self.spec(f"{layer}.weight", torch.float32)
+        parts = spec.source.state_dict("").values() if isinstance(spec.source, QuantizedTensor) else [spec.source]
+        is_fp8 = spec.source.dtype in FP8_DTYPES or (self._was_asked_for_fp8 and holds_fp8(self.patcher.load_device))
+        weight_format = (
+            WeightFormat.PACKED if spec.decode else WeightFormat.FP8_STORED if is_fp8 else WeightFormat.PLAIN
+        )
+        return weight_format, sum(part.nbytes for part in parts)
+
+    def spec(self, name: str, dtype: torch.dtype) -> WeightSpec:
+        """With no patch yet."""
+        tensor = self.tensor(name)
+        if hasattr(tensor, "tensor_type"):
+            return self._gguf_spec(name, tensor, dtype)
+        if not isinstance(tensor, QuantizedTensor):
+            return self._plain_spec(name, tensor.detach(), dtype, 1.0)
+        qdata, params = tensor._qdata, tensor._params
+        if qdata.dtype in FP8_DTYPES and qdata.shape == tensor.shape:
+            scale = torch.ones(()) if params.scale is None else params.scale
+            if scale.numel() == 1 and scale.dtype.itemsize > 1 and (source_scale := float(scale)) > 0:
+                return self._plain_spec(name, qdata.detach(), dtype, source_scale)
+        return WeightSpec(name, tensor, dtype, decode=_dequantized)
+
+    def for_merging(self, name: str) -> tuple[Tensor, Callable[..., Tensor]]:
+        """As a patch holds a weight: the tensor, and what turns ComfyUI's fp32 copy of it into its values."""
+        spec = self.spec(name, torch.float32)
+        return spec.source, partial(_values, spec.source.dtype, spec.source_scale, spec.decode)
+
+    def _plain_spec(self, name: str, tensor: Tensor, dtype: torch.dtype, source_scale: float) -> WeightSpec:
+        if tensor.dtype in FP8_DTYPES and not holds_fp8(self.patcher.load_device):
+            return WeightSpec(
+                name, tensor.view(torch.uint8), dtype, decode=partial(from_bytes, tensor.dtype, source_scale)
+            )
+        return WeightSpec(name, tensor, dtype, source_scale)
+
+    def _gguf_spec(self, name: str, tensor: Tensor, dtype: torch.dtype) -> WeightSpec:
+        """ComfyUI-GGUF's tensors carry their type and shape, and any of its layers can decode them."""
+        plain = tensor.as_subclass(Tensor).detach()
+        if plain.is_floating_point():
+            return WeightSpec(name, plain, dtype)
+        labels = {"tensor_type": vars(tensor)["tensor_type"], "tensor_shape": tensor.shape}
+        decode = partial(_from_gguf, self._gguf_decoder, type(tensor), labels)
+        return WeightSpec(name, plain, dtype, decode=decode, decoded_shape=tuple(tensor.shape))
+
+    @cached_property
+    def _was_asked_for_fp8(self) -> bool:
+        """By the loader's weight_dtype. With dynamic VRAM, the module holds the file's 16-bit tensors all the same."""
+        config = getattr(self.patcher.model, "model_config", None)
+        return config is not None and not config.quant_config and config.unet_config["dtype"] in FP8_DTYPES
+
+    @cached_property
+    def _gguf_decoder(self) -> Callable[[Tensor, torch.dtype], Tensor]:
+        for module in self.patcher.model.modules():
+            if hasattr(module, "get_weight"):
+                return module.get_weight
+        raise WanSprintError("WanSprint cannot read this GGUF loader's weights. Load the file with ComfyUI-GGUF.")
+
+    def _attribute(self, key: str) -> Tensor | None:
+        found, path = self.patcher.model, ""
+        for part in key.split("."):
+            path = f"{path}.{part}" if path else part
+            replaced = self.patcher.object_patches_backup
+            found = replaced[path] if path in replaced else getattr(found, part, None)
+        return found
+
+
+def _dequantized(tensor: Tensor) -> Tensor:
+    # The cast comes first, or ComfyUI rounds to 16 bits on the way.
+    return tensor.to(torch.float32).dequantize()
+
+
+def _from_gguf(decoder: Callable[..., Tensor], kind: type[Tensor], labels: dict[str, object], qdata: Tensor) -> Tensor:
+    """Labelled afresh, since the loader's own tensor may carry another branch's LoRAs."""
+    tensor = qdata.as_subclass(kind)
+    vars(tensor).update(labels)
+    return decoder(tensor, torch.float32).as_subclass(Tensor)
+
+
+def _values(
+    stored: torch.dtype, source_scale: float, decode: Callable[[Tensor], Tensor] | None, copy: Tensor, **_: object
+) -> Tensor:
+    if decode:
+        return decode(copy if stored.is_floating_point else copy.to(stored))
+    return copy if source_scale == 1 else copy.float() * source_scale

@@ -1,0 +1,108 @@
+"""A CLIP whose UMT5 encoder gets INT8 weights as it loads. It is a meta model too, so the input is only read."""
+
+import copy
+from typing import Any
+
+import comfy.ops
+import torch
+from comfy.sd import CLIP
+from comfy.text_encoders.t5 import T5, T5LayerNorm
+from torch import Tensor
+
+from ....wansprint.engine.recipe import Recipe
+from ....wansprint.engine.reporter import Topic
+from ....wansprint.util.errors import WanSprintError
+from ....wansprint.weights.formats import WeightFormat
+from ..compat.refusals import MOVE_IT
+from .linear import Linear
+from .meta_model import over_meta_model
+from .patcher import MetaPatcher, attach
+from .runtime import MetaModel, Runtime
+from .source import SourceWeights
+
+# The widest layer, expanded to fp32 for its matmul, and the temporaries of converting it.
+EXPANDED_COPIES = 4
+# Two blocks' sources, where they are streamed, in multiples of the same.
+STREAMED_COPIES = 5
+
+
+class EncoderLinear(Linear):
+    def weight_format(self, recipe: Recipe) -> WeightFormat:
+        return WeightFormat.INT8_STORED
+
+
+class EncoderPatcher(MetaPatcher):
+    def model_state_dict_for_saving(self, *_: Any, **__: Any) -> dict[str, Tensor]:
+        """For CLIPSave."""
+        return self.fused_weights({name: tensor.dtype for name, tensor in self.meta_tensors().items()})
+
+
+def quantize_text_encoder(clip: CLIP) -> CLIP:
+    out = clip.clone()
+    if not isinstance(clip.patcher, EncoderPatcher):
+        _check(clip)
+        out.patcher = over_meta_model(
+            clip.patcher, EncoderPatcher, lambda: _make_meta_model(SourceWeights(clip.patcher, prefix=""))
+        )
+        out.cond_stage_model = out.patcher.model
+    out.patcher.note(Topic.QUANTIZE, _describe(out.patcher.model.linears))
+    return out
+
+
+def _check(clip: CLIP) -> None:
+    transformers = [getattr(encoder, "transformer", None) for encoder in clip.cond_stage_model.children()]
+    if [type(transformer) for transformer in transformers] != [T5]:
+        raise WanSprintError(
+            f"WanSprint needs Wan's UMT5 text encoder, and this is {type(clip.cond_stage_model).__name__}. "
+            "In Load CLIP, choose a umt5_xxl file and the type wan."
+        )
+    for key in (*clip.patcher.injections, *clip.patcher.object_patches.keys() - {"manual_cast_dtype"}):
+        raise WanSprintError(f"The patch '{key}' {MOVE_IT}")
+
+
+def _make_meta_model(source: SourceWeights) -> MetaModel:
+    meta_model = _meta_copy(source.patcher.model, source, "")
+    # What ComfyUI's patcher has noted on the source, and a new one would take for its own.
+    vars(meta_model).update(model_loaded_weight_memory=0, model_lowvram=False, current_weight_patches_uuid=None)
+    meta_model.manual_cast_dtype = torch.float32  # as stock encoders compute
+    runtime = Runtime(source, source.patcher.load_device, torch.float32)
+    attach(meta_model, meta_model, runtime)
+    for encoder in meta_model.children():
+        encoder.transformer.register_forward_hook(lambda *_: runtime.prefetcher.release(), always_call=True)
+    room = (EXPANDED_COPIES + STREAMED_COPIES) * 4 * max(layer.weight.numel() for layer in meta_model.linears)
+    meta_model.memory_estimation_function = lambda *_, **__: room
+    return meta_model
+
+
+def _meta_copy(module: Any, source: SourceWeights, path: str) -> Any:
+    """The same structure with its tensors on meta. Layers are built anew, without the marks of their patcher."""
+    if hasattr(module, "in_features"):
+        return EncoderLinear(module.in_features, module.out_features, module.bias is not None, dtype=torch.float16)
+    if isinstance(module, torch.nn.Embedding):
+        copied = comfy.ops.manual_cast.Embedding(module.num_embeddings, module.embedding_dim, device="meta")
+    elif isinstance(module, T5LayerNorm):
+        copied = T5LayerNorm(1, module.variance_epsilon, device="meta")
+    else:
+        copied = copy.copy(module)
+        vars(copied).update({name: table.copy() for name, table in vars(module).items() if isinstance(table, dict)})
+    for name in module._parameters:
+        copied._parameters[name] = _on_meta(source, f"{path}{name}")
+    for name, child in module.named_children():
+        copied._modules[name] = _meta_copy(child, source, f"{path}{name}.")
+    return copied
+
+
+def _on_meta(source: SourceWeights, name: str) -> torch.nn.Parameter:
+    spec = source.spec(name, torch.float32)
+    dtype = spec.source.dtype if spec.source.dtype.itemsize > 1 else torch.float16
+    return torch.nn.Parameter(torch.empty(spec.shape, dtype=dtype, device="meta"), False)
+
+
+def _describe(layers: list[Linear]) -> str:
+    size = sum(layer.options(Recipe(), torch.float32)[-1].size for layer in layers)
+    in_fp16 = sum(2 * layer.weight.numel() for layer in layers)
+    text = f"INT8 weights, scaled per row, in {len(layers)} layers: {size / 2**20:.1f} MiB, where fp16 takes "
+    text += f"{in_fp16 / 2**20:.1f} MiB."
+    if sum(layer.file_size for layer in layers) <= size:
+        text += " This file is as small already. From an fp16 file, the result is closer to the original."
+    return text

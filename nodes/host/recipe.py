@@ -1,0 +1,141 @@
+"""What the nodes do: check the input at once, and return a clone with one more entry in its recipe."""
+
+import logging
+import uuid
+from dataclasses import replace
+from pathlib import Path
+
+from comfy.model_patcher import ModelPatcher
+from comfy.patcher_extension import WrappersMP
+
+from ...wansprint.attention.backends import SPARSE
+from ...wansprint.attention.choice import AttentionPlan
+from ...wansprint.attention.interface import AttentionSpec
+from ...wansprint.attention.probe import probe
+from ...wansprint.compile.options import Compilation, resolve_options
+from ...wansprint.engine.recipe import plan_quantization
+from ...wansprint.engine.reporter import Reporter, Topic
+from ...wansprint.graph.run.execution import PLANS, Execution
+from ...wansprint.lora.file import LoraFile
+from ...wansprint.lora.match import match_lora
+from ...wansprint.lora.warnings import expert_of, lora_warnings
+from ...wansprint.util.errors import WanSprintError
+from ...wansprint.util.text import size_text
+from ...wansprint.weights.formats import Quantization, WeightFormat
+from .compat.patches import Fused, compute_dtype
+from .model.attention import SelfAttention, sample_and_report
+from .model.blocks import why_no_graph_in
+from .model.meta_model import wrap
+from .model.patcher import RECIPE, SprintPatcher
+from .model.source import PREFIX
+
+
+def quantize(model: ModelPatcher, format: str, keep_blocks: str) -> SprintPatcher:
+    out = wrap(model)
+    said = Reporter()
+    quantization = plan_quantization(format, keep_blocks, out.model.config, out.load_device, compute_dtype(out), said)
+    if quantization is not None:
+        _refuse_second(out, Topic.QUANTIZE, out.recipe.quantization, quantization)
+        out.set_attachments(RECIPE, replace(out.recipe, quantization=quantization))
+        out.patches_uuid = uuid.uuid4()  # the weights change
+        said.say(Topic.QUANTIZE, _sizes_text(out, quantization))
+    for message in said.messages:
+        out.note(*message)
+    return out
+
+
+def compile_blocks(model: ModelPatcher, backend: str, preset: str, options: str) -> SprintPatcher:
+    compilation = Compilation(backend, resolve_options(preset, options))
+    out = wrap(model)
+    _refuse_second(out, Topic.COMPILE, out.recipe.compilation, compilation)
+    out.set_attachments(RECIPE, replace(out.recipe, compilation=compilation))
+    text = f"Backend {backend}, preset {preset}."
+    if compilation.options:
+        text += f" Options: {', '.join(f'{name}={value}' for name, value in compilation.options)}."
+    if dict(compilation.options).get("triton.cudagraphs"):
+        text += " triton.cudagraphs is not used."
+    return _noted(out, Topic.COMPILE, text)
+
+
+def set_attention(model: ModelPatcher, mode: str, tolerance: float) -> SprintPatcher:
+    plan, out = AttentionPlan.of(mode, tolerance), wrap(model)
+    _refuse_second(out, Topic.ATTENTION, out.recipe.attention, plan)
+    layer = out.model.diffusion_model.blocks[0].self_attn
+    if not isinstance(layer, SelfAttention):
+        raise WanSprintError(f"WanSprint Attention cannot replace this model's {type(layer).__name__}. Take it out.")
+    spec = AttentionSpec(out.load_device, compute_dtype(out), layer.head_dim)
+    if mode == "sparse" and (failure := probe(SPARSE, spec).failure):
+        raise WanSprintError(f"Sparse attention cannot run: {failure}. Or choose another mode.")
+    if out.recipe.attention is None:
+        out.add_wrapper(WrappersMP.OUTER_SAMPLE, sample_and_report)
+    out.set_attachments(RECIPE, replace(out.recipe, attention=plan))
+    return _noted(out, Topic.ATTENTION, f"Mode {mode}, tolerance {plan.tolerance:g}.")
+
+
+def set_executor(model: ModelPatcher, mode: str, plan: str, plan_json: str, profile: str) -> SprintPatcher:
+    execution, out = Execution.of(mode, plan, plan_json, profile), wrap(model)
+    execution.check_device(out.load_device)
+    _refuse_second(out, Topic.EXECUTOR, out.recipe.execution, execution)
+    if reason := why_no_graph_in(out.model):
+        raise WanSprintError(f"WanSprint has no graph for this model's {reason}. Take the Executor node out.")
+    out.set_attachments(RECIPE, replace(out.recipe, execution=execution))
+    out.note(Topic.EXECUTOR, f"Mode {mode}" + f", {PLANS[execution.plan]}" * (mode == "staged") + ".")
+    for name, text, used in (("plan_json", plan_json, execution.stages), ("profile", profile, execution.costs)):
+        if text.strip() and not used:
+            out.note(Topic.EXECUTOR, f"{name} is not used with this mode and plan.", logging.WARNING)
+    return out
+
+
+def _sizes_text(model: SprintPatcher, quantization: Quantization) -> str:
+    layers = [layer for layer in model.model.linears if quantization.covers(layer.name)]
+    size = sum(layer.options(model.recipe, compute_dtype(model))[-1].size for layer in layers)
+    in_file = sum(layer.file_size for layer in layers)
+    plain = sum(2 * layer.weight.numel() for layer in layers)
+    text = f"Their {len(layers)} layers take {size_text(size)}, which saves {size_text(plain - size)} against 16 bits"
+    text += f"; the file has them in {size_text(in_file)}." if in_file < plain else "."
+    if any(layer.in_file is WeightFormat.PACKED for layer in layers):
+        text += (
+            f" Layers for which VRAM has no room in {quantization.format.upper()} stay there in the file's own format."
+        )
+    return text
+
+
+def _refuse_second(model: SprintPatcher, topic: Topic, earlier: object, wanted: object) -> None:
+    """Whichever of two nodes won, the other would be ignored."""
+    if earlier not in (None, wanted):
+        raise WanSprintError(
+            f"This model has passed WanSprint {topic.value} (node {model.reporter.node(topic)}) with other settings. "
+            "Keep one of the two nodes, or branch off before the first."
+        )
+
+
+def _noted(model: SprintPatcher, topic: Topic, text: str) -> SprintPatcher:
+    model.note(topic, text)
+    return model
+
+
+def fuse(model: ModelPatcher, lora: LoraFile, strength: float, expert: str | None = None) -> SprintPatcher:
+    """`expert` is `high` or `low`, where the node's input says which one this is."""
+    out = wrap(model)
+    match = match_lora(lora, out.shapes())
+    # add_patches takes one patch a weight, and a weight may have both a pair and a diff.
+    for turn in range(max(map(len, match.deltas.values())) if strength else 0):
+        deltas = {name: found[turn] for name, found in match.deltas.items() if turn < len(found)}
+        out.add_patches({PREFIX + name: Fused(set(), (delta,)) for name, delta in deltas.items()}, strength)
+    out.set_attachments(RECIPE, replace(out.recipe, loras=(*out.recipe.loras, (lora.name, strength))))
+    out.note(Topic.FUSE, match.describe(strength, expert))
+
+    model_file = _file_of(out.runtime.source.patcher)
+    named_for = expert_of(model_file)
+    warnings = list(lora_warnings(lora, match, strength, expert or named_for))
+    if expert and named_for not in (None, expert):
+        warnings.append(f"{model_file} is named as the {named_for}-noise expert, and is on model_{expert}. Swapped?")
+    for warning in warnings:
+        out.note(Topic.FUSE, f"Warning: {warning}", logging.WARNING)
+    return out
+
+
+def _file_of(loaded: ModelPatcher) -> str:
+    """The stock loader notes how to load the model again. Other loaders leave no name."""
+    _, (path, *_), *_ = getattr(loaded, "cached_patcher_init", None) or (None, [None])
+    return Path(path).name if isinstance(path, str) else ""

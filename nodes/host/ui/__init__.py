@@ -1,0 +1,1 @@
+"""What users and API clients see: status text, `/history` and the templates."""

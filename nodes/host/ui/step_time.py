@@ -1,0 +1,86 @@
+"""Says how long a sampler's steps took: on the last of our nodes before it, and on a Step Timer."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from functools import partial
+from itertools import pairwise
+from typing import Any
+
+import torch
+from comfy.model_patcher import ModelPatcher
+from comfy.patcher_extension import WrapperExecutor, WrappersMP
+
+from ....wansprint.engine.reporter import RESULT
+from ....wansprint.util.text import figure
+from . import status
+from .status import Report
+
+TIMER_KEY = "wansprint.timer"
+STOCK, WANSPRINT = SIDES = ("stock", "wansprint")
+
+
+def time_steps(run: WrapperExecutor, guider: Any, *args: Any) -> Any:
+    return _timed(guider.model_patcher.reporter.node(), {}, run, guider, *args)
+
+
+def with_timer(model: ModelPatcher, side: str) -> ModelPatcher:
+    """A clone of any model. Of several timers on the way to a sampler, the last one counts."""
+    timed = model.clone()
+    timed.remove_wrappers_with_key(WrappersMP.SAMPLER_SAMPLE, TIMER_KEY)
+    wrapper = partial(_timed, status.current_node(), {"side": side})
+    timed.add_wrapper_with_key(WrappersMP.SAMPLER_SAMPLE, TIMER_KEY, wrapper)
+    return timed
+
+
+def _timed(
+    node: str,
+    facts: dict[str, str],
+    run: WrapperExecutor,
+    guider: Any,
+    sigmas: Any,
+    extra: Any,
+    callback: Callable[..., Any] | None,
+    *args: Any,
+) -> Any:
+    """Wraps the sampler's loop, which starts when the model is loaded and compiled."""
+    device, marks = guider.model_patcher.load_device, [time.perf_counter()]
+
+    def on_step(*state: Any) -> Any:
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+        marks.append(time.perf_counter())
+        return callback(*state) if callback else None
+
+    result = run(guider, sigmas, extra, on_step, *args)
+    if steps := [end - start for start, end in pairwise(marks)]:
+        sampler, usual = status.current_node(), statistics.median(steps[1:] or steps)
+        first = f"; the first took {figure(steps[0])} s" * (len(steps) > 1)
+        status.say(node, f"{figure(usual)} s a step in node {sampler}{first}.", RESULT)
+        status.record(node, "samplers", {"node": sampler, "step_s": usual, "steps_s": steps, **facts})
+    return result
+
+
+def speed(
+    reports: Mapping[str, Report], seconds: Mapping[str, float], real_node: Callable[[str], str]
+) -> dict[str, Any]:
+    """For Compare with stock, and empty unless both sides have sampled. `seconds` are by `real_node`."""
+    timed = [run for report in reports.values() for run in report.get("samplers", ())]
+    samplers = {side: [run for run in timed if run.get("side") == side] for side in SIDES}
+    if not all(samplers.values()):
+        return {}
+    sides = {side: _side(runs, seconds, real_node) for side, runs in samplers.items()}
+    ratio = sides[STOCK]["sampling_s"] / sides[WANSPRINT]["sampling_s"]
+    text = f"Sampling is {ratio:.2f} times as fast as stock" + ", so it is slower" * (round(ratio, 2) < 1) + "."
+    if any(len(run["steps_s"]) == 1 for runs in samplers.values() for run in runs):
+        text += " A sampler has only one step, which may include warming up: compare again for a better figure."
+    return {**sides, "times_as_fast": ratio, "text": text}
+
+
+def _side(
+    runs: list[dict[str, Any]], seconds: Mapping[str, float], real_node: Callable[[str], str]
+) -> dict[str, float]:
+    """A sampler's first step counts as no longer than its second: stock loads its weights during it."""
+    sampling = sum(min(run["steps_s"][:2]) + sum(run["steps_s"][1:]) for run in runs)
+    nodes = {real_node(run["node"]) for run in runs}
+    return {"sampling_s": sampling, "one_off_s": max(0.0, sum(seconds.get(node, 0) for node in nodes) - sampling)}

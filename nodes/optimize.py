@@ -1,0 +1,164 @@
+"""The nodes that make a model faster or smaller."""
+
+from comfy.model_patcher import ModelPatcher
+from comfy.sd import CLIP
+from comfy_api.latest import io
+
+from ..wansprint.attention.choice import DENSE_TOLERANCE, MODES, SPARSE_TOLERANCE
+from ..wansprint.compile.options import BACKENDS, PRESETS
+from ..wansprint.weights.formats import FORMATS
+from .base import CATEGORY, RecipeNode
+from .host import recipe
+from .host.compat.xformers import toggle_xformers
+from .host.model.text_encoder import quantize_text_encoder
+
+
+class QuantizeNode(RecipeNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="WanSprintQuantize",
+            display_name="WanSprint Quantize",
+            category=CATEGORY,
+            description="Runs a Wan model's blocks with FP8 or INT8 weights and activations, scaled per row.",
+            inputs=[
+                io.Model.Input("model", tooltip="A Wan model, from any loader."),
+                io.Combo.Input(
+                    "format",
+                    options=list(FORMATS),
+                    tooltip="auto takes FP8 where the card has it, else INT8, as on RTX 30. fp8 and int8 run or fail.",
+                ),
+                io.String.Input(
+                    "keep_blocks",
+                    default="",
+                    optional=True,
+                    tooltip="Blocks to leave unquantized, such as 0, 1, 38-39. The last block is also -1.",
+                ),
+            ],
+            outputs=[io.Model.Output(tooltip="The model, quantized when a sampler loads it.")],
+        )
+
+    @classmethod
+    def execute(cls, model: ModelPatcher, format: str, keep_blocks: str = "") -> io.NodeOutput:
+        return io.NodeOutput(recipe.quantize(model, format, keep_blocks))
+
+
+class CompileNode(RecipeNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="WanSprintCompile",
+            display_name="WanSprint Compile",
+            category=CATEGORY,
+            description="Compiles a Wan model's blocks once, for every size, LoRA and expert, and keeps them on disk.",
+            inputs=[
+                io.Model.Input("model", tooltip="A Wan model."),
+                io.Combo.Input(
+                    "backend",
+                    options=["auto", *BACKENDS],
+                    tooltip="auto takes AOTInductor, else torch.compile, else neither, and says why. The others fail.",
+                ),
+                io.Combo.Input(
+                    "preset",
+                    options=list(PRESETS),
+                    default="fast",
+                    optional=True,
+                    tooltip="max tunes every kernel, and takes much longer to compile.",
+                ),
+                io.String.Input(
+                    "options",
+                    default="",
+                    optional=True,
+                    tooltip='Inductor tuning options on top of the preset, such as {"max_autotune": true}.',
+                ),
+            ],
+            outputs=[io.Model.Output(tooltip="The model, compiled when a sampler first loads it.")],
+        )
+
+    @classmethod
+    def execute(cls, model: ModelPatcher, backend: str, preset: str = "fast", options: str = "") -> io.NodeOutput:
+        return io.NodeOutput(recipe.compile_blocks(model, backend, preset, options))
+
+
+class AttentionNode(RecipeNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="WanSprintAttention",
+            display_name="WanSprint Attention",
+            category=CATEGORY,
+            description="Runs a Wan model's self-attention on the fastest kernel here, and checks every result.",
+            inputs=[
+                io.Model.Input("model", tooltip="A Wan model."),
+                io.Combo.Input(
+                    "mode",
+                    options=list(MODES),
+                    tooltip="auto takes the fastest of exact and 8bit. sparse skips part of the work, and loses more.",
+                ),
+                io.Float.Input(
+                    "tolerance",
+                    default=0.0,
+                    min=0.0,
+                    max=1.0,
+                    step=0.005,
+                    optional=True,
+                    tooltip="A head with a larger relative error is computed again exactly. "
+                    f"0 takes the default: {DENSE_TOLERANCE}, or {SPARSE_TOLERANCE} for sparse.",
+                ),
+            ],
+            outputs=[io.Model.Output(tooltip="The model, whose kernel is chosen when a sampler runs it.")],
+        )
+
+    @classmethod
+    def execute(cls, model: ModelPatcher, mode: str, tolerance: float = 0.0) -> io.NodeOutput:
+        return io.NodeOutput(recipe.set_attention(model, mode, tolerance))
+
+
+class XformersNode(RecipeNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="WanSprintXformers",
+            display_name="WanSprint Xformers",
+            category=CATEGORY,
+            description="Turns xformers attention on for the layers where it gives the right numbers, or turns it off.",
+            inputs=[
+                io.Model.Input("model", tooltip="Any model, Wan or not."),
+                io.Boolean.Input(
+                    "enabled",
+                    default=True,
+                    tooltip="Off, this model avoids xformers even if ComfyUI chose it at start.",
+                ),
+                io.Boolean.Input(
+                    "check_backward",
+                    default=True,
+                    optional=True,
+                    tooltip="Also requires right gradients. Sampling does not need them.",
+                ),
+            ],
+            outputs=[
+                io.Model.Output(tooltip="The model. Layers that failed the probe keep the attention that they had."),
+                io.String.Output("report", tooltip="What the probe found for each head size."),
+            ],
+        )
+
+    @classmethod
+    def execute(cls, model: ModelPatcher, enabled: bool, check_backward: bool = True) -> io.NodeOutput:
+        return io.NodeOutput(*toggle_xformers(model, enabled, check_backward))
+
+
+class QuantizeTextEncoderNode(RecipeNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="WanSprintQuantizeTextEncoder",
+            display_name="WanSprint Quantize Text Encoder",
+            category=CATEGORY,
+            description="Holds the linear layers of Wan's text encoder in INT8, in half the memory of fp16.",
+            inputs=[io.Clip.Input("clip", tooltip="UMT5, from an fp16 or fp8_scaled file.")],
+            outputs=[io.Clip.Output(tooltip="The text encoder, quantized when a prompt is encoded.")],
+        )
+
+    @classmethod
+    def execute(cls, clip: CLIP) -> io.NodeOutput:
+        return io.NodeOutput(quantize_text_encoder(clip))

@@ -1,0 +1,205 @@
+"""From specs to graphs that run: on AOTInductor, else on torch.compile, else eagerly, and never silently."""
+
+import time
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from ..util.cache import cache_folder, discard, find_package, size_limit, store_package, trim
+from ..util.errors import WanSprintError, first_line, may_pass
+from ..wan.block import Weights
+from .children import CompileError, Progress, build_packages
+from .job import Job
+from .options import BACKENDS, Compilation
+from .spec import Graph, GraphSpec
+from .toolchain import missing_tool
+from .torch_private import OPENERS, why_not_tuned
+
+
+class PackageError(WanSprintError):
+    """A call of a package failed, and nothing shows that memory was the cause."""
+
+
+class Package:
+    """A loaded package, called like the eager graph."""
+
+    def __init__(self, job: Job, path: Path) -> None:
+        self.job = job
+        self._run = OPENERS[job.backend](job, path)
+
+    def __call__(self, weights: Weights, *activations: Tensor) -> Sequence[Tensor]:
+        """The native code trusts its inputs' shapes, dtypes, strides and addresses, so they are checked here."""
+        spec = self.job.spec
+        tensors = spec.flatten(weights, activations)
+        spec.check(tensors)
+        if spec.is_too_short(activations):
+            return spec.eager(weights, *activations)
+        try:
+            return self._run([self._laid_out(tensor) for tensor in tensors])
+        except RuntimeError as error:
+            if "API call failed" not in str(error):
+                raise
+        # AOTInductor only prints the cause. The eager graph needs no less memory, and torch does name its failures.
+        try:
+            spec.eager(weights, *activations)
+        except torch.OutOfMemoryError:
+            raise torch.OutOfMemoryError(f"{self.job.device} ran out of memory in the graph '{spec.name}'.") from None
+        raise PackageError(f"The compiled graph '{spec.name}' failed on {self.job.device}. The console has the cause.")
+
+    def _laid_out(self, tensor: Tensor) -> Tensor:
+        if tensor.device != self.job.device:
+            raise WanSprintError(f"A graph compiled for {self.job.device} got a tensor on {tensor.device}.")
+        if tensor.is_contiguous() and tensor.data_ptr() % 16 == 0:
+            return tensor
+        return tensor.clone(memory_format=torch.contiguous_format)
+
+
+@dataclass(frozen=True)
+class CompiledGraphs:
+    graphs: dict[GraphSpec, Graph]
+    backend: str | None
+    """One of BACKENDS, or None for eager."""
+    text: str
+    """What runs and why, for the user."""
+    warnings: tuple[str, ...] = ()
+    compiled: int = 0
+    """Packages that were built just now."""
+    cached: int = 0
+    """Read from the cache folder."""
+    loaded: int = 0
+    """Already in this process."""
+
+    @property
+    def packages(self) -> list[Path]:
+        """Its files in the cache."""
+        found = (find_package(graph.job.key) for graph in self.graphs.values() if isinstance(graph, Package))
+        return [path for path in found if path is not None]
+
+    @property
+    def is_kept(self) -> bool:
+        return self.backend is not None and len(self.packages) == self.compiled + self.cached + self.loaded
+
+    def as_dict(self) -> dict[str, object]:
+        return {"backend": self.backend, "compiled": self.compiled, "cached": self.cached, "loaded": self.loaded}
+
+
+class PackageStore:
+    """The packages that this process has loaded, and the builds that would only fail again."""
+
+    def __init__(self) -> None:
+        self.loaded: dict[Job, Package] = {}
+        self.failures: dict[frozenset[Job], str] = {}
+
+    def get(
+        self, jobs: list[Job], backend: str, on_progress: Callable[[Progress], None], retry: bool
+    ) -> CompiledGraphs:
+        started = time.perf_counter()
+        new = [job for job in jobs if job not in self.loaded]
+        unbuilt = [job for job in new if not self._open_cached(job)]
+        warnings: tuple[str, ...] = ()
+        if unbuilt:
+            if missing := missing_tool(backend, jobs[0].device):
+                raise WanSprintError(str(missing))
+            if frozenset(jobs) in self.failures and not retry:
+                raise WanSprintError(f"{self.failures[frozenset(jobs)]} Restart to try again.")
+            try:
+                warnings = self._build(unbuilt, on_progress)
+            except CompileError as error:
+                self.failures[frozenset(jobs)] = str(error)
+                raise
+            trim(keep=(job.key for job in jobs))
+        seconds = time.perf_counter() - started
+        text = f"compiled in {seconds:.1f} s" if unbuilt else f"loaded from the cache in {seconds:.2f} s"
+        return CompiledGraphs(
+            {job.spec: self.loaded[job] for job in jobs},
+            backend,
+            f"{BACKENDS[backend]}: {text if new else 'already loaded'}.",
+            warnings,
+            compiled=len(unbuilt),
+            cached=len(new) - len(unbuilt),
+            loaded=len(jobs) - len(new),
+        )
+
+    def _build(self, jobs: list[Job], on_progress: Callable[[Progress], None]) -> tuple[str, ...]:
+        warnings = []
+
+        def keep(job: Job, built: Path, of_build: list[str]) -> None:
+            warnings.extend(of_build)
+            try:
+                store_package(job.key, built)
+            except OSError as error:
+                warnings.append(
+                    f"The compiled code cannot be kept in {cache_folder()} ({error.strerror}), so it is compiled again "
+                    "after a restart. Free some space there, or set WANSPRINT_CACHE to another folder."
+                )
+            if not self._open_cached(job):
+                self._open(job, built)
+
+        try:
+            build_packages(jobs, on_progress, keep)
+        except OSError as error:
+            raise WanSprintError(f"its temporary files cannot be written ({first_line(error)}).") from None
+        return tuple(dict.fromkeys(warnings))
+
+    def _open_cached(self, job: Job) -> bool:
+        if (path := find_package(job.key)) is None:
+            return False
+        try:
+            self._open(job, path)
+        except CompileError as error:
+            discard(path, f"does not load ({first_line(error.__cause__ or error)})")
+            return False
+        return True
+
+    def _open(self, job: Job, path: Path) -> None:
+        try:
+            self.loaded[job] = Package(job, path)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:  # a loader may raise anything for a file that it cannot use
+            kind = WanSprintError if may_pass(str(error)) else CompileError
+            raise kind(f"the compiled code does not load ({first_line(error)}).") from error
+
+
+package_store = PackageStore()
+
+
+def compile_graphs(
+    specs: Iterable[GraphSpec],
+    compilation: Compilation | None,
+    device: torch.device,
+    kernels: tuple[str, ...] = (),
+    on_progress: Callable[[Progress], None] = lambda _: None,
+) -> CompiledGraphs:
+    """`kernels` are SDPA's, for attention inside a graph. `on_progress` cancels by raising."""
+    eager: dict[GraphSpec, Graph] = {spec: spec.eager for spec in specs}
+    if compilation is None:
+        return CompiledGraphs(eager, None, "Not compiled.")
+    size_limit()  # a bad setting fails now, and is no reason to take the next backend
+    is_auto = compilation.backend == "auto"
+    causes: dict[str, str] = {}
+    for backend in BACKENDS if is_auto else [compilation.backend]:
+        jobs = [Job(spec, device, compilation.options, kernels, backend) for spec in eager if backend in spec.backends]
+        try:
+            # `auto` does not spend a minute of every prompt on a compile that failed before.
+            found = package_store.get(jobs, backend, on_progress, retry=not is_auto)
+        except WanSprintError as error:
+            if not is_auto:
+                raise WanSprintError(f"{BACKENDS[backend]} cannot run: {error}") from None
+            causes[BACKENDS[backend]] = str(error)
+        else:
+            lines = [found.text, *_passed_over(causes), *filter(None, [why_not_tuned(device)])]
+            return replace(found, graphs=eager | found.graphs, text="\n".join(lines))
+    warning = "\n".join(["The blocks cannot be compiled, so they run uncompiled.", *_passed_over(causes)])
+    return CompiledGraphs(eager, None, "Not compiled.", (warning,))
+
+
+def _passed_over(causes: dict[str, str]) -> list[str]:
+    """The last backend that was tried comes first, since it needs the least."""
+    names: dict[str, list[str]] = {}
+    for name, cause in reversed(causes.items()):
+        names.setdefault(cause, []).append(name)
+    return [f"Not {' or '.join(some)}: {cause}" for cause, some in names.items()]

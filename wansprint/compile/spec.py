@@ -1,0 +1,143 @@
+"""Any graph to compile, as data. A spec names a package, exports the graph, and checks each call to it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..util.errors import WanSprintError
+from ..wan.block import Weights
+from .options import BACKENDS
+
+Graph = Callable[..., Sequence[Tensor]]
+"""Called as `graph(weights, *activations)`."""
+
+
+class Axis(NamedTuple):
+    """A dynamic size: a multiple of `step`, up to `most`."""
+
+    name: str
+    most: int
+    exported: int
+    """Kernels are tuned at this size. 1 would be baked in, and two equal sizes could be taken for one."""
+    checked: tuple[int, int]
+    """A new package is tried at both."""
+    step: int = 1
+
+
+class Input(NamedTuple):
+    name: str
+    dtype: torch.dtype
+    shape: tuple[int | Axis, ...]
+
+    @staticmethod
+    def like(name: str, tensor: Tensor) -> "Input":
+        return Input(name, tensor.dtype, tuple(tensor.shape))
+
+    def shape_at(self, sizes: Mapping[str, int]) -> list[int]:
+        return [sizes[axis.name] if isinstance(axis, Axis) else axis for axis in self.shape]
+
+
+def random_input(wanted: Input, sizes: Mapping[str, int], device: torch.device) -> Tensor:
+    """A weight is scaled to keep its layer's result near 1."""
+    values = torch.randn(wanted.shape_at(sizes), device=device)
+    if wanted.name.endswith("weight"):
+        values /= values[0].numel() ** 0.5
+    return values.to(wanted.dtype)
+
+
+def in_fp32(spec: "GraphSpec", weights: Weights, *activations: Tensor) -> Sequence[Tensor]:
+    """The usual reference: the same graph, with nothing rounded to 16 bits."""
+    return spec.eager({name: t.float() for name, t in weights.items()}, *(t.float() for t in activations))
+
+
+@dataclass(frozen=True)
+class GraphSpec:
+    """A child process gets it as a pickle, so its functions must stand at the top of their modules."""
+
+    function: Callable[..., Sequence[Tensor]] = field(repr=False)
+    """Called as `function(config, weights, *activations)`."""
+    config: Any
+    """Frozen, with a repr that says all of it."""
+    weights: tuple[Input, ...]
+    activations: tuple[Input, ...]
+    example: Callable[[Input, Mapping[str, int], torch.device], Tensor] = field(default=random_input, repr=False)
+    reference: Callable[..., Sequence[Tensor]] = field(default=in_fp32, repr=False)
+    """Called as `reference(spec, weights, *activations)`. It shows how much of an error rounding explains."""
+    least_rows: int = 1
+    """An activation with two axes and fewer rows runs eagerly, since only the eager code can pad it."""
+    backends: tuple[str, ...] = tuple(BACKENDS)
+    """Under any other it runs eagerly."""
+
+    @property
+    def name(self) -> str:
+        return self.function.__name__
+
+    @property
+    def inputs(self) -> tuple[Input, ...]:
+        return self.weights + self.activations
+
+    @property
+    def axes(self) -> dict[Axis, tuple[int, int]]:
+        """Each with the first input that has it, and its place there."""
+        found: dict[Axis, tuple[int, int]] = {}
+        for index, wanted in enumerate(self.inputs):
+            for place, axis in enumerate(wanted.shape):
+                if isinstance(axis, Axis):
+                    found.setdefault(axis, (index, place))
+        return found
+
+    @property
+    def export_sizes(self) -> dict[str, int]:
+        return {axis.name: axis.exported for axis in self.axes}
+
+    def eager(self, weights: Weights, *activations: Tensor) -> Sequence[Tensor]:
+        return self.function(self.config, weights, *activations)
+
+    def is_too_short(self, activations: Sequence[Tensor]) -> bool:
+        return any(tensor.ndim == 2 and len(tensor) < self.least_rows for tensor in activations)
+
+    def flatten(self, weights: Weights, activations: Sequence[Tensor]) -> list[Tensor]:
+        """In the order of `inputs`, as an exported graph takes them."""
+        return [*(weights[wanted.name] for wanted in self.weights), *activations]
+
+    def call_flat(self, graph: Graph, *tensors: Tensor) -> Sequence[Tensor]:
+        names = [weight.name for weight in self.weights]
+        return graph(dict(zip(names, tensors, strict=False)), *tensors[len(names) :])
+
+    def check(self, tensors: Sequence[Tensor]) -> None:
+        sizes: dict[Axis, int] = {}
+        for wanted, tensor in zip(self.inputs, tensors, strict=True):
+            where = f"{wanted.name} of the graph '{self.name}'"
+            if tensor.dtype != wanted.dtype or tensor.ndim != len(wanted.shape):
+                raise WanSprintError(
+                    f"{where} needs {len(wanted.shape)} axes of {wanted.dtype}, not {tensor.ndim} of {tensor.dtype}."
+                )
+            for axis, size in zip(wanted.shape, tensor.shape, strict=True):
+                if isinstance(axis, Axis) and (not 0 < size <= axis.most or size % axis.step):
+                    raise WanSprintError(
+                        f"{where} has {axis.name} {size}. The limit is {axis.most}, in steps of {axis.step}."
+                    )
+                expected = sizes.setdefault(axis, size) if isinstance(axis, Axis) else axis
+                if size != expected:
+                    raise WanSprintError(f"{where} is {list(tensor.shape)}, with {size} in place of {expected}.")
+
+    def export(self, examples: Sequence[Tensor]) -> torch.export.ExportedProgram:
+        """With the weights as inputs, and every Axis dynamic."""
+        dims = {axis: torch.export.Dim(axis.name, min=1, max=axis.most // axis.step) for axis in self.axes}
+        dims = {axis: dim if axis.step == 1 else axis.step * dim for axis, dim in dims.items()}
+        shapes = tuple(
+            {i: dims[axis] for i, axis in enumerate(wanted.shape) if isinstance(axis, Axis)} for wanted in self.inputs
+        )
+        return torch.export.export(_FlatGraph(self), tuple(examples), dynamic_shapes=(shapes,), strict=False)
+
+
+class _FlatGraph(torch.nn.Module):
+    def __init__(self, spec: GraphSpec) -> None:
+        super().__init__()
+        self.spec = spec
+
+    def forward(self, *tensors: Tensor) -> Sequence[Tensor]:
+        return self.spec.call_flat(self.spec.eager, *tensors)

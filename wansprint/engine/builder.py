@@ -1,0 +1,168 @@
+"""From a recipe and a model's sizes to blocks that run."""
+
+import logging
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import chain
+from typing import NamedTuple
+
+import torch
+
+from ..attention.choice import AttentionPlan, choose_attention, fastest_kernels, working_kernels
+from ..attention.guard import GuardStats
+from ..attention.interface import Attention, AttentionSpec, ignoring_context
+from ..compile.children import MAX_CHILDREN, VRAM_PER_CHILD, Progress
+from ..compile.graphs import CompiledGraphs, compile_graphs
+from ..compile.spec import GraphSpec
+from ..kernels.sdpa import on_kernels
+from ..kernels.select import selector
+from ..util.devices import default_dtype
+from ..wan.config import WanConfig
+from ..weights.convert import FlatWeights
+from ..weights.formats import choose_matmul
+from .host import Host
+from .memory import BlockMemory
+from .recipe import Recipe
+from .reporter import DETAIL, Reporter, Topic
+from .runner import BlockRunner, chunk_tokens
+from .specs import block_specs, meta_weights
+
+# What the compiling processes take from the card, together.
+COMPILE_VRAM = MAX_CHILDREN * VRAM_PER_CHILD
+
+
+class BlockKind(NamedTuple):
+    """All in which one block's code differs from another's."""
+
+    quantized: bool
+    split: bool = False
+    """Its two attentions run on the host's code, for a patch's sake."""
+
+
+@dataclass
+class Engine:
+    """For one device. `build` makes it."""
+
+    recipe: Recipe
+    config: WanConfig
+    device: torch.device
+    dtype: torch.dtype
+    reporter: Reporter
+    host: Host
+    stats: GuardStats
+    runners: dict[BlockKind, BlockRunner] = field(default_factory=dict)
+    compiled: CompiledGraphs = field(default_factory=lambda: CompiledGraphs({}, None, ""))
+    attention_name: str | None = None
+    """Of the backend that the recipe's mode came to."""
+    _attentions: dict[AttentionSpec, Attention] = field(default_factory=dict)
+
+    def kind(self, block: int) -> BlockKind:
+        quantization = self.recipe.quantization
+        return BlockKind(quantization is not None and block not in quantization.keep_blocks)
+
+    def attention(self, spec: AttentionSpec) -> Attention:
+        """The recipe decides, else the host, else the fastest of SDPA's kernels. Stock blocks ask for it too."""
+        if spec not in self._attentions:
+            plan = self.recipe.attention
+            self._attentions[spec] = self._guarded_attention(plan, spec) if plan else self._plain_attention(spec)
+        return self._attentions[spec]
+
+    def moved(self, device: torch.device) -> "Engine":
+        """For the same weights on another device, which may multiply them with another kernel."""
+        recipe = self.recipe
+        if recipe.quantization:
+            kernel = choose_matmul(recipe.quantization.format, device, self.dtype).kernel
+            assert kernel is not None
+            recipe = replace(recipe, quantization=replace(recipe.quantization, kernel=kernel.name))
+        return build(recipe, self.config, device, self.dtype, reporter=self.reporter, host=self.host, stats=self.stats)
+
+    def flat_weights(self, kind: BlockKind) -> FlatWeights:
+        return FlatWeights(meta_weights(self.config, self.runners[kind].specs.config, self.dtype), self.dtype)
+
+    def _guarded_attention(self, plan: AttentionPlan, spec: AttentionSpec) -> Attention:
+        reporter, topic = self.reporter, Topic.ATTENTION
+        with reporter.failing_on(topic), reporter.progress(topic, "Trying the attention kernels") as update:
+            choice = choose_attention(plan, spec, self.stats, self.host.allows_xformers(spec), lambda: update(0, ""))
+        reporter.say(topic, choice.text, logging.WARNING if choice.fell_back else logging.INFO)
+        if choice.reasons:
+            reporter.say(topic, "\n".join(choice.reasons), DETAIL)
+        reporter.record(topic, "attention", {"backend": choice.backend.name, "kind": choice.backend.kind.value})
+        self.attention_name = choice.backend.name
+        return choice.attend
+
+    def _plain_attention(self, spec: AttentionSpec) -> Attention:
+        if (chosen := self.host.own_attention(spec)) is None:
+            kernels = fastest_kernels(spec)
+            chosen = on_kernels(kernels), f"exact, on SDPA's {next(iter(kernels), 'default')} kernel"
+        self.reporter.say(Topic.COMPILE, f"Self-attention: {chosen[1]}.")
+        return ignoring_context(chosen[0])
+
+
+def build(
+    recipe: Recipe,
+    config: WanConfig,
+    device: torch.device,
+    dtype: torch.dtype | None = None,
+    *,
+    reporter: Reporter | None = None,
+    host: Host | None = None,
+    stats: GuardStats | None = None,
+    kinds: Iterable[BlockKind] | None = None,
+    small_dtype: torch.dtype | None = None,
+    more_graphs: Sequence[GraphSpec] = (),
+) -> Engine:
+    """Chooses the attention, compiles the graphs, and makes a runner for each kind of block.
+
+    `kinds` are by default those that the recipe gives the model's blocks, none of them split. `small_dtype` is that of
+    norms, biases and modulation, where the host keeps them in another than `dtype`.
+    """
+    selector.begin_run()
+    dtype = dtype or default_dtype(device)
+    engine = Engine(recipe, config, device, dtype, reporter or Reporter(), host or Host(), stats or GuardStats())
+    specs = {}
+    for kind in dict.fromkeys(map(engine.kind, range(config.blocks)) if kinds is None else kinds):
+        block = recipe.block_config(config, kind.quantized)
+        specs[kind] = block_specs(block, meta_weights(config, block, dtype, small_dtype), dtype)
+    if not specs:
+        return engine
+
+    places = {
+        kind: AttentionSpec(device, specs[kind].config.attention_dtype(dtype), config.head_size) for kind in specs
+    }
+    # Before the compile, since a mode that cannot run should not fail only after a minute.
+    attentions = {kind: engine.attention(places[kind]) for kind in specs}
+    needed = {kind: specs[kind].needed(kind.split) for kind in specs}
+    engine.compiled = _compile(engine, [*more_graphs, *chain.from_iterable(needed.values())])
+    is_compiled = engine.compiled.backend is not None
+    for kind in specs:
+        runner = BlockRunner(
+            specs=specs[kind],
+            graphs={spec.name: engine.compiled.graphs[spec] for spec in needed[kind]},
+            self_attention=attentions[kind],
+            attention_spec=places[kind],
+            kernels=fastest_kernels(places[kind]),
+            memory=BlockMemory.of(config, specs[kind].config, dtype, is_compiled),
+            host=engine.host,
+            reporter=engine.reporter,
+            chunk=chunk_tokens(device, is_compiled),
+        )
+        engine.runners[kind] = recipe.execution.schedule(runner) if recipe.execution else runner
+    return engine
+
+
+def _compile(engine: Engine, specs: Sequence[GraphSpec]) -> CompiledGraphs:
+    reporter, device = engine.reporter, engine.device
+    # In a fixed order, since a timing must not decide a cache key.
+    kernels = working_kernels(AttentionSpec(device, engine.dtype, engine.config.head_size))
+    with reporter.failing_on(Topic.COMPILE), reporter.progress(Topic.COMPILE, "Compiling") as update:
+
+        def on_progress(progress: Progress) -> None:
+            update(progress.fraction, progress.text)
+            if progress.fraction == 0 and device.type == "cuda":
+                engine.host.make_room(device, COMPILE_VRAM)
+
+        compiled = compile_graphs(specs, engine.recipe.compilation, device, kernels, on_progress)
+    reporter.say(Topic.COMPILE, compiled.text)
+    reporter.warn(Topic.COMPILE, *compiled.warnings)
+    reporter.record(Topic.COMPILE, "compile", compiled.as_dict())
+    return compiled

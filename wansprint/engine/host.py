@@ -1,0 +1,28 @@
+"""What the engine asks of the program that it runs in."""
+
+import torch
+
+from ..attention.interface import AttentionSpec
+from ..kernels.sdpa import AttentionKernel
+from ..util.devices import free_memory
+
+
+class Host:
+    """As it stands, this is plain PyTorch. ComfyUI manages memory and attention itself, and overrides it."""
+
+    def free_memory(self, device: torch.device) -> float:
+        return free_memory(device)
+
+    def make_room(self, device: torch.device, size: int) -> None:
+        """For other processes, so memory goes back to the driver."""
+        self.empty_cache()
+
+    def empty_cache(self) -> None:
+        torch.cuda.empty_cache()
+
+    def allows_xformers(self, spec: AttentionSpec) -> bool:
+        return True
+
+    def own_attention(self, spec: AttentionSpec) -> tuple[AttentionKernel, str] | None:
+        """A kernel that the user chose in the host, and its description. It counts where the recipe has none."""
+        return None

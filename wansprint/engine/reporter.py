@@ -1,0 +1,91 @@
+"""What the user is told: choices, warnings and progress."""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from enum import Enum
+from typing import NamedTuple
+
+log = logging.getLogger(__name__)
+
+# Two more kinds of information: a result stands before the rest, and a detail after it.
+RESULT, DETAIL = logging.INFO + 1, logging.INFO - 1
+
+OnProgress = Callable[[str, float, str], None]
+"""Gets a stage's name, the share of it that is done, and a detail. It cancels by raising."""
+
+
+class Topic(Enum):
+    """ComfyUI shows a message on the node of that name."""
+
+    FUSE = "Fuse"
+    QUANTIZE = "Quantize"
+    COMPILE = "Compile"
+    ATTENTION = "Attention"
+    EXECUTOR = "Executor"
+    GENERAL = "general"
+
+
+class Message(NamedTuple):
+    topic: Topic
+    text: str
+    level: int
+
+
+def no_progress(stage: str, done: float, detail: str) -> None:
+    pass
+
+
+def log_message(text: str, level: int) -> None:
+    log.log(logging.INFO if level in (DETAIL, RESULT) else level, "WanSprint: %s", text)
+
+
+class Reporter:
+    """Collects messages, each once. A host with a screen of its own overrides it."""
+
+    def __init__(self, on_progress: OnProgress = no_progress, logged: bool = False) -> None:
+        self.on_progress = on_progress
+        self.logged = logged
+        self.messages: list[Message] = []
+
+    @property
+    def lines(self) -> list[str]:
+        return [message.text for message in self.messages if message.level < logging.WARNING]
+
+    @property
+    def warnings(self) -> list[str]:
+        return [message.text for message in self.messages if message.level >= logging.WARNING]
+
+    def say(self, topic: Topic, text: str, level: int = logging.INFO) -> None:
+        if (message := Message(topic, text, level)) not in self.messages:
+            self.messages.append(message)
+            if self.logged:
+                log_message(text, level)
+
+    def warn(self, topic: Topic, *texts: str) -> None:
+        for text in texts:
+            self.say(topic, text, logging.WARNING)
+
+    def record(self, topic: Topic, kind: str, fact: object) -> None:
+        """The same as data, for a host whose clients cannot ask the engine."""
+
+    @contextmanager
+    def progress(self, topic: Topic, stage: str) -> Iterator[Callable[[float, str], None]]:
+        """Gives `update(done, detail)`, which may cancel by raising. A stage with no update is not shown."""
+        started = False
+
+        def update(done: float, detail: str) -> None:
+            nonlocal started
+            started = True
+            self.on_progress(stage, done, detail)
+
+        yield update
+        if started:
+            self.on_progress(stage, 1, "")
+
+    def failing_on(self, topic: Topic) -> AbstractContextManager[None]:
+        """Around work whose errors belong to this topic."""
+        return nullcontext()
+
+    def __str__(self) -> str:
+        return "\n".join([*self.lines, *(f"Warning: {warning}" for warning in self.warnings)])

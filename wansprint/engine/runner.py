@@ -1,0 +1,259 @@
+"""Runs a block: `before`, self-attention, `after`, one sample at a time, in pieces that fit the free memory."""
+
+import logging
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..attention.choice import heads_within
+from ..attention.interface import Attention, AttentionContext, AttentionSpec
+from ..compile.graphs import PackageError
+from ..compile.spec import Graph
+from ..kernels.sdpa import AttentionKernel, preferring
+from ..util.text import size_text
+from ..wan.block import Weights
+from .host import Host
+from .memory import BlockMemory, Split
+from .reporter import Reporter, Topic
+from .specs import TOKENS, BlockSpecs
+from .ulysses import Ranks, Ulysses
+
+Tensors = Sequence[Tensor]
+Pause = Callable[[], None]
+
+# Seconds. A cancel may have to wait for two pieces.
+LONGEST_PIECE = 0.75
+ADVICE = "Close other programs that use the card, or choose a smaller size."
+NO_CONTEXT = AttentionContext()
+
+
+def no_pause() -> None:
+    pass
+
+
+def chunk_tokens(device: torch.device, compiled: bool) -> int:
+    """The most at once. Eager code, and any code on a CPU, holds more intermediates."""
+    if device.type == "cpu":
+        return 2048
+    return TOKENS.most if compiled else 8192
+
+
+@dataclass
+class ModelCall:
+    """What the host knows of the running call of the model. All its blocks share it."""
+
+    grid: tuple[int, int, int] | None = None
+    timestep: float = 0.0
+    rows: Tensor | None = None
+    """With a timestep for each token: which of the distinct ones each of this rank's tokens has."""
+    ranks: Ranks | None = None
+    pause: Pause = no_pause
+    reserved: int = 0
+    """Bytes that are free now, and that streaming will take."""
+    splits: dict[object, list[Split]] = field(default_factory=dict)
+    """The one in use, and then the leaner ones. A host may keep these for a whole sampling."""
+
+    @property
+    def tokens(self) -> int:
+        """On all ranks together."""
+        return math.prod(self.grid) if self.grid else 0
+
+    def context(self, block: int) -> AttentionContext:
+        return AttentionContext(self.grid, self.timestep, block)
+
+
+class HostAttention(NamedTuple):
+    """Makes a split block, whose two attentions are the host's, so that its patches on them apply."""
+
+    self_attention: Callable[[AttentionKernel, Tensor, Tensor, Tensor], Tensor]
+    """Gets our kernel for one sample, and Q, K and V of the batch."""
+    cross_attention: Callable[[Tensor, Tensor], Tensor]
+    """Gets the batch's tokens and their norm, and gives the new tokens."""
+
+
+@dataclass(frozen=True)
+class BlockRunner:
+    """For all blocks of one kind. It holds no weights."""
+
+    specs: BlockSpecs
+    graphs: Mapping[str, Graph]
+    """By name: `before` and `after`, or for a split block `before`, `middle` and `feed`."""
+    self_attention: Attention
+    attention_spec: AttentionSpec
+    kernels: tuple[str, ...]
+    """SDPA's kernels, the preferred one first."""
+    memory: BlockMemory
+    host: Host
+    reporter: Reporter
+    chunk: int
+    """The most tokens at once."""
+    group: int | None = None
+    """The most heads at once."""
+    pause: Pause = no_pause
+    """Called between pieces of work."""
+
+    @property
+    def heads(self) -> int:
+        return self.memory.heads
+
+    def uncompiled(self) -> "BlockRunner":
+        graphs = {spec.name: spec.eager for spec in self.specs}
+        chunk = chunk_tokens(self.attention_spec.device, compiled=False)
+        return replace(self, graphs=graphs, memory=replace(self.memory, compiled=False), chunk=chunk)
+
+    def run(
+        self,
+        call: ModelCall,
+        block: int,
+        get_weights: Callable[[], Weights],
+        x: Tensor,
+        *inputs: Tensor,
+        host_attention: HostAttention | None = None,
+    ) -> Tensor:
+        """As `__call__`, split to fit what is free at the first block. If memory runs out, a leaner split follows."""
+        batch, tokens, _ = x.shape
+        if (key := (self.memory, batch, tokens)) not in call.splits:
+            call.splits[key] = self._fitting(call, batch, tokens)
+        splits = call.splits[key]
+        while True:
+            runner = self._with_split(call, splits[0])
+            try:
+                context = call.context(block)
+                return runner(get_weights(), x, *inputs, rows=call.rows, context=context, host_attention=host_attention)
+            except (torch.OutOfMemoryError, PackageError) as error:
+                cause = "Memory ran out" if isinstance(error, torch.OutOfMemoryError) else "The compiled code failed"
+                if call.ranks:  # the others have gone on to their next exchange
+                    raise
+                if len(splits) == 1:
+                    self.reporter.say(Topic.QUANTIZE, f"{cause}, also in the smallest pieces. {ADVICE}", logging.ERROR)
+                    raise
+            del splits[0]
+            self.host.empty_cache()
+            self.reporter.warn(Topic.QUANTIZE, f"{cause}, so {_describe(splits[0])}.")
+
+    def __call__(
+        self,
+        weights: Weights,
+        x: Tensor,
+        e: Tensor,
+        freqs: Tensor,
+        *contexts: Tensor,
+        rows: Tensor | None = None,
+        context: AttentionContext = NO_CONTEXT,
+        host_attention: HostAttention | None = None,
+    ) -> Tensor:
+        """x [B, L, C], e [B, T, 6, C], freqs [B, L, D/2, 2, 2], contexts [B, S, C]. A batch of 1 is broadcast.
+
+        `rows` [L] says which of the T timesteps each token has. By default each has an equal run of the tokens.
+        """
+        rows = _rows(x, e) if rows is None else rows
+        chunks = partial(in_chunks, len(rows), self.chunk, pause=self.pause)
+        attend = partial(in_groups, self.self_attention, self.group, self.pause, context=context)
+
+        def before(x: Tensor, e: Tensor, freqs: Tensor) -> Tensors:
+            return chunks(lambda part: self.graphs["before"](weights, x[part], e, rows[part], freqs[part]))
+
+        def whole(x: Tensor, e: Tensor, freqs: Tensor, *contexts: Tensor) -> Tensors:
+            q, k, v = before(x, e, freqs)
+            y = attend(q, k, v, self.heads, out=q)
+            del q, k, v
+            return chunks(lambda part: self.graphs["after"](weights, x[part], y[part], e, rows[part], *contexts))
+
+        def middle(x: Tensor, y: Tensor, e: Tensor) -> Tensors:
+            return chunks(lambda part: self.graphs["middle"](weights, x[part], y[part], e, rows[part]))
+
+        def feed(x: Tensor, e: Tensor) -> Tensors:
+            return chunks(lambda part: self.graphs["feed"](weights, x[part], e, rows[part]))
+
+        with preferring(self.kernels):
+            if host_attention is None:
+                return by_sample(whole, x, e, freqs, *contexts)[0]
+            self_attention, cross_attention = host_attention
+            # In one expression, so that no name keeps Q, K, V or their result alive.
+            x = cross_attention(*by_sample(middle, x, self_attention(attend, *by_sample(before, x, e, freqs)), e))
+            return by_sample(feed, x, e)[0]
+
+    def _with_split(self, call: ModelCall, split: Split) -> "BlockRunner":
+        if call.ranks is None:
+            return replace(self, chunk=split.chunk, group=split.group, pause=call.pause)
+        # Every rank has to make the same exchanges, whatever its memory. So heads are grouped only after them.
+        ulysses = Ulysses(call.ranks, call.tokens, partial(in_groups, self.self_attention, split.group, call.pause))
+        return replace(self, chunk=split.chunk, self_attention=ulysses, pause=call.pause)
+
+    def _fitting(self, call: ModelCall, batch: int, tokens: int) -> list[Split]:
+        memory = self.memory
+        room = self.host.free_memory(self.attention_spec.device) - call.reserved - (batch - 1) * tokens * memory.row
+        splits = memory.fitting(tokens, self.chunk, room)
+        if splits[0].group < self.heads or splits[0].chunk < min(self.chunk, tokens):
+            self.reporter.say(Topic.QUANTIZE, f"To fit the free memory, {_describe(splits[0])}.")
+        if (short := memory.need(tokens, splits[0]) - room) > 0:
+            text = (
+                f"Even so, memory is {size_text(int(short))} short. This may fail, or crawl in Windows' shared memory."
+            )
+            self.reporter.warn(Topic.QUANTIZE, f"{text} {ADVICE}")
+        ranks, length = (call.ranks.size, call.tokens) if call.ranks else (1, tokens)
+        within = partial(heads_within, LONGEST_PIECE, self.attention_spec, length)
+        return [split._replace(group=within(-(-split.group // ranks))) for split in splits]
+
+
+def by_sample(run: Callable[..., Tensors], *batches: Tensor) -> Tensors:
+    """The first gives the batch size. Another with a batch of 1 is broadcast."""
+    samples = zip(*(t.expand(len(batches[0]), *t.shape[1:]) for t in batches), strict=True)
+    results = zip(*(run(*sample) for sample in samples), strict=True)
+    return [parts[0][None] if len(parts) == 1 else torch.stack(parts) for parts in results]
+
+
+def in_chunks(tokens: int, chunk: int, run: Callable[[slice], Tensors], pause: Pause = no_pause) -> Tensors:
+    """`run` gives tensors [tokens in its slice, any width]. Only one chunk's are held beside the whole results."""
+    if tokens <= chunk:
+        return run(slice(None))
+    wholes: list[Tensor] = []
+    chunk = -(-tokens // -(-tokens // chunk))  # as many, but of one size
+    for start in range(0, tokens, chunk):
+        pause()
+        part = slice(start, start + chunk)
+        pieces = run(part)
+        wholes = wholes or [piece.new_empty(tokens, piece.shape[1]) for piece in pieces]
+        for whole, piece in zip(wholes, pieces, strict=True):
+            whole[part] = piece
+        del pieces, piece
+    return wholes
+
+
+def in_groups(
+    attention: Attention,
+    group: int | None,
+    pause: Pause,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    heads: int,
+    context: AttentionContext,
+    out: Tensor | None = None,
+) -> Tensor:
+    """Self-attention on `group` heads at a time. With fewer than all, the result goes to `out`, which may be Q."""
+    if group is None or group >= heads:
+        return attention(q, k, v, heads, context)
+    size = q.shape[1] // heads
+    out = torch.empty_like(q) if out is None else out
+    for first in range(0, heads, group):
+        pause()
+        part = slice(first * size, (first + group) * size)
+        some_q, some_k, some_v = (t[:, part].contiguous() for t in (q, k, v))
+        out[:, part] = attention(some_q, some_k, some_v, min(group, heads - first), context.skipping(first))
+        del some_q, some_k, some_v
+    return out
+
+
+def _rows(x: Tensor, e: Tensor) -> Tensor:
+    tokens = x.shape[1]
+    return torch.arange(tokens, dtype=torch.int32, device=x.device) // -(-tokens // e.shape[1])
+
+
+def _describe(split: Split) -> str:
+    return f"blocks run up to {split.chunk:,} tokens and {split.group} head{'s' * (split.group > 1)} at a time"

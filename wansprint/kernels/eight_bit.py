@@ -1,0 +1,92 @@
+"""WanSprint's 8-bit attention in plain PyTorch: the reference for the kernels, and the CPU's path.
+
+Subtracting the mean of K, and rotating Q and K by one orthogonal matrix, leave the softmax as it is. Together they
+spread outliers over all channels, which is what lets INT8 carry QKᵀ. The mean of V is subtracted and added back.
+Each tile of keys has its own scales, and its probabilities are taken against its own maximum, so that FP8's narrow
+range has to span only one tile.
+"""
+
+import math
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..util.errors import WanSprintError
+from .quantize import FP8, FP8_MAX, INT8_MAX, hadamard
+
+HEAD_SIZE = 128
+TILE = 128
+"""Keys that share a scale."""
+SMALLEST_PEAK = 2.0**-16
+"""Keeps the scale of a tile of zeros from being zero."""
+# The rotation's entries are ±1, so it makes each product HEAD_SIZE times too large. Logits are in octaves, for exp2.
+LOGIT_SCALE = math.log2(math.e) / HEAD_SIZE**1.5
+SCORES_AT_ONCE = 1 << 24
+
+
+@dataclass(frozen=True)
+class Variant:
+    values: torch.dtype
+    """Of P and V."""
+    linear_exp: bool = False
+    """Takes 8x, rounded, as the FP8 code of 2^x. That is exact at whole numbers, and linear between them."""
+
+
+WITH_FP8 = Variant(FP8)
+WITHOUT_FP8 = Variant(torch.float16)
+HOPPER = Variant(FP8, linear_exp=True)
+
+
+def check_head_size(width: int, heads: int) -> None:
+    if width != heads * HEAD_SIZE:
+        raise WanSprintError(f"it needs heads of {HEAD_SIZE}, not {width // heads}")
+
+
+def rotation(device: torch.device) -> Tensor:
+    return hadamard(device, torch.bfloat16)
+
+
+def reference_attention(q: Tensor, k: Tensor, v: Tensor, heads: int, variant: Variant = WITH_FP8) -> Tensor:
+    """q [L, C], k and v [S, C] -> [L, C]"""
+    check_head_size(q.shape[1], heads)
+    by_head = zip(*(t.split(HEAD_SIZE, dim=1) for t in (q, k, v)), strict=True)
+    return torch.cat([_head(variant, *(t.float() for t in head)).to(q.dtype) for head in by_head], dim=1)
+
+
+def _head(variant: Variant, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    keys, v_mean = len(k), v.mean(0)
+    q, q_scale = _scaled(_rotated(q), INT8_MAX)
+    k, k_scale = _scaled(_tiles(_rotated(k - k.mean(0))), INT8_MAX)
+    v, v_scale = _scaled(_tiles(v - v_mean), FP8_MAX)
+    q, k, v = q.round(), k.round(), v.to(variant.values).float() * v_scale
+    padding = (torch.arange(len(k) * TILE, device=q.device) >= keys).view(-1, 1, TILE)
+    rows, results = max(1, SCORES_AT_ONCE // keys), []
+    for codes, scale in zip(q.split(rows), q_scale.split(rows), strict=True):
+        logits = (codes @ k.mT * (scale * LOGIT_SCALE * k_scale)).masked_fill(padding, -math.inf)  # [tiles, rows, TILE]
+        peaks = logits.amax(-1, keepdim=True)
+        p, weights = _probabilities(logits - peaks, variant), (peaks - peaks.amax(0)).exp2()
+        results.append((p.to(variant.values).float() @ v * weights).sum(0) / (p * weights).sum((0, 2))[:, None])
+    return torch.cat(results) + v_mean
+
+
+def _probabilities(octaves: Tensor, variant: Variant) -> Tensor:
+    """A tile's largest is FP8_MAX, whose code is 126."""
+    if not variant.linear_exp:
+        return FP8_MAX * octaves.exp2()
+    return (126 + 8 * octaves).round().clamp_min(0).to(torch.uint8).view(FP8).float()
+
+
+def _rotated(x: Tensor) -> Tensor:
+    return x.bfloat16().float() @ rotation(x.device).float()
+
+
+def _tiles(x: Tensor) -> Tensor:
+    return F.pad(x, (0, 0, 0, -len(x) % TILE)).view(-1, TILE, HEAD_SIZE)
+
+
+def _scaled(x: Tensor, most: float) -> tuple[Tensor, Tensor]:
+    """One scale for each entry of the first axis."""
+    scale = x.abs().amax(tuple(range(1, x.ndim)), keepdim=True).clamp_min(SMALLEST_PEAK) / most
+    return x / scale, scale

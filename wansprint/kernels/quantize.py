@@ -1,0 +1,132 @@
+"""FP8 and INT8, each with one scale a row.
+
+One large channel would take up INT8's whole range, and leave the others a few levels. So each run of GROUP channels is
+multiplied by a Hadamard matrix, in the weights and in the activations alike, which leaves their matmul as it is.
+"""
+
+import functools
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..util.devices import lasting
+from ..util.libraries import torchao
+from ..util.quality import relative_error
+from .select import selector
+
+FP8 = torch.float8_e4m3fn
+FP8_MAX = 448.0
+SMALLEST_PEAK = 1e-12
+FP8_DTYPES = (FP8, torch.float8_e5m2)
+
+GROUP = 128
+INT8_MAX = 127
+
+# Above this change, relative to the weights, rounding to nearest is unbiased and has the smaller error.
+SMALL_CHANGE = 0.03
+# fp32 has 23 bits of mantissa and e4m3 has 3.
+DROPPED_BITS = 20
+SAMPLED_ROWS = 64
+
+
+class QuantizedWeight(NamedTuple):
+    """8-bit values [rows, columns] with scales [rows, 1], or plain values with no scale. A weight's scales are fp32."""
+
+    qdata: Tensor
+    scale: Tensor | None = None
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self if tensor is not None)
+
+    def dense(self, dtype: torch.dtype) -> Tensor:
+        values = self.qdata.to(dtype)
+        # The scale stays fp32: in fp16 it is often subnormal.
+        return values if self.scale is None else values.mul_(self.scale)
+
+
+def quantize_rows(x: Tensor, bound: Tensor | None = None) -> QuantizedWeight:
+    """With a `bound` that is nowhere smaller than x in magnitude, the scales are taken from that."""
+    if bound is not None:
+        scale = bound.abs().amax(-1, keepdim=True).float().clamp_min(SMALLEST_PEAK) / FP8_MAX
+        return QuantizedWeight((x.float() * (1 / scale)).to(FP8), scale)
+    library = torchao("quantization")
+    # With the default preference, torchao searches the disk for another library on every call.
+    preference = torchao("quantization.quantize_.common").KernelPreference.TORCH
+    # A row of zeros becomes NaN unless the input is fp32 and has a lower bound.
+    quantized = library.Float8Tensor.from_hp(
+        x.float(), granularity=library.PerRow(), hp_value_lb=SMALLEST_PEAK, kernel_preference=preference
+    )
+    return QuantizedWeight(quantized.qdata, quantized.scale)
+
+
+def holds_fp8(device: torch.device) -> bool:
+    """Whether it can store and expand FP8, which Apple's GPUs cannot."""
+
+    def error() -> float:
+        values = torch.tensor([-1.5, 448.0])
+        return relative_error(values.to(FP8).to(device).float().cpu(), values)
+
+    return selector.probe((holds_fp8, device), device, error, 1e-6).failure is None
+
+
+def from_bytes(dtype: torch.dtype, source_scale: float, qdata: Tensor) -> Tensor:
+    """Decodes FP8 that is held as uint8, on any device."""
+    table = torch.arange(256, dtype=torch.uint8).view(dtype).float() * source_scale
+    return table.to(qdata.device).index_select(0, qdata.flatten().int()).view(qdata.shape)
+
+
+def int8_rows(weight: Tensor) -> QuantizedWeight:
+    library = torchao("quantization")
+    quantized = library.Int8Tensor.from_hp(weight.float(), library.PerRow())
+    return QuantizedWeight(quantized.qdata, quantized.scale.reshape(-1, 1))
+
+
+@functools.cache
+def hadamard(device: torch.device, dtype: torch.dtype, scale: float = 1.0) -> Tensor:
+    """Its entries are ±scale. Its rows have fixed random signs, or a constant vector would land on one channel."""
+    matrix = torch.ones(1, 1)
+    while len(matrix) < GROUP:
+        matrix = torch.kron(matrix, torch.tensor([[1.0, 1.0], [1.0, -1.0]]))
+    signs = torch.randint(2, (GROUP, 1), generator=torch.Generator().manual_seed(0)) * 2 - 1
+    return lasting((matrix * signs * scale).to(dtype), device)
+
+
+def token_rotation(device: torch.device, dtype: torch.dtype) -> Tensor:
+    """It divides by all that the two rotations add, so no value grows, and fp16 cannot overflow."""
+    return hadamard(device, dtype, 1 / GROUP)
+
+
+def rotated(x: Tensor, rotation: Tensor) -> Tensor:
+    return (x.to(rotation.dtype).unflatten(-1, (-1, GROUP)) @ rotation).flatten(-2)
+
+
+def rotated_rows(weight: Tensor) -> QuantizedWeight:
+    return int8_rows(rotated(weight, hadamard(weight.device, torch.float32)))
+
+
+def sample_of(weight: Tensor) -> Tensor:
+    return weight[:: len(weight) // SAMPLED_ROWS or 1]
+
+
+def barely_moved(change: Tensor, before: Tensor) -> Tensor:
+    """A bool on their device."""
+    return change.norm() < SMALL_CHANGE * before.norm()
+
+
+def round_on_grid(qdata: Tensor, seed: int) -> QuantizedWeight:
+    """For FP8 weights that a LoRA has barely moved, which still sit next to the values that they came from.
+
+    Rounding to nearest would pull them back and lose the LoRA, or on a new grid distort its strength. Rounding at
+    random on the old grid keeps it. `qdata` [rows, columns] is fp32, is in multiples of the source's scale, as is the
+    result, and is overwritten.
+    """
+    peak = torch.linalg.vector_norm(qdata, torch.inf, dim=1, keepdim=True).clamp_(min=1e-12) / FP8_MAX
+    # The next power of two: it fits each row into FP8's range and maps the grid onto itself.
+    stretch = peak / torch.frexp(peak).mantissa
+    bits = qdata.div_(stretch).view(torch.int32)
+    generator = torch.Generator(qdata.device).manual_seed(seed)
+    noise = torch.empty_like(bits).random_(1 << DROPPED_BITS, generator=generator)
+    bits.add_(noise).bitwise_and_(-(1 << DROPPED_BITS))
+    return QuantizedWeight(qdata.to(FP8), stretch)

@@ -1,0 +1,111 @@
+"""Exact attention, on SDPA's kernels.
+
+torch's own way to choose one, `sdpa_kernel`, sets flags for the whole process, and so for other threads' models too.
+Here the preference belongs to the thread, and the kernel's operator is called directly.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.backends import cuda
+from torch.nn.attention import SDPBackend
+
+from ..util.errors import WanSprintError
+
+AttentionKernel = Callable[[Tensor, Tensor, Tensor, int], Tensor]
+"""Q, K and V [L, C] and the number of heads -> [L, C]"""
+
+SCORES_AT_ONCE = 1 << 28
+_PREFERRED: ContextVar[Sequence[str]] = ContextVar("preferred", default=())
+
+
+class SdpaKernel(NamedTuple):
+    backend: SDPBackend
+    can_use: str
+    """Its test, in `torch.backends.cuda`."""
+    operator: str
+    arguments: tuple[object, ...] = ()
+    """After Q, K and V: no bias, and no sums for a backward pass."""
+
+    def accepts(self, q: Tensor, k: Tensor, v: Tensor) -> bool:
+        # SDPA pads other head sizes before it calls an operator.
+        if not q.is_cuda or q.shape[-1] % 8:
+            return False
+        return getattr(cuda, self.can_use)(cuda.SDPAParams(q, k, v, None, 0.0, False, False))
+
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        return getattr(torch.ops.aten, self.operator)(q, k, v, *self.arguments)[0]
+
+
+SDPA_KERNELS = {
+    "cuDNN": SdpaKernel(
+        SDPBackend.CUDNN_ATTENTION, "can_use_cudnn_attention", "_scaled_dot_product_cudnn_attention", (None, False)
+    ),
+    "flash": SdpaKernel(SDPBackend.FLASH_ATTENTION, "can_use_flash_attention", "_scaled_dot_product_flash_attention"),
+    "memory-efficient": SdpaKernel(
+        SDPBackend.EFFICIENT_ATTENTION,
+        "can_use_efficient_attention",
+        "_scaled_dot_product_efficient_attention",
+        (None, False),
+    ),
+}
+
+
+def scaled_dot_product_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """On the first preferred kernel that accepts these shapes, else on torch's choice."""
+    for name in () if torch.compiler.is_compiling() else _PREFERRED.get():
+        if SDPA_KERNELS[name].accepts(q, k, v):
+            return SDPA_KERNELS[name](q, k, v)
+    return F.scaled_dot_product_attention(q, k, v)
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, heads: int) -> Tensor:
+    """q [L, C], k and v [S, C] -> [L, C]"""
+    return _by_token(scaled_dot_product_attention(*(_by_head(t, heads) for t in (q, k, v))))
+
+
+def attend_on(kernel: str, q: Tensor, k: Tensor, v: Tensor, heads: int) -> Tensor:
+    """On this kernel or not at all."""
+    q, k, v = (_by_head(t, heads) for t in (q, k, v))
+    if not SDPA_KERNELS[kernel].accepts(q, k, v):
+        raise WanSprintError(f"it does not take heads of {q.shape[-1]} in {q.dtype} on {q.device}, or is switched off")
+    return _by_token(SDPA_KERNELS[kernel](q, k, v))
+
+
+def attend_in_pieces(q: Tensor, k: Tensor, v: Tensor, heads: int) -> Tensor:
+    """For a GPU on which none of SDPA's kernels works. There it holds every score, 85 GB for the 14B model at 480p."""
+    rows = max(1, SCORES_AT_ONCE // (heads * len(k)))
+    if len(q) <= rows:
+        return attend(q, k, v, heads)
+    return torch.cat([attend(part, k, v, heads) for part in q.split(rows)])
+
+
+@contextmanager
+def preferring(kernels: Sequence[str]) -> Iterator[None]:
+    """For `attend`, in this thread."""
+    token = _PREFERRED.set(kernels)
+    try:
+        yield
+    finally:
+        _PREFERRED.reset(token)
+
+
+def on_kernels(kernels: Sequence[str]) -> AttentionKernel:
+    def attend_preferring(q: Tensor, k: Tensor, v: Tensor, heads: int) -> Tensor:
+        with preferring(kernels):
+            return attend(q, k, v, heads) if kernels else attend_in_pieces(q, k, v, heads)
+
+    return attend_preferring
+
+
+def _by_head(tokens: Tensor, heads: int) -> Tensor:
+    return tokens.unflatten(-1, (heads, -1)).transpose(0, 1)[None]
+
+
+def _by_token(heads: Tensor) -> Tensor:
+    return heads[0].transpose(0, 1).flatten(1)

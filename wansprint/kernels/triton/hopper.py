@@ -1,0 +1,176 @@
+"""The kernel for H100 and H200, in the Gluon of Triton 3.6 and later.
+
+One warp loads tiles of K and V into a ring. Three warp groups share them, with 64 queries each, so that the softmax of
+one runs beside the products of the others. The card then runs at its power limit, where every instruction costs time:
+
+- A score becomes its FP8 code by one subtraction and one multiply-add, with no exponential and no conversion.
+- The rows of P are summed by the tensor cores, in a product with ones.
+"""
+
+import triton
+from torch import Tensor
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia import hopper
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+from ...util.errors import WanSprintError
+from .launch import Launch
+from .prepare import DEPTH, HEAD_SIZE, MASKED, TILE, Operands, in_operand_order
+
+if tuple(map(int, triton.__version__.split(".")[:2])) < (3, 6):
+    raise WanSprintError(f"it needs Triton 3.6, which comes with torch 2.10, and this is {triton.__version__}")
+
+GROUPS, ROWS, STAGES = gl.constexpr(3), gl.constexpr(64), gl.constexpr(4)
+NARROWEST = gl.constexpr(8)
+"""Columns of a product."""
+SHARED = gl.constexpr(gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=8))
+WIDE = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, TILE.value, 32]))
+NARROW = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, NARROWEST.value, 32]))
+BY_ROW, BY_COLUMN = gl.constexpr(gl.SliceLayout(1, WIDE.value)), gl.constexpr(gl.SliceLayout(0, WIDE.value))
+
+# A small integer's bits are a subnormal float, whose bits after a multiply-add are the rounded result. `sat` stops it
+# at 0, and 0x7E is the code of FP8's largest value.
+TO_CODE = gl.constexpr("fma.rn.sat.f32 $0, $1, $2, 0f0000007E;")
+CODES_PER_OCTAVE = gl.constexpr(8.0)
+CODE_OF_ONE = gl.constexpr(0x38)
+PACK = gl.constexpr("{ .reg .b32 t; cvt.pack.sat.u8.s32.b32 t, $4, $3, 0; cvt.pack.sat.u8.s32.b32 $0, $2, $1, t; }")
+
+# Triton renamed both after 3.6.
+_sync_warps = getattr(gl, "barrier", None) or gl.thread_barrier
+_start_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
+
+
+def launch(operands: Operands, out: Tensor) -> Launch:
+    q, k, v, *scales = operands
+    descriptors = (
+        TensorDescriptor.from_tensor(codes, [rows.value, HEAD_SIZE.value], SHARED.value)
+        for codes, rows in ((q, ROWS), (k, TILE), (v, TILE))
+    )
+    grid = (triton.cdiv(len(out), GROUPS.value * ROWS.value), out.shape[1] // HEAD_SIZE.value)
+    return Launch(_attend, grid, (*descriptors, *scales, out, len(out)), {"num_warps": 4, "maxnreg": 128})
+
+
+@gluon.jit
+def _barriers(count: gl.constexpr, arrivals: gl.constexpr) -> gl.shared_memory_descriptor:
+    barriers = gl.allocate_shared_memory(gl.int64, [count, 1], mbarrier.MBarrierLayout())
+    for i in gl.static_range(count):
+        mbarrier.init(barriers.index(i), arrivals)
+    return barriers
+
+
+@gluon.jit(do_not_specialize=["tokens"])
+def _attend(
+    q: tma.tensor_descriptor,
+    k: tma.tensor_descriptor,
+    v: tma.tensor_descriptor,
+    q_scales: gl.tensor,
+    tile_scales: gl.tensor,
+    v_mean: gl.tensor,
+    out: gl.tensor,
+    tokens: gl.tensor,
+) -> None:
+    """GROUPS × ROWS queries of one head."""
+    keys = gl.allocate_shared_memory(gl.int8, [STAGES, TILE, HEAD_SIZE], SHARED)
+    values = gl.allocate_shared_memory(gl.float8e4nv, [STAGES, HEAD_SIZE, TILE], SHARED)
+    ring = keys, values, _barriers(STAGES, 1), _barriers(STAGES, GROUPS)
+    queries = gl.allocate_shared_memory(gl.int8, [GROUPS, ROWS, HEAD_SIZE], SHARED)
+    # From its code: ptxas 12.8 leaves half of the bytes unset when it converts a constant to FP8.
+    codes = gl.full([NARROWEST, TILE], CODE_OF_ONE, gl.int8, gl.BlockedLayout([1, 8], [2, 16], [4, 1], [1, 0]))
+    ones = gl.allocate_shared_memory(gl.float8e4nv, codes.shape, SHARED, codes.to(gl.float8e4nv, bitcast=True))
+    common = q, queries, _barriers(GROUPS, 1), ring, ones, q_scales, tile_scales, v_mean, out, tokens
+    hopper.fence_async_shared()
+    gl.warp_specialize(
+        [(_group, (0, common)), (_group, (1, common)), (_group, (2, common)), (_loader, (k, v, ring, tokens))],
+        worker_num_warps=[4, 4, 1],
+        worker_num_regs=[160, 160, 24],
+    )
+
+
+@gluon.jit
+def _loader(k: tma.tensor_descriptor, v: tma.tensor_descriptor, ring: gl.tuple, tokens: gl.tensor) -> None:
+    """From the last tile to the first."""
+    keys, values, filled, emptied = ring
+    tiles = gl.cdiv(tokens, TILE)
+    for turn in range(tiles):
+        stage, row = turn % STAGES, ((gl.program_id(1) + 1) * tiles - 1 - turn) * TILE
+        mbarrier.wait(emptied.index(stage), (turn // STAGES & 1) ^ 1)
+        mbarrier.expect(filled.index(stage), 2 * TILE * HEAD_SIZE)
+        _start_load(k, [row, 0], filled.index(stage), keys.index(stage))
+        _start_load(v, [row, 0], filled.index(stage), values.index(stage))
+
+
+@gluon.jit
+def _group(group: gl.constexpr, common: gl.tuple) -> None:
+    q, all_queries, arrived, ring, ones, q_scales, tile_scales, v_mean, out, tokens = common
+    head, tiles, queries = gl.program_id(1), gl.cdiv(tokens, TILE), all_queries.index(group)
+    first_row = (gl.program_id(0) * GROUPS + group) * ROWS
+    rows = first_row + gl.arange(0, ROWS, BY_ROW)
+    mbarrier.expect(arrived.index(group), ROWS * HEAD_SIZE)
+    _start_load(q, [head * tiles * TILE + first_row, 0], arrived.index(group), queries)
+    fixed = queries, gl.load(q_scales + head * tiles * TILE + rows, rows < tokens, 0.0), ring, ones
+    last = (head + 1) * tiles - 1
+    lowest = gl.full([ROWS], float("-inf"), gl.float32, BY_ROW)
+    state = gl.zeros([ROWS, HEAD_SIZE], gl.float32, WIDE), gl.zeros([ROWS], gl.float32, BY_ROW), lowest, lowest
+    mbarrier.wait(arrived.index(group), 0)
+
+    state = _add_tile(fixed, tile_scales + 2 * last, 0, state, tokens - (tiles - 1) * TILE)
+    for turn in range(1, tiles):
+        state = _add_tile(fixed, tile_scales + 2 * (last - turn), turn, state, None)
+
+    columns = (head * HEAD_SIZE + gl.arange(0, HEAD_SIZE, BY_COLUMN))[None, :]
+    result = state[0] * (1 / state[1])[:, None] + gl.load(v_mean + columns)
+    offsets = rows.to(gl.int64)[:, None] * (gl.num_programs(1) * HEAD_SIZE) + columns
+    gl.store(out + offsets, result.to(out.dtype.element_ty), (rows < tokens)[:, None])
+
+
+@gluon.jit
+def _add_tile(
+    fixed: gl.tuple, scales: gl.tensor, turn: gl.tensor, state: gl.tuple, live_keys: gl.tensor | None
+) -> tuple[gl.tensor, ...]:
+    """As in the portable kernel: the sums are in units of 2^unit, and each tile's product starts from zero."""
+    queries, q_scale, ring, ones = fixed
+    keys, values, filled, emptied = ring
+    weighted, total, top, unit = state
+    stage, k_scale, v_octaves = turn % STAGES, gl.load(scales), gl.load(scales + 1)
+    mbarrier.wait(filled.index(stage), turn // STAGES & 1)
+    scores = hopper.warpgroup_mma_wait(deps=[_start_product(queries, keys.index(stage), gl.int32, WIDE)])
+
+    scale = q_scale * k_scale
+    if live_keys is not None:
+        live = (gl.arange(0, TILE, BY_COLUMN) < live_keys)[None, :]
+        scores = gl.where(live, scores, MASKED)
+    best = gl.max(scores, 1)
+    slope = (-CODES_PER_OCTAVE * scale)[:, None]
+    codes = gl.inline_asm_elementwise(TO_CODE, "=r,r,r", [best[:, None] - scores, slope], gl.int32, True, 1)
+    if live_keys is not None:
+        codes = gl.where(live, codes, 0)
+    codes = gl.convert_layout(in_operand_order(codes), gl.DotOperandLayout(0, WIDE, 4), assert_trivial=True)
+    p = gl.inline_asm_elementwise(PACK, "=r,r,r,r,r", [codes], gl.float8e4nv, True, 4)
+    product = _start_product(p, values.index(stage), gl.float32, WIDE)
+    p = gl.convert_layout(p, gl.DotOperandLayout(0, NARROW, 4), assert_trivial=True)
+    sums = _start_product(p, ones, gl.float32, NARROW)
+
+    peak = best.to(gl.float32) * scale
+    top = gl.maximum(top, peak)
+    new_unit = gl.maximum(peak, top - DEPTH) + v_octaves
+    ratio = gl.exp2(unit - new_unit)
+    product, sums = hopper.warpgroup_mma_wait(deps=[product, sums])
+    _sync_warps()  # one thread arrives for all four warps
+    mbarrier.arrive(emptied.index(stage))
+    sums = gl.convert_layout(gl.reduce(sums, 1, _either), BY_ROW, assert_trivial=True)
+    return gl.fma(weighted, ratio[:, None], product), total * ratio + sums * gl.exp2(-v_octaves), top, new_unit
+
+
+@gluon.jit
+def _start_product(a: gl.base_value, b: gl.base_value, dtype: gl.constexpr, layout: gl.constexpr) -> gl.base_value:
+    """a @ b.T"""
+    zeros = gl.full([ROWS, b.shape[0]], 0, dtype, layout)
+    return hopper.warpgroup_mma(a, b.permute((1, 0)), zeros, use_acc=False, is_async=True)
+
+
+@gluon.jit
+def _either(a: gl.tensor, b: gl.tensor) -> gl.tensor:
+    """For columns that are all the same."""
+    return a

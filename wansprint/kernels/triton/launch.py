@@ -1,0 +1,39 @@
+"""A kernel's call as data, so that it can also be compiled for a card that is not there. And a trial of Triton."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+from ...util.quality import relative_error
+
+SIZE = tl.constexpr(128)
+
+
+@dataclass(frozen=True)
+class Launch:
+    kernel: Any
+    grid: tuple[int, ...]
+    arguments: tuple[object, ...]
+    options: dict[str, Any]
+    """Triton's own, such as num_warps."""
+
+    def run(self, device: torch.device) -> None:
+        with torch.cuda.device(device):
+            self.kernel[self.grid](*self.arguments, **self.options)
+
+
+def trial_error(device: torch.device) -> float:
+    """Of the smallest kernel, to see whether Triton can build and launch one."""
+    values = torch.arange(SIZE.value, dtype=torch.float32)
+    result = values.to(device)
+    Launch(_double, (1,), (result,), {}).run(device)
+    return relative_error(result.cpu(), 2 * values)
+
+
+@triton.jit
+def _double(values: tl.tensor) -> None:
+    places = values + tl.arange(0, SIZE)
+    tl.store(places, 2 * tl.load(places))

@@ -1,0 +1,93 @@
+"""Adds a change to a weight and rounds it to 8 bits, in one pass with a row in each program's registers."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .. import quantize
+from ..quantize import FP8, QuantizedWeight
+from .launch import Launch
+
+GROUP = tl.constexpr(quantize.GROUP)
+FP8_MAX, INT8_MAX = tl.constexpr(quantize.FP8_MAX), tl.constexpr(quantize.INT8_MAX)
+SMALLEST_PEAK, DROPPED_BITS = tl.constexpr(quantize.SMALLEST_PEAK), tl.constexpr(quantize.DROPPED_BITS)
+# tl.dot takes no fewer rows.
+FEWEST_GROUPS = 16
+
+
+def requantize(
+    source: Tensor, change: Tensor | None, source_scale: float, dtype: torch.dtype, on_grid: Tensor | None, seed: int
+) -> tuple[QuantizedWeight, Launch]:
+    """The result is filled when the launch has run. INT8 is rotated. `on_grid` is a bool that picks the rounding."""
+    rows, columns = source.shape
+    scales = source.new_empty(rows, 1, dtype=torch.float32)
+    result = QuantizedWeight(source.new_empty(source.shape, dtype=dtype), scales)
+    rotation = quantize.hadamard(source.device, torch.float16) if dtype == torch.int8 else None
+    source = source.contiguous().view(torch.uint8) if source.dtype == FP8 else source.contiguous()
+    groups = max(FEWEST_GROUPS, triton.next_power_of_2(triton.cdiv(columns, quantize.GROUP)))
+    arguments = (source, change, rotation, on_grid, *result, source_scale, seed >> 1, columns, groups)
+    return result, Launch(_requantize, (rows,), arguments, {"num_warps": min(16, groups // 4)})
+
+
+@triton.jit
+def _from_e4m3(qdata: tl.tensor) -> tl.tensor:
+    """By hand, since Triton has no FP8 on RTX 30. The bits make an fp16 number that is 256 times too small."""
+    bits = qdata.to(tl.uint16)
+    values = (((bits & 0x80) << 8) | ((bits & 0x7F) << 7)).to(tl.uint16).to(tl.float16, bitcast=True)
+    return tl.where((bits & 0x7F) == 0x7F, float("nan"), values.to(tl.float32) * 256)
+
+
+@triton.jit
+def _noise(places: tl.tensor, seed: tl.tensor) -> tl.tensor:
+    """MurmurHash3's final mix. Philox would take longer than all the rest of the kernel."""
+    h = places.to(tl.uint32) ^ seed.to(tl.uint32)
+    h = (h ^ (h >> 16)) * tl.full((), 0x85EBCA6B, tl.uint32)
+    h = (h ^ (h >> 13)) * tl.full((), 0xC2B2AE35, tl.uint32)
+    return (h >> (32 - DROPPED_BITS)).to(tl.int32)
+
+
+@triton.jit
+def _peak(x: tl.tensor) -> tl.tensor:
+    return tl.maximum(tl.max(tl.max(tl.abs(x), 1)), SMALLEST_PEAK)
+
+
+@triton.jit(do_not_specialize=["seed"])
+def _requantize(
+    source: tl.tensor,
+    change: tl.tensor,
+    rotation: tl.tensor,
+    on_grid: tl.tensor,
+    qdata: tl.tensor,
+    scales: tl.tensor,
+    source_scale: tl.tensor,
+    seed: tl.tensor,
+    columns: tl.tensor,
+    GROUPS: tl.constexpr,
+) -> None:
+    inside = tl.arange(0, GROUPS)[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
+    places, live = tl.program_id(0) * columns + inside, inside < columns
+    x = tl.load(source + places, live, 0)
+    x = _from_e4m3(x) if source.dtype.element_ty == tl.uint8 else x.to(tl.float32)
+    if change is not None:
+        x += tl.load(change + places, live, 0.0)
+    poison = tl.sum(tl.sum(x, 1)) * 0  # the maximum and the casts would hide a NaN
+    peak = _peak(x)
+    if rotation is not None:
+        square = tl.arange(0, GROUP)[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
+        x = tl.dot((x * (1 / peak)).to(tl.float16), tl.load(rotation + square))
+        scale = _peak(x) / INT8_MAX
+        # Adding 1.5 × 2^23 rounds to nearest, and leaves the integer in the low bits.
+        tl.store(qdata + places, (x * (1 / scale) + 12582912.0).to(tl.int32, bitcast=True).to(tl.quantize), live)
+        scale *= peak
+    else:
+        scale = peak / FP8_MAX
+        at_random = False if on_grid is None else tl.load(on_grid)
+        if at_random:  # as `quantize.round_on_grid` does
+            scale = ((scale.to(tl.int32, bitcast=True) + (1 << 23)) & (255 << 23)).to(tl.float32, bitcast=True)
+            bits = (x * (1 / scale)).to(tl.int32, bitcast=True) + _noise(places, seed)
+            x = (bits & -(1 << DROPPED_BITS)).to(tl.float32, bitcast=True)
+        else:
+            x *= 1 / scale
+        tl.store(qdata + places, x.to(qdata.dtype.element_ty), live)
+    tl.store(scales + tl.program_id(0), scale * source_scale + poison)

@@ -1,1 +1,0 @@
-"""Bringing weights from the source to the device."""

@@ -1,1 +1,0 @@
-"""Triton kernels. Importing them imports Triton."""

@@ -1,1 +1,0 @@
-"""Wan's stem and blocks as functions of their weights."""

@@ -1,1 +1,0 @@
-"""Sequence parallelism over torch.distributed."""

@@ -1,1 +1,0 @@
-"""Writing a fused, quantized model to one file."""

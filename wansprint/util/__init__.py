@@ -1,0 +1,1 @@
+"""What is not particular to Wan: errors, files, devices and the cache folder."""

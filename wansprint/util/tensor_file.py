@@ -1,0 +1,73 @@
+"""Opens a safetensors file, or says what is wrong with it."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import safetensors
+from torch import Tensor
+
+from .errors import WanSprintError, first_line
+
+MAX_HEADER = 100_000_000
+# What failed downloads and other formats start with, in lower case.
+IMPOSTORS = (
+    ((b"<!doctype", b"<html", b"<?xml"), "is a web page. Download the file itself, not the page about it."),
+    ((b"version https://git-lfs",), "is a Git LFS pointer. Run `git lfs pull`, or download the file itself."),
+    ((b"pk\x03\x04",), "is a zip archive or a pickled checkpoint. Use a .safetensors file, or a stock loader."),
+    ((b"gguf",), "is a GGUF file, which only ComfyUI-GGUF's loader reads. Use a .safetensors file."),
+)
+
+
+@contextmanager
+def open_tensors(path: Path, name: str) -> Iterator[safetensors.safe_open]:
+    """Errors call the file `name`."""
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            yield file
+    except (OSError, RuntimeError) as error:
+        raise WanSprintError(f"{name} cannot be read: {first_line(error)}") from None
+    except safetensors.SafetensorError as error:
+        raise WanSprintError(f"{name} {_diagnose(path, error)}") from None
+
+
+def read_tensors(path: Path, name: str) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """They stay mapped from the file. And its metadata."""
+    with open_tensors(path, name) as file:
+        keys = file.keys()
+        return {key: file.get_tensor(key) for key in keys}, file.metadata() or {}
+
+
+def read_header(path: Path, name: str) -> tuple[dict[str, tuple[int, ...]], dict[str, str]]:
+    """Each tensor's shape, and the metadata. Unlike the safetensors library, it takes a file that ends there."""
+    try:
+        with path.open("rb") as file:
+            if (length := int.from_bytes(file.read(8), "little")) > MAX_HEADER:
+                raise ValueError("header too large")
+            table = json.loads(file.read(length))
+        metadata = table.pop("__metadata__", None) or {}
+        return {key: tuple(entry["shape"]) for key, entry in table.items()}, dict(metadata)
+    except OSError as error:
+        raise WanSprintError(f"{name} cannot be read: {first_line(error)}") from None
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+        raise WanSprintError(f"{name} {_diagnose(path, error)}") from None
+
+
+def stamp_of(path: Path) -> tuple[int, ...]:
+    """Changes when the file does, also for a copy that keeps its size and its date."""
+    stat = path.stat()
+    return stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
+
+
+def _diagnose(path: Path, error: Exception) -> str:
+    with path.open("rb") as file:
+        start = file.read(256)
+    if not start:
+        return "is empty. Download it again."
+    for specs, verdict in IMPOSTORS:
+        if start.lstrip(b"\xef\xbb\xbf \t\r\n").lower().startswith(specs):
+            return verdict
+    if start[8:9] == b"{":
+        return f"is cut off or damaged ({first_line(error)}). Download it again."
+    return f"is not a safetensors file ({first_line(error)}). Download it again, or use a stock loader."

@@ -1,0 +1,1 @@
+"""Wan itself: its sizes, its layers' names, and its block in plain PyTorch."""

@@ -1,0 +1,233 @@
+"""Wan's patch embedding and block. These graphs run eagerly as they stand, and are what Inductor compiles.
+
+A compiler fuses the element-wise steps, so for it they are in fp32. Run eagerly, they stay in the model's dtype.
+
+Weights are arguments, under the model's own names. A block's graphs take one sample and treat each token alone:
+
+    x [L, C]          the tokens
+    e [T, 6, C]       the timestep's modulation, one row for the video or one for each frame
+    rows [L]          which row of `e` each token takes
+    freqs [L, D/2, 2, 2]   RoPE's rotation for each pair of a head's D channels
+    contexts [S, C]   the prompt, and in Wan 2.1 image to video also the image's tokens
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import reduce
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..kernels.matmul import MATMUL_KERNELS, MatmulKernel, linear, quantize_tokens
+from ..kernels.quantize import FP8, QuantizedWeight, token_rotation
+from ..kernels.sdpa import attend
+from ..util.tracing import for_compiler, part
+
+Weights = Mapping[str, Tensor]
+LOWEST_GELU = -0.171
+# What ends the names of a context's layers, and what its two parts are called.
+CONTEXTS = (("", "prompt", "cross-attention"), ("_img", "image", "image attention"))
+
+
+@dataclass(frozen=True)
+class BlockConfig:
+    heads: int
+    eps: float
+    kernel_name: str | None = None
+    """With one, each linear layer has a `.scale` beside its 8-bit weight, and its input is quantized per token.
+
+    INT8 also takes the weight `rotation`.
+    """
+
+    @property
+    def kernel(self) -> MatmulKernel | None:
+        return None if self.kernel_name is None else MATMUL_KERNELS[self.kernel_name]
+
+    @property
+    def weight_dtype(self) -> torch.dtype | None:
+        """None where the block is not quantized."""
+        return self.kernel.dtype if self.kernel else None
+
+    def attention_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        """Self-attention's. After FP8 matmuls, fp16's extra bits hold only noise, and bf16 is 3% faster on an H100."""
+        return torch.bfloat16 if self.weight_dtype == FP8 and dtype == torch.float16 else dtype
+
+
+def patch_embed(_: None, w: Weights, video: Tensor) -> tuple[Tensor]:
+    """Patch embedding: [B, channels, F, H, W] -> [B, F, H/2, W/2, C]. A 1×2×2 kernel at that stride is a matmul."""
+    patches = video.unflatten(4, (-1, 2)).unflatten(3, (-1, 2)).permute(0, 2, 3, 5, 1, 4, 6).flatten(4)
+    return (F.linear(patches, w["weight"].flatten(1), w["bias"]),)
+
+
+def before(config: BlockConfig, w: Weights, x: Tensor, e: Tensor, rows: Tensor, freqs: Tensor) -> tuple[Tensor, ...]:
+    """Up to self-attention: Q, K and V, each [L, C]."""
+    dtype = config.attention_dtype(x.dtype)
+    with part("self-attention norm"):
+        h = _operand(config, w, _modulated(config, w, x, e, rows, 0), x.dtype)
+    q, k = (_rotated(config, w, h, letter, freqs, dtype) for letter in "qk")
+    with part("self-attention V"):
+        return q, k, _project(config, w, "self_attn.v", h, dtype).to(dtype)
+
+
+def after(
+    config: BlockConfig, w: Weights, x: Tensor, attended: Tensor, e: Tensor, rows: Tensor, *contexts: Tensor
+) -> tuple[Tensor]:
+    """From self-attention's result [L, C] to the block's."""
+    x = _add_attended(config, w, x, attended, e, rows)
+    return feed(config, w, _add_cross_attention(config, w, x, contexts), e, rows)
+
+
+def middle(config: BlockConfig, w: Weights, x: Tensor, attended: Tensor, e: Tensor, rows: Tensor) -> tuple[Tensor, ...]:
+    """`after` up to cross-attention: the tokens, and cross-attention's input."""
+    x = _add_attended(config, w, x, attended, e, rows)
+    with part("cross-attention norm"):
+        return x, _norm3(config, w, x).to(x.dtype)
+
+
+def feed(config: BlockConfig, w: Weights, x: Tensor, e: Tensor, rows: Tensor) -> tuple[Tensor]:
+    """`after` from cross-attention on."""
+    dtype = x.dtype
+    with part("feed-forward norm"):
+        operand = _operand(config, w, _modulated(config, w, x, e, rows, 3), dtype)
+    with part("feed-forward up"):
+        h = _project(config, w, "ffn.0", operand, dtype)
+    with part("feed-forward GELU"):
+        # The scale comes from a bound on GELU, which spares computing it once more only to find each row's largest.
+        bound = h.clamp_min(LOWEST_GELU) if config.weight_dtype == FP8 and for_compiler() else None
+        h = _gelu(h)
+        operand = _operand(config, w, h, dtype, bound)
+    with part("feed-forward down"):
+        y = _project(config, w, "ffn.2", operand, dtype)
+        return (torch.addcmul(x, y, _modulation(w, e, rows, 5)).to(dtype),)
+
+
+def matmul(config: BlockConfig, w: Weights, x: Tensor) -> tuple[Tensor]:
+    """One linear layer, for the host's code between `middle` and `feed`."""
+    return (_project(config, w, "layer", _operand(config, w, x, x.dtype), x.dtype).to(x.dtype),)
+
+
+def _rotated(
+    config: BlockConfig, w: Weights, h: QuantizedWeight, letter: str, freqs: Tensor, dtype: torch.dtype
+) -> Tensor:
+    with part(f"self-attention {letter.upper()}"):
+        y = _project(config, w, f"self_attn.{letter}", h, dtype)
+    with part(f"{letter.upper()} norm and RoPE"):
+        y = _rms_norm(config, y, w[f"self_attn.norm_{letter}.weight"])
+        return _rope(y, freqs.to(y.dtype)).to(dtype)
+
+
+def _add_attended(config: BlockConfig, w: Weights, x: Tensor, attended: Tensor, e: Tensor, rows: Tensor) -> Tensor:
+    with part("self-attention output"):
+        y = _project(config, w, "self_attn.o", _operand(config, w, attended, x.dtype), x.dtype)
+        return _stored(torch.addcmul(x, y, _modulation(w, e, rows, 2)).to(x.dtype))
+
+
+def _modulated(config: BlockConfig, w: Weights, x: Tensor, e: Tensor, rows: Tensor, index: int) -> Tensor:
+    shift, scale = _modulation(w, e, rows, index), _modulation(w, e, rows, index + 1, plus_one=True)
+    return torch.addcmul(shift, _layer_norm(config, x), scale)
+
+
+def _norm3(config: BlockConfig, w: Weights, x: Tensor) -> Tensor:
+    weight, bias = w["norm3.weight"], w["norm3.bias"]
+    if not for_compiler():
+        return F.layer_norm(x, x.shape[-1:], weight.to(x.dtype), bias.to(x.dtype), config.eps)
+    return torch.addcmul(bias, _layer_norm(config, x), weight)
+
+
+def _add_cross_attention(config: BlockConfig, w: Weights, x: Tensor, contexts: Sequence[Tensor]) -> Tensor:
+    dtype = x.dtype
+
+    def project(layer: str, h: QuantizedWeight) -> Tensor:
+        return _project(config, w, f"cross_attn.{layer}", h, dtype)
+
+    with part("cross-attention norm"):
+        h = _operand(config, w, _norm3(config, w, x), dtype)
+    with part("cross-attention Q"):
+        q = _rms_norm(config, project("q", h), w["cross_attn.norm_q.weight"]).to(dtype)
+    results = []
+    for (kind, source, name), context in zip(CONTEXTS, contexts, strict=False):
+        with part(f"{source} K and V"):
+            h = _operand(config, w, context, dtype)
+            k = _rms_norm(config, project(f"k{kind}", h), w[f"cross_attn.norm_k{kind}.weight"]).to(dtype)
+            v = project(f"v{kind}", h).to(dtype)
+        with part(name):
+            results.append(attend(q, k, v, config.heads))
+    with part("cross-attention output"):
+        y = project("o", _operand(config, w, reduce(torch.add, results), dtype))
+        return _stored((x + y).to(dtype))
+
+
+def _operand(
+    config: BlockConfig, w: Weights, x: Tensor, dtype: torch.dtype, bound: Tensor | None = None
+) -> QuantizedWeight:
+    kernel = config.kernel
+    values, scale = quantize_tokens(kernel, x, w.get("rotation"), bound) if kernel else QuantizedWeight(x.to(dtype))
+    return QuantizedWeight(_stored(values), scale)
+
+
+def _stored(x: Tensor) -> Tensor:
+    """The same tensor. Inductor writes it to memory once, where it would compute it again for each reader."""
+    return x.as_strided(x.shape, x.stride()) if for_compiler() else x
+
+
+def _project(config: BlockConfig, w: Weights, layer: str, x: QuantizedWeight, dtype: torch.dtype) -> Tensor:
+    weight, bias = w[f"{layer}.weight"], w.get(f"{layer}.bias")
+    if config.kernel:
+        return linear(config.kernel, x, QuantizedWeight(weight, w[f"{layer}.scale"]), bias, dtype)
+    return F.linear(x.qdata, weight, None if bias is None else bias.to(x.qdata.dtype))
+
+
+def _modulation(w: Weights, e: Tensor, rows: Tensor, index: int, plus_one: bool = False) -> Tensor:
+    table = e[:, index].float() + w["modulation"][0, index]
+    table = table + 1 if plus_one else table
+    if for_compiler():
+        return table.index_select(0, rows)
+    timesteps = e.shape[0]  # a symbol in a trace for any number of them
+    return table.to(e.dtype) if type(timesteps) is int and timesteps == 1 else table.to(e.dtype).index_select(0, rows)
+
+
+def _layer_norm(config: BlockConfig, x: Tensor) -> Tensor:
+    if not for_compiler():
+        return F.layer_norm(x, x.shape[-1:], eps=config.eps)
+    x = x.float()
+    # Two plain sums. Inductor's own one-pass variance divides at every element, and is slower.
+    x = x - x.mean(-1, keepdim=True)
+    return x * torch.rsqrt((x * x).mean(-1, keepdim=True) + config.eps)
+
+
+def _rms_norm(config: BlockConfig, x: Tensor, weight: Tensor) -> Tensor:
+    x = x.float() if for_compiler() else x
+    return F.rms_norm(x, x.shape[-1:], weight.to(x.dtype), config.eps)
+
+
+def _gelu(x: Tensor) -> Tensor:
+    if not for_compiler():
+        return F.gelu(x, approximate="tanh")
+    # The same function, by 1 + tanh(u) = 2 sigmoid(2u). A GPU has an instruction for exp, and none for exact tanh.
+    x = x.float()
+    return x * torch.sigmoid(x * (1.5957691216057308 + 0.07135481627260025 * x * x))
+
+
+def _rope(x: Tensor, freqs: Tensor) -> Tensor:
+    pairs = x.unflatten(-1, (-1, freqs.shape[1], 1, 2))
+    return torch.addcmul(freqs[:, None, ..., 0] * pairs[..., 0], freqs[:, None, ..., 1], pairs[..., 1]).flatten(1)
+
+
+def scale_name(weight: str) -> str:
+    return weight.removesuffix("weight") + "scale"
+
+
+def with_rotation(weights: Mapping[str, Tensor], device: torch.device, dtype: torch.dtype) -> dict[str, Tensor]:
+    """INT8 layers take one more weight."""
+    is_int8 = any(weight.dtype == torch.int8 for weight in weights.values())
+    return {**weights, "rotation": token_rotation(device, dtype)} if is_int8 else dict(weights)
+
+
+def rotations(angles: Tensor) -> Tensor:
+    """`freqs` [..., 2, 2] for RoPE's angles [...]."""
+    return rotations_of(angles.float().cos(), angles.float().sin())
+
+
+def rotations_of(cos: Tensor, sin: Tensor) -> Tensor:
+    return torch.stack([cos, -sin, sin, cos], -1).unflatten(-1, (2, 2))

@@ -1,0 +1,97 @@
+"""A Wan's sizes. They are all that its packages depend on, and a file's header or a folder's config has them."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ..util.errors import WanSprintError
+
+HEAD_SIZE = 128
+Shape = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class WanConfig:
+    width: int
+    feed_forward: int
+    heads: int
+    blocks: int
+    channels: int
+    """That the patch embedding takes."""
+    latents: int
+    """The channels of the result: 16, or 48 with Wan 2.2's own VAE."""
+    eps: float = 1e-6
+    image_layers: bool = False
+    vace_blocks: int = 0
+
+    def __post_init__(self) -> None:
+        sizes = (self.width, self.feed_forward, self.heads, self.blocks, self.channels, self.latents)
+        if not all(type(size) is int and 0 < size <= 1 << 16 for size in sizes) or self.width % (2 * self.heads):
+            raise WanSprintError(f"No Wan has these sizes: {self}.")
+
+    @staticmethod
+    def of_config(config: Mapping[str, Any]) -> "WanConfig":
+        """From diffusers' settings, with its defaults."""
+        heads, channels = config.get("num_attention_heads", 40), config.get("in_channels", 16)
+        return WanConfig(
+            width=heads * config.get("attention_head_dim", HEAD_SIZE),
+            feed_forward=config.get("ffn_dim", 13824),
+            heads=heads,
+            blocks=config.get("num_layers", 40),
+            channels=channels,
+            latents=config.get("out_channels", 16) or channels,
+            eps=config.get("eps", 1e-6),
+            image_layers=config.get("added_kv_proj_dim") is not None,
+        )
+
+    @staticmethod
+    def of_shapes(shapes: Mapping[str, Sequence[int]], settings: Mapping[str, Any], name: str) -> "WanConfig":
+        """From tensors under Wan's own names, and the settings that ComfyUI keeps in a file's metadata."""
+        try:
+            width = shapes["head.modulation"][-1]
+            return WanConfig(
+                width=width,
+                feed_forward=shapes["blocks.0.ffn.0.weight"][0],
+                heads=settings.get("num_heads", width // HEAD_SIZE),
+                blocks=count_blocks(shapes, "blocks"),
+                channels=shapes["patch_embedding.weight"][1],
+                latents=shapes["head.head.weight"][0] // 4,
+                eps=settings.get("eps", 1e-6),
+                image_layers="blocks.0.cross_attn.k_img.weight" in shapes,
+                vace_blocks=count_blocks(shapes, "vace_blocks"),
+            )
+        except (KeyError, IndexError) as missing:
+            raise WanSprintError(f"{name} is not a Wan diffusion model: it lacks {missing}.") from None
+
+    @property
+    def head_size(self) -> int:
+        return self.width // self.heads
+
+    @property
+    def pixels_a_token(self) -> int:
+        return 32 if self.latents == 48 else 16
+
+    @property
+    def frames_a_second(self) -> int:
+        """As the model was trained."""
+        return 24 if self.latents == 48 else 16
+
+    @property
+    def block_shapes(self) -> dict[str, Shape]:
+        """One block's parameters. The linear weights are those with two axes."""
+        width, hidden, images = self.width, self.feed_forward, self.image_layers
+        squares = [f"{kind}_attn.{letter}" for kind in ("self", "cross") for letter in "qkvo"]
+        norms = [f"{kind}_attn.norm_{letter}" for kind in ("self", "cross") for letter in "qk"]
+        layers: dict[str, Shape] = dict.fromkeys(
+            squares + ["cross_attn.k_img", "cross_attn.v_img"] * images, (width, width)
+        )
+        layers |= {"ffn.0": (hidden, width), "ffn.2": (width, hidden), "norm3": (width,)}
+        shapes: dict[str, Shape] = {f"{norm}.weight": (width,) for norm in norms + ["cross_attn.norm_k_img"] * images}
+        for layer, shape in layers.items():
+            shapes |= {f"{layer}.weight": shape, f"{layer}.bias": shape[:1]}
+        return {"modulation": (1, 6, width), **shapes}
+
+
+def count_blocks(names: Mapping[str, object], kind: str) -> int:
+    return len({found[0] for name in names if (found := re.match(rf"{kind}\.\d+\.", name))})

@@ -1,0 +1,1 @@
+"""Weights: reading, converting, streaming and saving them."""

@@ -1,0 +1,137 @@
+"""Copies from RAM or a mapped file to a GPU, ahead of the work that needs them.
+
+A thread packs tensors into a few pinned pieces with all cores, while the card fetches the last piece on a stream of its
+own. A direct copy from a mapped file would use one core, and a model's thousands of small tensors a transfer each.
+"""
+
+import functools
+from collections import deque
+from collections.abc import Generator, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+PIECES, PIECE_BYTES = 4, 32 << 20
+PINNED_BYTES = PIECES * PIECE_BYTES
+"""All the RAM that is ever pinned for one card."""
+BATCH_BYTES = 96 << 20
+BATCHES_AHEAD = 2
+ALIGNMENT = 256
+
+Group = Sequence[Tensor]
+
+
+class Transfer:
+    """Groups of tensors whose copy starts now, behind whatever the current stream does next."""
+
+    def __init__(self, groups: Sequence[Group], device: torch.device, pinned: bool) -> None:
+        self._groups, self._device = groups, device
+        self._sending: Future[None] | None = None
+        if device.type != "cuda":
+            return
+        tensors = [tensor for group in groups for tensor in group if _is_packable(tensor)]
+        *self._offsets, total = accumulate((-(-t.nbytes // ALIGNMENT) * ALIGNMENT for t in tensors), initial=0)
+        # The current stream's memory, so that it is reused like any other. Earlier work may still be using it.
+        self._buffer = torch.empty(total, dtype=torch.uint8, device=device)
+        unused, worker = torch.cuda.current_stream(device).record_event(), CopyWorker.of(device)
+        self._sending = worker.thread.submit(worker.send, tensors, self._offsets, self._buffer, unused, pinned)
+
+    def open(self) -> list[list[Tensor]]:
+        """On the device. Copy what you keep: the tensors share a buffer."""
+        if self._sending is None:
+            return [[tensor.to(self._device) for tensor in group] for group in self._groups]
+        self._sending.result()
+        starts = iter(self._offsets)
+
+        def unpack(tensor: Tensor) -> Tensor:
+            if not _is_packable(tensor):
+                return tensor.to(self._device)
+            return self._buffer.narrow(0, next(starts), tensor.nbytes).view(tensor.dtype).view(tensor.shape)
+
+        return [[unpack(tensor) for tensor in group] for group in self._groups]
+
+    def discard(self) -> None:
+        """Afterwards only this object holds the buffer."""
+        if self._sending is not None and not self._sending.cancel():
+            wait([self._sending])
+
+
+def upload_ahead(groups: Sequence[Group], device: torch.device, pinned: bool) -> Generator[list[Tensor], None, None]:
+    """Each group on the device. Copy what you keep: the tensors share a buffer."""
+    pending: deque[Transfer] = deque()
+    try:
+        for batch in _batches(groups):
+            pending.append(Transfer(batch, device, pinned))
+            if len(pending) > BATCHES_AHEAD:
+                yield from pending.popleft().open()
+        while pending:
+            yield from pending.popleft().open()
+    finally:
+        for transfer in pending:
+            transfer.discard()
+
+
+def _is_packable(tensor: Tensor) -> bool:
+    """A tensor subclass, or a tensor that is on a card already, moves itself."""
+    return tensor.is_cpu and type(tensor) is Tensor and tensor.numel() > 0
+
+
+def _batches(groups: Sequence[Group]) -> Iterator[list[Group]]:
+    batch, size = [], 0
+    for group in groups:
+        batch.append(group)
+        size += sum(tensor.nbytes for tensor in group if _is_packable(tensor))
+        if size >= BATCH_BYTES:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
+
+
+class CopyWorker:
+    """A card's copying thread, with its stream and its pinned pieces."""
+
+    @staticmethod
+    @functools.cache
+    def of(device: torch.device) -> "CopyWorker":
+        return CopyWorker(device)
+
+    def __init__(self, device: torch.device) -> None:
+        self.thread = ThreadPoolExecutor(1, thread_name_prefix="wansprint-upload")
+        self._stream = torch.cuda.Stream(device)
+        self._pieces: deque[tuple[Tensor, torch.cuda.Event]] = deque()
+
+    @torch.inference_mode()
+    def send(
+        self, tensors: list[Tensor], offsets: list[int], buffer: Tensor, unused: torch.cuda.Event, pinned: bool
+    ) -> None:
+        """It holds the buffer until the copy is done, so that no other tensor gets that memory before."""
+        sources = [tensor.contiguous().view(-1).view(torch.uint8) for tensor in tensors]
+        with torch.cuda.stream(self._stream):
+            self._stream.wait_event(unused)
+            try:
+                if pinned:
+                    for start in range(0, len(buffer), PIECE_BYTES):
+                        self._send_piece(sources, offsets, start, buffer[start : start + PIECE_BYTES])
+                else:
+                    for source, offset in zip(sources, offsets, strict=True):
+                        buffer.narrow(0, offset, source.numel()).copy_(source)
+            finally:
+                self._stream.synchronize()
+
+    def _send_piece(self, sources: list[Tensor], offsets: list[int], start: int, target: Tensor) -> None:
+        if len(self._pieces) < PIECES:
+            piece, copied = torch.empty(PIECE_BYTES, dtype=torch.uint8, pin_memory=True), torch.cuda.Event()
+        else:
+            piece, copied = self._pieces.popleft()
+        self._pieces.append((piece, copied))
+        copied.synchronize()
+        end = start + target.numel()
+        for source, offset in zip(sources, offsets, strict=True):
+            low, high = max(start, offset), min(end, offset + source.numel())
+            if low < high:
+                piece[low - start : high - start].copy_(source[low - offset : high - offset])
+        target.copy_(piece[: end - start], non_blocking=True)
+        copied.record(self._stream)
