@@ -4,6 +4,6 @@ WEB_DIRECTORY = "web"
 
 
 async def comfy_entrypoint() -> object:
-    from .nodes.extension import WanSprint
+    from .nodes import WanSprint
 
     return WanSprint()

@@ -1,1 +1,41 @@
-"""The nodes: each is a schema and a few lines that call the host layer."""
+"""Registers the nodes. Each is a schema and a few lines that call the host layer."""
+
+from comfy_api.latest import ComfyExtension, io
+
+from ..wansprint.util.libraries import features
+from .files import LoadDiffusersNode, SaveNode
+from .host import stock_prompt
+from .host.ui import templates
+from .lora import FuseLightx2vNode, FuseLoraNode
+from .optimize import AttentionNode, CompileNode, QuantizeNode, QuantizeTextEncoderNode, XformersNode
+from .tools import CompareNode, DoctorNode, ExecutorNode, ProfileNode, StepTimerNode
+
+
+class WanSprint(ComfyExtension):
+    async def on_load(self) -> None:
+        with features.using("Our nodes' text in /history"):
+            from .host.ui.history import keep_history  # it imports ComfyUI's private modules
+
+            keep_history()
+        with features.using("Listing the examples among the templates"):
+            templates.serve_examples()
+        with features.using("Compare with stock"):
+            stock_prompt.serve_route()
+
+    async def get_node_list(self) -> list[type[io.ComfyNode]]:
+        return [
+            FuseLoraNode,
+            FuseLightx2vNode,
+            QuantizeNode,
+            CompileNode,
+            AttentionNode,
+            XformersNode,
+            QuantizeTextEncoderNode,
+            SaveNode,
+            LoadDiffusersNode,
+            ProfileNode,
+            ExecutorNode,
+            DoctorNode,
+            CompareNode,
+            StepTimerNode,
+        ]

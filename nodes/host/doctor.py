@@ -11,7 +11,7 @@ from comfy.model_patcher import ModelPatcher
 
 from ...wansprint.doctor.report import as_text, examine
 from ...wansprint.engine.recipe import Recipe
-from ...wansprint.util.text import size_text
+from ...wansprint.util.errors import size_text
 from .compat.patches import compute_dtype
 from .model.meta_model import wrap
 from .model.patcher import SprintPatcher

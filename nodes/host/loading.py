@@ -13,7 +13,7 @@ from ...wansprint.lora.file import LoraConfig, LoraFile, config_beside, read_lor
 from ...wansprint.util.errors import WanSprintError
 from ...wansprint.util.tensor_file import stamp_of
 from ...wansprint.wan.names import to_diffusers
-from ...wansprint.weights.folder import Transformer, describe, find_folders, read_folder
+from ...wansprint.weights.model_file import Transformer, describe, find_folders, read_folder
 from .ui import status
 
 # The keys that stock's loader is known to apply as we do: Wan's own layer names, in the two usual spellings.

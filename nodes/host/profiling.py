@@ -19,8 +19,8 @@ from comfy_api.latest import io
 from PIL import Image
 from torch import Tensor
 
+from ...wansprint.attention.backends import AttentionSpec, ignoring_context
 from ...wansprint.attention.choice import fastest_kernels
-from ...wansprint.attention.interface import AttentionSpec, ignoring_context
 from ...wansprint.engine.reporter import DETAIL, RESULT
 from ...wansprint.engine.runner import NO_CONTEXT
 from ...wansprint.engine.specs import block_specs

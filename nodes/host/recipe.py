@@ -8,19 +8,15 @@ from pathlib import Path
 from comfy.model_patcher import ModelPatcher
 from comfy.patcher_extension import WrappersMP
 
-from ...wansprint.attention.backends import SPARSE
-from ...wansprint.attention.choice import AttentionPlan
-from ...wansprint.attention.interface import AttentionSpec
-from ...wansprint.attention.probe import probe
+from ...wansprint.attention.backends import SPARSE, AttentionSpec
+from ...wansprint.attention.choice import AttentionPlan, probe
 from ...wansprint.compile.options import Compilation, resolve_options
 from ...wansprint.engine.recipe import plan_quantization
 from ...wansprint.engine.reporter import Reporter, Topic
 from ...wansprint.graph.run.execution import PLANS, Execution
 from ...wansprint.lora.file import LoraFile
-from ...wansprint.lora.match import match_lora
-from ...wansprint.lora.warnings import expert_of, lora_warnings
-from ...wansprint.util.errors import WanSprintError
-from ...wansprint.util.text import size_text
+from ...wansprint.lora.match import expert_of, lora_warnings, match_lora
+from ...wansprint.util.errors import WanSprintError, size_text
 from ...wansprint.weights.formats import Quantization, WeightFormat
 from .compat.patches import Fused, compute_dtype
 from .model.attention import SelfAttention, sample_and_report

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..kernels.sdpa import AttentionKernel
 from ..util.devices import lasting
-from .interface import Attention, AttentionContext
+from .backends import Attention, AttentionContext
 
 SAMPLE_ROWS, LAST_ROWS = 128, 16
 # How many different samples there are, and how far among them the next timestep moves.

@@ -7,9 +7,8 @@ from typing import Any
 
 import torch
 
-from .backends import XFORMERS
-from .interface import AttentionSpec
-from .probe import probe
+from .backends import XFORMERS, AttentionSpec
+from .choice import probe
 
 # diffusers 0.43's own switch turns these processors into one that computes something else.
 PLAIN_FORMS = {

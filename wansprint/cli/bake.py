@@ -11,12 +11,11 @@ from ..engine.recipe import Recipe, metadata_of, report_fusion
 from ..engine.reporter import Reporter, Topic
 from ..kernels.matmul import SCALED_MM
 from ..kernels.quantize import FP8, FP8_DTYPES
+from ..lora.match import EXPERTS, expert_of
 from ..lora.request import Fusion, as_loras, fusion_for
-from ..lora.warnings import EXPERTS, expert_of
 from ..util.devices import device_named
-from ..util.errors import WanSprintError
+from ..util.errors import WanSprintError, size_text
 from ..util.new_file import check_new, check_writable, new_file
-from ..util.text import size_text
 from ..weights.checkpoint import Checkpoint, describe_errors
 from ..weights.formats import Quantization, WeightFormat, format_of, parse_blocks
 from ..weights.model_file import StoredModel, read_models

@@ -4,7 +4,7 @@ from argparse import Namespace
 from datetime import datetime
 
 from ..util import cache
-from ..util.text import size_text
+from ..util.errors import size_text
 from .console import CommandResult, Console
 
 

@@ -16,7 +16,7 @@ from ..util.errors import WanSprintError
 from ..util.libraries import required
 from ..util.new_file import check_new, check_writable, numbered
 from ..util.video import read_first_frame, write_video
-from ..weights.folder import EXPERTS
+from ..weights.model_file import EXPERTS
 from .console import CommandResult, Console
 from .flags import dtype_of, settings_of
 

@@ -21,7 +21,7 @@ from ..util.cache import cache_folder
 from ..util.errors import WanSprintError, may_pass
 from . import janitor
 from .janitor import kill_tree
-from .job import Job
+from .spec import Job
 
 log = logging.getLogger(__name__)
 

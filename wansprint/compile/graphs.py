@@ -12,9 +12,8 @@ from ..util.cache import cache_folder, discard, find_package, size_limit, store_
 from ..util.errors import WanSprintError, first_line, may_pass
 from ..wan.block import Weights
 from .children import CompileError, Progress, build_packages
-from .job import Job
 from .options import BACKENDS, Compilation
-from .spec import Graph, GraphSpec
+from .spec import Graph, GraphSpec, Job
 from .toolchain import missing_tool
 from .torch_private import OPENERS, why_not_tuned
 

@@ -1,18 +1,31 @@
-"""Any graph to compile, as data. A spec names a package, exports the graph, and checks each call to it."""
+"""Any graph to compile, as data: how it is exported, how each call to it is checked, and its package's key."""
 
+import functools
+import inspect
+import pickle
+import platform
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from ..kernels.select import kernel_sources
+from ..util.cache import key_of
 from ..util.errors import WanSprintError
+from ..util.libraries import installed_versions
 from ..wan.block import Weights
-from .options import BACKENDS
+from .options import BACKENDS, Options
 
 Graph = Callable[..., Sequence[Tensor]]
 """Called as `graph(weights, *activations)`."""
+
+# The code that every package is made from, beside the kernels and the graph's own module.
+SOURCES = ("compile/spec.py", "compile/worker.py", "compile/torch_private.py", "util/tracing.py")
+LIBRARIES = ("torchao", "triton", "triton-windows")
 
 
 class Axis(NamedTuple):
@@ -141,3 +154,65 @@ class _FlatGraph(torch.nn.Module):
 
     def forward(self, *tensors: Tensor) -> Sequence[Tensor]:
         return self.spec.call_flat(self.spec.eager, *tensors)
+
+
+@dataclass(frozen=True)
+class Job:
+    spec: GraphSpec
+    device: torch.device
+    options: Options
+    kernels: tuple[str, ...]
+    """SDPA's kernels for cross-attention, the preferred one first."""
+    backend: str
+
+    @property
+    def suffix(self) -> str:
+        return ".pt2" if self.backend == "aoti" else ".jit"
+
+    @functools.cached_property
+    def key(self) -> str:
+        source = Path(inspect.getfile(self.spec.function)).read_text(encoding="utf-8")
+        facts = (self.spec, source, self.options, self.kernels, self.backend)
+        machine = (_software(), _cpu(), _accelerator(self.device))
+        return f"{self.spec.name}-{key_of((facts, machine))}"
+
+
+class JobUnpickler(pickle.Unpickler):
+    """For the child process. ComfyUI has imported this package under the name of the folder that it found it in."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        _, found, inner = module.rpartition(".wansprint.")
+        return super().find_class(f"wansprint.{inner}" if found else module, name)
+
+
+@functools.cache
+def _software() -> tuple[object, ...]:
+    engine = Path(__file__).parent.parent
+    sources = [(engine / name).read_text(encoding="utf-8") for name in SOURCES]
+    versions = installed_versions(LIBRARIES)
+    return (
+        sources,
+        kernel_sources(),
+        versions,
+        torch.__version__,
+        torch.version.cuda,
+        platform.system(),
+        platform.libc_ver(),
+        sys.version_info[:2],
+    )
+
+
+@functools.cache
+def _cpu() -> tuple[str, ...]:
+    """Packages are built with -march=native, those for a GPU too."""
+    try:
+        lines = Path("/proc/cpuinfo").read_text(encoding="utf-8").splitlines()
+    except OSError:
+        return platform.machine(), platform.processor(), torch.backends.cpu.get_cpu_capability()
+    return platform.machine(), *sorted({line for line in lines if line.startswith(("model name", "flags", "Features"))})
+
+
+def _accelerator(device: torch.device) -> object:
+    if device.type != "cuda":
+        return device.type
+    return torch.cuda.get_device_name(device), torch.cuda.get_device_capability(device), device.index

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..util.libraries import features
-from .job import Job
+from .spec import Job
 
 FlatCall = Callable[[list[Tensor]], Sequence[Tensor]]
 

@@ -16,8 +16,7 @@ from ..kernels.sdpa import SDPA_KERNELS
 from ..util.errors import WanSprintError, first_line
 from ..util.libraries import features
 from .children import ERROR_FILE, JOB_FILE, PACKAGE_FILE, STAGE_FILE, WARNINGS_FILE
-from .job import Job, JobUnpickler
-from .spec import GraphSpec
+from .spec import GraphSpec, Job, JobUnpickler
 from .torch_private import BUILDERS, OPENERS, FlatCall, prepare_inductor, tuned_reductions
 
 # How far a package may be from the reference, in multiples of the eager graph's own distance: overall, and in the worst

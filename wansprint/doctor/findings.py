@@ -9,11 +9,9 @@ from collections.abc import Callable, Iterator
 import psutil
 import torch
 
-from ..attention.backends import BACKENDS
-from ..attention.choice import AttentionPlan, choose_attention
+from ..attention.backends import BACKENDS, AttentionSpec
+from ..attention.choice import AttentionPlan, choose_attention, probe
 from ..attention.guard import GuardStats
-from ..attention.interface import AttentionSpec
-from ..attention.probe import probe
 from ..compile import options, toolchain
 from ..compile.graphs import package_store
 from ..compile.toolchain import Interpreter, missing_for_triton, missing_triton
@@ -22,8 +20,8 @@ from ..kernels.matmul import kernels_for, why_not
 from ..kernels.quantize import FP8, holds_fp8
 from ..util import cache
 from ..util.cache import why_unwritable
+from ..util.errors import size_text
 from ..util.libraries import features, installed_versions, own_version
-from ..util.text import size_text
 from ..weights.convert import TARGETS, why_not_fused
 from ..weights.formats import choose_matmul
 

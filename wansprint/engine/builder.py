@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import torch
 
+from ..attention.backends import Attention, AttentionSpec, ignoring_context
 from ..attention.choice import AttentionPlan, choose_attention, fastest_kernels, working_kernels
 from ..attention.guard import GuardStats
-from ..attention.interface import Attention, AttentionSpec, ignoring_context
 from ..compile.children import MAX_CHILDREN, VRAM_PER_CHILD, Progress
 from ..compile.graphs import CompiledGraphs, compile_graphs
 from ..compile.spec import GraphSpec

@@ -2,7 +2,7 @@
 
 import torch
 
-from ..attention.interface import AttentionSpec
+from ..attention.backends import AttentionSpec
 from ..kernels.sdpa import AttentionKernel
 from ..util.devices import free_memory
 

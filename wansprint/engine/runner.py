@@ -10,12 +10,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..attention.backends import Attention, AttentionContext, AttentionSpec
 from ..attention.choice import heads_within
-from ..attention.interface import Attention, AttentionContext, AttentionSpec
 from ..compile.graphs import PackageError
 from ..compile.spec import Graph
 from ..kernels.sdpa import AttentionKernel, preferring
-from ..util.text import size_text
+from ..util.errors import size_text
 from ..wan.block import Weights
 from .host import Host
 from .memory import BlockMemory, Split

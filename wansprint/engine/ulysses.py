@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..attention.interface import Attention, AttentionContext
+from ..attention.backends import Attention, AttentionContext
 from ..util.errors import WanSprintError, first_line
 
 TIMEOUT_SECONDS = 600

@@ -8,8 +8,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from ..util.errors import WanSprintError
-from ..util.text import shape_text
+from ..util.errors import WanSprintError, shape_text
 from ..wan.names import to_diffusers
 from .delta import Delta, Factors, Join, shape_of
 from .file import LoraFile

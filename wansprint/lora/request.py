@@ -13,8 +13,7 @@ from ..util.errors import WanSprintError
 from ..util.hub import REPOSITORY, fetch_file, fetch_if_there
 from .delta import Delta, in_fixed_order
 from .file import LoraFile, read_lora
-from .match import Shapes, match_lora
-from .warnings import lora_warnings
+from .match import Shapes, lora_warnings, match_lora
 
 MOST_STRENGTH = 100
 ON_HUB = re.compile(r"hf://([^/@]+/[^/@]+)(?:@([^/]+))?/(.+)")

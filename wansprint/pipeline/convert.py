@@ -12,8 +12,7 @@ from ..kernels.quantize import QuantizedWeight
 from ..lora.request import Fusion
 from ..wan.names import BLOCK, from_diffusers, to_diffusers
 from ..weights.convert import WeightSpec, convert_all
-from .block import SprintBlock, TransformerState
-from .transformer import attach_hooks, warn_of_lora_scale
+from .transformer import SprintBlock, TransformerState, attach_hooks, warn_of_lora_scale
 
 
 def parameters_of(module: torch.nn.Module, prefix: str = "") -> dict[str, torch.nn.Parameter]:

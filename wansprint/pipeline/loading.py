@@ -12,8 +12,7 @@ from ..util.devices import free_memory
 from ..util.errors import WanSprintError, first_line
 from ..util.hub import local_model
 from ..wan.config import WanConfig
-from ..weights.folder import read_index
-from ..weights.model_file import CONFIGS, read_wan_configs
+from ..weights.model_file import CONFIGS, read_index, read_wan_configs
 
 PIPELINES = ("WanPipeline", "WanImageToVideoPipeline")
 # What is to stay free beside the weights, mostly for the VAE.

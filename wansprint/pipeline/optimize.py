@@ -13,14 +13,12 @@ from ..engine.recipe import Settings, report_fusion, step
 from ..engine.reporter import OnProgress, Reporter, Topic, no_progress
 from ..engine.ulysses import Ranks, check_shares
 from ..lora.request import as_loras, fusion_for
-from ..util.errors import WanSprintError
+from ..util.errors import WanSprintError, size_text
 from ..util.libraries import torchao
-from ..util.text import size_text
 from ..wan.config import WanConfig
-from . import refusals
-from .block import TransformerState
 from .convert import Expert, parameters_of, quantize_layers
-from .target import PipelineTarget
+from .target import PipelineTarget, check_blocks, check_present, check_transformer, check_weights
+from .transformer import TransformerState
 
 
 @dataclass(frozen=True)
@@ -99,7 +97,7 @@ def optimize(
     wanted, with_encoder = as_loras(loras), _wants_int8(text_encoder, target)
     target.check_whole()
     for name, model in target.transformers.items():
-        refusals.check_transformer(model, name)
+        check_transformer(model, name)
     place = target.device(device)
     move = device is not None and target.offload_hook is None
     files = [(lora, lora.read()) for lora in wanted]
@@ -107,11 +105,11 @@ def optimize(
 
     with torch.inference_mode(False), torch.no_grad(), target.weights_present(place):
         if with_encoder:
-            refusals.check_weights(target.text_encoder, "text_encoder")
-            refusals.check_present(target.text_encoder, "text_encoder")
+            check_weights(target.text_encoder, "text_encoder")
+            check_present(target.text_encoder, "text_encoder")
         experts = []
         for name, model in target.transformers.items():
-            refusals.check_present(model, name)
+            check_present(model, name)
             shapes = {key: weight.shape for key, weight in parameters_of(model).items()}
             fusion = report_fusion(fusion_for(files, shapes, target.expert(name)), reporter)
             experts.append(Expert(name, model, fusion, place, move))
@@ -164,7 +162,7 @@ def _engines(
     configs = {expert.name: (WanConfig.of_config(expert.model.config), expert.model.dtype) for expert in experts}
     for expert in experts:
         config, _ = configs[expert.name]
-        refusals.check_blocks(expert.model, expert.name, config)
+        check_blocks(expert.model, expert.name, config)
         if any(block.attn1.processor._attention_backend for block in expert.model.blocks):
             reporter.warn(
                 Topic.ATTENTION, "WanSprint's attention takes the place of the one from set_attention_backend."

@@ -1,4 +1,6 @@
-"""The error that users see."""
+"""What users read: the error that they see, and numbers as text."""
+
+from collections.abc import Sequence
 
 PASSING = (
     *("out of memory", "alloc failed", "allocation failed", "allocate memory"),
@@ -18,3 +20,18 @@ def first_line(error: BaseException) -> str:
 def may_pass(cause: str) -> bool:
     """Whether a failure with this message is of the moment, so that another try may work."""
     return any(words in cause.lower().replace("_", " ") for words in PASSING)
+
+
+def figure(value: float | None) -> str:
+    """Three digits, and never an exponent."""
+    if not value:
+        return "-"
+    return f"{value:.{0 if value >= 100 else 1 if value >= 10 else 2 if value >= 1 else 3}f}"
+
+
+def size_text(size: int) -> str:
+    return f"{size / 2**30:.2f} GiB" if size >= 2**27 else f"{size / 2**20:.1f} MiB"
+
+
+def shape_text(shape: Sequence[int]) -> str:
+    return "×".join(map(str, shape)) or "a single number"

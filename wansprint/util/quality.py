@@ -8,8 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .errors import WanSprintError
-from .text import shape_text
+from .errors import WanSprintError, shape_text
 
 EQUAL = 100.0
 """The PSNR of equal videos, and the most that any pair gets."""

@@ -1,21 +1,33 @@
-"""A Wan model on disk or on the Hub, read with no host: its sizes alone, or its weights."""
+"""A Wan model as a file or a diffusers folder, on disk or on the Hub: its sizes alone, or its weights."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from ..kernels.quantize import FP8_DTYPES
-from ..util.errors import WanSprintError
+from ..util.errors import WanSprintError, first_line
 from ..util.hub import local_model
-from ..util.tensor_file import read_header, read_tensors
+from ..util.tensor_file import open_tensors, read_header, read_tensors
 from ..wan.config import WanConfig
 from ..wan.names import from_diffusers
 from .convert import WeightSpec
-from .folder import UNUSED, read_configs, read_folder
+
+EXPERTS = ("transformer", "transformer_2")
+CLASSES = ("WanTransformer3DModel", "WanVACETransformer3DModel")
+WEIGHTS_NAME = "diffusion_pytorch_model"
+# A Hugging Face cache keeps a model at models--owner--name/snapshots/<commit>.
+MAX_DEPTH = 3
+MAX_JSON_BYTES = 16 << 20
+# What ComfyUI takes for granted, and cannot tell from the shapes.
+ASSUMED = {"patch_size": [1, 2, 2], "qk_norm": "rms_norm_across_heads", "cross_attn_norm": True, "text_dim": 4096}
+# Early files hold this norm, which has no effect and which diffusers leaves out too.
+UNUSED = ".norm_added_q."
 
 Value = TypeVar("Value")
 
@@ -26,6 +38,121 @@ SCALES = ("weight_scale", "scale_weight")
 # What FP8 files hold for ComfyUI's own matmuls.
 MARKS = ("scaled_fp8", "comfy_quant", "input_scale", "scale_input")
 BY_NODE = "Load it in ComfyUI, and use WanSprint Save."
+
+
+@dataclass(frozen=True)
+class Transformer:
+    name: str
+    shards: tuple[Path, ...]
+    settings: Mapping[str, Any]
+    """Under ComfyUI's names."""
+
+    def native_tensors(self, read: Callable[[Path], Mapping[str, Tensor]]) -> dict[str, Tensor]:
+        found = (item for shard in self.shards for item in read(shard).items())
+        return {from_diffusers(name): tensor for name, tensor in found if UNUSED not in name}
+
+
+def find_folders(root: Path, depth: int = MAX_DEPTH) -> Iterator[tuple[str, Path]]:
+    """Pipelines and lone transformers, by their path under `root`. Whether they are Wan shows when they are read."""
+    with suppress(OSError):
+        for folder in (path for path in root.iterdir() if path.is_dir()):
+            if any((folder / part / "config.json").is_file() for part in (*EXPERTS, ".")):
+                yield folder.name, folder
+            elif depth > 1 and not (folder / "model_index.json").exists():
+                yield from ((f"{folder.name}/{name}", path) for name, path in find_folders(folder, depth - 1))
+
+
+def read_folder(folder: Path, name: str) -> list[Transformer]:
+    """One, or the high-noise expert and the low-noise one."""
+    return [_transformer(*part) for part in _parts(folder, name)]
+
+
+def read_configs(folder: Path, name: str) -> list[dict[str, Any]]:
+    """Of the same, whose weights need not be there."""
+    return [_config(*part) for part in _parts(folder, name)]
+
+
+def read_index(folder: Path, name: str) -> dict[str, Any]:
+    """Empty for a lone transformer."""
+    return _json(folder / "model_index.json", name) if (folder / "model_index.json").is_file() else {}
+
+
+def describe(folder: Path, transformers: Sequence[Transformer]) -> str:
+    if len(transformers) == 1:
+        text = f"{transformers[0].name} is on both outputs."
+    else:
+        text = f"High noise: {transformers[0].name}. Low noise: {transformers[1].name}."
+    with suppress(WanSprintError):
+        if shift := _json(folder / "scheduler" / "scheduler_config.json", "").get("flow_shift"):
+            text += f" The folder's scheduler is not loaded: for its shift, set ModelSamplingSD3 to {shift}."
+    return text
+
+
+def _parts(folder: Path, name: str) -> list[tuple[Path, str]]:
+    index = read_index(folder, name)
+    # A pipeline lists a component that it lacks as [null, null].
+    parts = [part for part in EXPERTS if (folder / part).is_dir() or index.get(part) not in (None, [None, None])]
+    return [(folder / part, f"{name}/{part}") for part in parts] or [(folder, name)]
+
+
+def _config(folder: Path, name: str) -> dict[str, Any]:
+    config = _json(folder / "config.json", name)
+    if config.get("_class_name") not in CLASSES:
+        kind = config.get("_class_name", "no diffusers model")
+        raise WanSprintError(f"{name} is {kind}. WanSprint loads {' and '.join(CLASSES)}.")
+    return config
+
+
+def _transformer(folder: Path, name: str) -> Transformer:
+    config = _config(folder, name)
+    if config.get("quantization_config"):
+        raise WanSprintError(f"{name} is quantized for diffusers, which ComfyUI cannot read. Use the original folder.")
+    for setting, assumed in {**ASSUMED, **_vace_layers(config)}.items():
+        if config.get(setting, assumed) != assumed:
+            raise WanSprintError(f"{name} has {setting} {config[setting]}, and ComfyUI's Wan needs {assumed}.")
+    settings = {"eps": config.get("eps", 1e-6), "num_heads": config.get("num_attention_heads", 40)}
+    shards = _shards(folder, name)
+    for shard in shards:
+        with open_tensors(shard, f"{name}/{shard.name}"):
+            pass
+    return Transformer(name, shards, settings)
+
+
+def _vace_layers(config: Mapping[str, Any]) -> dict[str, list[int]]:
+    """ComfyUI spreads VACE's blocks evenly."""
+    layers, blocks = config.get("vace_layers"), config.get("num_layers", 40)
+    return {"vace_layers": list(range(0, blocks, blocks // len(layers) or 1))} if layers else {}
+
+
+def _shards(folder: Path, name: str) -> tuple[Path, ...]:
+    """The plain weights, else a variant such as fp16."""
+    patterns = (".safetensors.index.json", ".safetensors", ".safetensors.index.*.json", ".*.safetensors")
+    found = next((path for pattern in patterns for path in sorted(folder.glob(WEIGHTS_NAME + pattern))), None)
+    if found is None:
+        raise WanSprintError(f"{name} has no {WEIGHTS_NAME}.safetensors, and no index of shards. Download it again.")
+    if found.suffix != ".json":
+        return (found,)
+    listed = _json(found, name).get("weight_map")
+    files = sorted(set(map(str, listed.values()))) if isinstance(listed, dict) else []
+    if not files:
+        raise WanSprintError(f"{name}/{found.name} lists no shards. Download it again.")
+    present = {path.name for path in folder.glob("*.safetensors")}  # so that an index cannot lead elsewhere
+    for file in files:
+        if file not in present:
+            raise WanSprintError(f"{name} lacks the shard {file}. Download it again.")
+    return tuple(folder / file for file in files)
+
+
+def _json(path: Path, name: str) -> dict[str, Any]:
+    try:
+        if path.stat().st_size > MAX_JSON_BYTES:
+            raise ValueError(f"it is larger than {MAX_JSON_BYTES >> 20} MB")
+        if not isinstance(content := json.loads(path.read_bytes()), dict):
+            raise ValueError("it is no JSON object")
+    except (OSError, ValueError, RecursionError) as error:
+        cause = error.strerror if isinstance(error, OSError) else first_line(error)
+        raise WanSprintError(f"{name}/{path.name} cannot be read ({cause}). Download it again.") from None
+    return content
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from comfy.model_patcher import ModelPatcher
 from comfy.patcher_extension import WrapperExecutor, WrappersMP
 from torch import Tensor
 
-from ....wansprint.attention.interface import AttentionSpec
+from ....wansprint.attention.backends import AttentionSpec
 from ....wansprint.attention.toggle import attention_layers, describe, why_no_xformers
 from ..ui import status
 from .patches import compute_dtype

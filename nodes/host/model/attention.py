@@ -8,7 +8,7 @@ from comfy.ldm.wan import model as wan
 from comfy.patcher_extension import WrapperExecutor
 from torch import Tensor
 
-from ....wansprint.attention.interface import AttentionSpec
+from ....wansprint.attention.backends import AttentionSpec
 from ....wansprint.engine.reporter import Topic
 from ....wansprint.engine.runner import by_sample
 from ....wansprint.kernels.sdpa import AttentionKernel

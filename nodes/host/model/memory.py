@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import comfy.model_management
+import torch
 from comfy.ldm.wan.model import WanModel
 from comfy.model_base import BaseModel
 from comfy.patcher_extension import WrapperExecutor
@@ -21,8 +22,7 @@ from ....wansprint.engine.memory import GAPS, BlockMemory
 from ....wansprint.engine.reporter import Topic
 from ....wansprint.engine.runner import chunk_tokens
 from ....wansprint.engine.specs import BATCH, FRAMES, HEIGHT, PROMPT, WIDTH
-from ....wansprint.util.errors import WanSprintError
-from ....wansprint.util.text import size_text
+from ....wansprint.util.errors import WanSprintError, size_text
 from ....wansprint.weights.formats import WeightFormat
 from ....wansprint.weights.streaming import group_of
 from ..compat.xformers import foreign_override
@@ -72,26 +72,11 @@ class SamplerMemory:
         for layer in formats:
             sizes[group_of(layer.name)] += layer.file_size * ("blocks." in layer.name)
         [(largest, source_bytes)] = sizes.most_common(1)
-        block = {layer: weight_format for layer, weight_format in formats.items() if group_of(layer.name) == largest}
+        block = [layer for layer in formats if group_of(layer.name) == largest]
         deltas = (delta for layer in block for delta in runtime.spec(layer.key, runtime.dtype).deltas)
         source_bytes += sum(tensor.nbytes for delta in deltas for tensor in delta.tensors)
-        results = sum(
-            layer.weight.numel()
-            * (
-                1
-                if weight_format.quantizes_input
-                else runtime.dtype.itemsize + (weight_format is WeightFormat.FP8_STORED)
-            )
-            for layer, weight_format in block.items()
-        )
-        work = max(
-            layer.weight.numel()
-            * (
-                (PLAIN_WORK if weight_format is WeightFormat.PLAIN else ROUNDING_WORK)
-                + DECODING_WORK * (layer.in_file is WeightFormat.PACKED)
-            )
-            for layer, weight_format in formats.items()
-        )
+        results = sum(layer.weight.numel() * _result_bytes(formats[layer], runtime.dtype) for layer in block)
+        work = max(layer.weight.numel() * _work_bytes(formats[layer], layer.in_file) for layer in formats)
         ways = []
         for compiled in {False, model.recipe.compilation is not None} if _is_on_graphs(model) else ():
             for quantized in {block.is_quantized(model.recipe) for block in meta_model.blocks}:
@@ -122,6 +107,15 @@ class SamplerMemory:
     def least(self, input_shape: Sequence[int]) -> int:
         """No split helps below this: the tokens, Q, K and V of one sample."""
         return 4 * tokens_of(input_shape) * self.row
+
+
+def _result_bytes(format: WeightFormat, dtype: torch.dtype) -> int:
+    return 1 if format.quantizes_input else dtype.itemsize + (format is WeightFormat.FP8_STORED)
+
+
+def _work_bytes(format: WeightFormat, in_file: WeightFormat) -> int:
+    decoding = DECODING_WORK if in_file is WeightFormat.PACKED else 0
+    return decoding + (PLAIN_WORK if format is WeightFormat.PLAIN else ROUNDING_WORK)
 
 
 def _is_on_graphs(model: "MetaPatcher") -> bool:

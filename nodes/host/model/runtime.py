@@ -9,9 +9,8 @@ import torch
 from comfy.ldm.modules import attention
 from torch import Tensor
 
-from ....wansprint.attention.backends import XFORMERS
+from ....wansprint.attention.backends import XFORMERS, AttentionSpec
 from ....wansprint.attention.guard import GuardStats
-from ....wansprint.attention.interface import AttentionSpec
 from ....wansprint.engine.builder import Engine
 from ....wansprint.engine.host import Host
 from ....wansprint.engine.recipe import Recipe

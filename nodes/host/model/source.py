@@ -47,10 +47,8 @@ class SourceWeights:
         spec = self.spec(f"{layer}.weight", torch.float32)
         parts = spec.source.state_dict("").values() if isinstance(spec.source, QuantizedTensor) else [spec.source]
         is_fp8 = spec.source.dtype in FP8_DTYPES or (self._was_asked_for_fp8 and holds_fp8(self.patcher.load_device))
-        weight_format = (
-            WeightFormat.PACKED if spec.decode else WeightFormat.FP8_STORED if is_fp8 else WeightFormat.PLAIN
-        )
-        return weight_format, sum(part.nbytes for part in parts)
+        format = WeightFormat.PACKED if spec.decode else WeightFormat.FP8_STORED if is_fp8 else WeightFormat.PLAIN
+        return format, sum(part.nbytes for part in parts)
 
     def spec(self, name: str, dtype: torch.dtype) -> WeightSpec:
         """With no patch yet."""

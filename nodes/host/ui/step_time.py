@@ -12,7 +12,7 @@ from comfy.model_patcher import ModelPatcher
 from comfy.patcher_extension import WrapperExecutor, WrappersMP
 
 from ....wansprint.engine.reporter import RESULT
-from ....wansprint.util.text import figure
+from ....wansprint.util.errors import figure
 from . import status
 from .status import Report
 

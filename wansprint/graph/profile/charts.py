@@ -5,8 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ...util.errors import WanSprintError, first_line
-from ...util.text import figure
+from ...util.errors import WanSprintError, figure, first_line
 from .results import Profile, unwritable
 from .summary import Row, compute_bound, headline, place_text, tokens_text, whole_texts
 

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from ...util.text import figure
+from ...util.errors import figure
 from ..program import AS_GIVEN
 from .results import Profile
 
