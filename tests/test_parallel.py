@@ -42,7 +42,7 @@ def as_rank(job, rank, size, port, results):
 @pytest.fixture
 def on_ranks(tmp_path, monkeypatch):
     """Gives each rank's result or error, or None. No launcher ends a rank, so one that hangs fails the test."""
-    paths = [str(ROOT), str(ROOT / "scripts"), str(ROOT / "tests"), os.environ.get("PYTHONPATH")]
+    paths = [str(ROOT), str(ROOT / "tests"), os.environ.get("PYTHONPATH")]
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join(filter(None, paths)))
 
     def run(job, size, method="forkserver"):

@@ -75,7 +75,7 @@ def run_python(arguments: Sequence[str], **variables: str) -> int:
 
 def run_script(script: Path, arguments: Sequence[str]) -> int:
     """With `harness` and `wansprint` importable."""
-    return run_python([str(script), *arguments], PYTHONPATH=os.pathsep.join([str(ROOT / "scripts"), str(ROOT)]))
+    return run_python([str(script), *arguments], PYTHONPATH=os.pathsep.join([str(ROOT / "tests"), str(ROOT)]))
 
 
 def use_optional_libraries() -> None:
