@@ -1,4 +1,4 @@
-"""One server and one cache of packages for the whole run, since starting and compiling are what takes time."""
+"""Starting and compiling are what takes time, so a worker keeps its servers, and all workers share their packages."""
 
 import itertools
 import os
@@ -23,12 +23,24 @@ if torch.__version__ >= "2.10":
 else:  # too old for that xformers, and its Triton for the Hopper kernel
     collect_ignore = ["test_other_cards.py"]
 
+if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):
+    # More threads than cores spend their time waiting for each other.
+    threads = max(1, torch.get_num_threads() // int(workers))
+    torch.set_num_threads(int(os.environ.setdefault("OMP_NUM_THREADS", str(threads))))
+
+# Workers take whole files in this order, then the rest. One compiles the usual packages while another runs the files
+# that need none. The slowest follow, so that the workers end together.
+FILE_ORDER = ["compile", "eight_bit", "product", "other_cards", "interpreter", "schedules", "trip", "profiler"]
+FILE_ORDER += ["dialects", "canvas", "ladder", "picture", "xformers", "attention", "variants", "faults", "command_line"]
+
 
 def pytest_addoption(parser):
-    parser.addoption("--full", action="store_true", help="also the long tests, such as those of all four packages")
+    parser.addoption("--full", action="store_true", help="also the tests marked long")
 
 
 def pytest_collection_modifyitems(config, items):
+    places = {f"test_{name}.py": place for place, name in enumerate(FILE_ORDER)}
+    items.sort(key=lambda item: places.get(item.path.name, len(places)))
     for item in items:
         if item.get_closest_marker("long") and not (config.getoption("--full") or item.get_closest_marker("gpu")):
             item.add_marker(pytest.mark.skip(reason="run with --full"))
@@ -40,10 +52,21 @@ def pytest_collection_modifyitems(config, items):
 
 @pytest.fixture(scope="session", autouse=True)
 def cache(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("caché of packages")
+    folder = tmp_path_factory.mktemp("caché of packages", numbered=False)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("WANSPRINT_CACHE", str(folder))
         yield folder
+
+
+@pytest.fixture(autouse=True)
+def packages_of_other_workers(cache):
+    """They arrive between tests, so a test sees no change in the cache but its own."""
+    if workers:
+        keys = {path.name.rpartition("-")[0] for path in cache.iterdir()}
+        for path in cache.parents[1].glob(f"*/{cache.name}/*.pt2"):
+            if (key := path.name.rpartition("-")[0]) not in keys:
+                keys.add(key)
+                shutil.copy(path, cache)
 
 
 @pytest.fixture(scope="session")
@@ -55,6 +78,8 @@ def models(tmp_path_factory):
         "diffusion_models/bf16": random_wan.model(TINY, 3, torch.bfloat16),
         "diffusion_models/fp8_scaled": random_wan.fp8_scaled(high),
         "diffusion_models/wan21": random_wan.model(TINY, 4, torch.float16, image_layers=True),
+        # No test finishes compiling its stem, so it always has one small graph to compile.
+        "diffusion_models/new_stem": random_wan.model(replace(TINY, channels=40), 10, torch.float16),
         "loras/lightx2v": random_wan.lightx2v(TINY, 5, rank=16, change=0.1),
         "loras/no_modulation": random_wan.lightx2v(TINY, 6, rank=16, change=0.1, modulation=False),
         "loras/lightning": random_wan.lightning(TINY, 7, change=0.2),

@@ -65,7 +65,7 @@ class Client:
         while not (history := self.request(f"/history/{prompt_id}")):
             if time.monotonic() > deadline:
                 raise TimeoutError(f"The prompt did not end within {timeout} s.")
-            time.sleep(0.05)
+            time.sleep(0.02)
         return Result(history[prompt_id])
 
     def run(self, prompt: Prompt, timeout: float = 900) -> Result:

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -29,6 +30,9 @@ TORCHES = {
 }
 # Large, and only pictures and workflows.
 UNWANTED = "comfyui-workflow-templates"
+UV = "uv==0.13.15"
+# uv does not read pip's settings. These say where packages come from.
+UV_VARIABLES = {"index-url": "UV_DEFAULT_INDEX", "cert": "SSL_CERT_FILE"}
 
 
 @dataclass(frozen=True)
@@ -64,6 +68,17 @@ class Environment:
     def pip(self, *arguments: str | Path) -> None:
         if subprocess.call([self.python, "-m", "pip", "--quiet", "--disable-pip-version-check", *arguments]):
             sys.exit("pip failed; its output is above. Run this command again when the cause is mended.")
+
+    def install(self, *arguments: str | Path) -> None:
+        """With uv, which takes a fraction of pip's time, or with pip where only that reaches the packages."""
+        self.pip("install", UV)
+        listed = subprocess.check_output([self.python, "-m", "pip", "config", "list"], text=True)
+        settings = re.findall(r"^(?:global|install|:env:)\.([\w-]+)='(.*)'$", listed, re.MULTILINE)
+        # pip lists its variables first, and they count most.
+        variables = {UV_VARIABLES[name]: value for name, value in reversed(settings) if name in UV_VARIABLES}
+        uv: list[str | Path] = [self.python, "-m", "uv", "--quiet", "--cache-dir", DEV / "uv", "pip", "install"]
+        if subprocess.call([*uv, "--python", self.python, *arguments], env=variables | dict(os.environ)):
+            self.pip("install", "--no-compile", *arguments)
 
 
 USUAL, USUAL_COMFYUI = Environment("2.11"), "0.30.0"
@@ -108,7 +123,7 @@ def _install_requirements(environment: Environment, comfyui: Path) -> None:
     installed, pending = environment.folder / "installed.txt", environment.folder / "pending.txt"
     if not installed.exists() or installed.read_text(encoding="utf-8") != wanted:
         pending.write_text(wanted, encoding="utf-8")
-        environment.pip("install", "--no-compile", "-r", pending)
+        environment.install("-r", pending)
         pending.replace(installed)
 
 
@@ -116,5 +131,5 @@ def _install_optional(environment: Environment) -> None:
     wanted, installed = ROOT / "scripts" / "optional.txt", OPTIONAL / "installed.txt"
     if not installed.exists() or installed.read_bytes() != wanted.read_bytes():
         shutil.rmtree(OPTIONAL, ignore_errors=True)
-        environment.pip("install", "--no-deps", "--no-compile", "--target", OPTIONAL, "-r", wanted)
+        environment.install("--no-deps", "--target", OPTIONAL, "-r", wanted)
         shutil.copyfile(wanted, installed)
