@@ -1,0 +1,56 @@
+"""Runs our kernels in Triton's interpreter. It is for a child process that started with TRITON_INTERPRET=1."""
+
+import builtins
+
+import numpy
+import torch
+import triton.language as tl
+from triton.runtime import interpreter
+
+from wansprint.attention.kernels import portable
+from wansprint.attention.kernels.prepare import prepare
+from wansprint.load.kernels.requantize import requantize
+
+DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16, "fp8e4nv": torch.float8_e4m3fn}
+
+
+def start():
+    """Mends what the interpreter of Triton 3.6 does otherwise than a card."""
+    inexact_dot = interpreter.InterpreterBuilder.create_dot
+
+    def dot(builder, a, b, *rest):
+        a, b = (builder.cast_impl(x, tl.float32) if x.dtype == tl.bfloat16 else x for x in (a, b))
+        return inexact_dot(builder, a, b, *rest)
+
+    interpreter.InterpreterBuilder.create_dot = dot  # it multiplies bf16's bits as integers
+    interpreter._convert_float = _convert  # it truncates to bf16, and misrounds to FP8
+    # With numpy 2.4 it cannot read a run-time bound, and its counter would be no tensor.
+    portable.range = lambda first, last: (first + i for i in builtins.range((last - first).handle.data.item()))
+
+
+def _convert(data, source, target, _):
+    values = torch.from_numpy(numpy.array(data, order="C")).view(DTYPES[source.name]).to(DTYPES[target.name])
+    return values.view({1: torch.uint8, 2: torch.uint16, 4: torch.uint32}[values.itemsize]).numpy()
+
+
+def _run(launch):
+    with numpy.errstate(all="ignore"):  # the kernels count on infinities and on integers that wrap
+        launch.kernel[launch.grid](*launch.arguments)
+
+
+def prepared(q, k, v, heads, values):
+    operands, launch = prepare(q, k, v, heads, values)
+    _run(launch)
+    return operands
+
+
+def attended(q, k, v, heads, values):
+    out = torch.full_like(q, float("nan"))
+    _run(portable.launch(prepared(q, k, v, heads, values), out))
+    return out
+
+
+def requantized(*arguments):
+    result, launch = requantize(*arguments)
+    _run(launch)
+    return result

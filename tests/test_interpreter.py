@@ -1,0 +1,101 @@
+"""The Triton kernels against their PyTorch references, in Triton's interpreter. This needs no GPU."""
+
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+pytest.importorskip("triton", minversion="3.6")
+
+import interpreter
+
+from harness import stress
+from wansprint.attention import eight_bit
+from wansprint.numerics import relative_error
+from wansprint.quantize.fp8 import FP8, quantize_rows
+from wansprint.quantize.int8 import rotated_rows
+
+VARIANTS = {"without FP8": eight_bit.WITHOUT_FP8, "with FP8": eight_bit.WITH_FP8}
+
+
+@pytest.fixture(scope="module")
+def run():
+    """Calls a function of `interpreter` in a process of its own: Triton reads the variable when it is imported."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), interpreter.start) as pool:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("TRITON_INTERPRET", "1")
+            pool.submit(int).result()
+        yield lambda function, *arguments: pool.submit(function, *arguments).result()
+
+
+def weight_and_change(columns, size):
+    weight, change = torch.randn(2, 16, columns, generator=torch.Generator().manual_seed(0)) * 60
+    return weight, size * change
+
+
+@pytest.mark.parametrize("dtype", [FP8, torch.int8], ids=str)
+@pytest.mark.parametrize("source_dtype", [FP8, torch.float16, torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize(("columns", "changed"), [(128, False), (2176, True)])
+def test_requantize_rounds_the_sum_as_pytorch_does(run, dtype, source_dtype, columns, changed):
+    weight, change = weight_and_change(columns, 0.3 * changed)
+    weight[0] = change[0] = 0
+    source = weight.to(source_dtype)
+    result = run(interpreter.requantized, source, change if changed else None, 0.5, dtype, None, 7)
+    expected = (quantize_rows if dtype == FP8 else rotated_rows)(0.5 * (source.float() + change))
+    # torchao scales INT8 to 127.5, and the kernel to 127, so their codes differ.
+    assert relative_error(result.dense(torch.float32), expected.dense(torch.float32)) < (
+        0.005 if dtype == FP8 else 0.015
+    )
+    assert not result.values[0].float().any()
+
+
+def test_requantize_keeps_a_small_change_by_rounding_at_random_on_the_old_grid(run):
+    weight, change = weight_and_change(8192, 0.005)
+    source = weight.to(FP8)
+    first, again, other = (
+        run(interpreter.requantized, source, change, 1.0, FP8, torch.tensor(True), seed).dense(torch.float32)
+        for seed in (2, 2, 1 << 30)
+    )
+    assert float(((first - source.float()) * change).sum() / change.square().sum()) == pytest.approx(1, abs=0.05)
+    assert (first == source.float()).float().mean() > 0.7
+    assert torch.equal(first, again)
+    assert not torch.equal(first, other)
+
+
+@pytest.mark.parametrize("dtype", [FP8, torch.int8], ids=str)
+def test_requantize_does_not_round_a_nan_away(run, dtype):
+    source = weight_and_change(256, 0)[0].to(FP8)
+    source.view(torch.uint8)[3, 5] = 0x7F
+    scales = run(interpreter.requantized, source, None, 1.0, dtype, None, 7).scale
+    assert scales.isnan().flatten().nonzero().tolist() == [[3]]
+
+
+@pytest.mark.parametrize("variant", VARIANTS.values(), ids=VARIANTS)
+def test_prepare_centres_rotates_and_rounds_each_head_and_pads_it_with_zeros(run, variant):
+    q, k, v = (stress.stress_set("an offset on all keys, RMS 40", 200, 2, "cpu") + 1).half()
+    operands = run(interpreter.prepared, q, k, v, 2, variant.values)
+
+    def tiles(x):
+        return F.pad(x, (0, 0, 0, 56)).view(256, 2, 128).transpose(0, 1).reshape(4, 128, 128)
+
+    q, k, v, rotation = q.float(), k.float(), v.float(), eight_bit.rotation(q.device).float()
+    k_scales, v_octaves = operands.tile_scales.T[..., None, None]
+    queries = operands.q * operands.q_scales[:, None] / eight_bit.LOGIT_SCALE
+    assert relative_error(queries.view(4, 128, 128), tiles(q) @ rotation) < 0.01
+    assert relative_error(operands.k.view(4, 128, 128) * k_scales, tiles(k - k.mean(0)) @ rotation) < 0.015
+    values = operands.v.float().view(4, 128, 128).mT * v_octaves.exp2()
+    if variant.values == FP8:  # back from the order of an 8-bit operand
+        values = values.reshape(4, 8, 4, 2, 2, 128).transpose(2, 3).reshape(4, 128, 128)
+    assert relative_error(values, tiles(v - v.mean(0))) < (0.03 if variant.values == FP8 else 5e-4)
+
+
+@pytest.mark.parametrize("variant", VARIANTS.values(), ids=VARIANTS)
+@pytest.mark.parametrize(
+    ("tokens", "dtype"), [(1, torch.float16), (128, torch.bfloat16), (257, torch.float16)], ids=str
+)
+def test_the_portable_kernel_matches_its_twin_in_every_row(run, variant, tokens, dtype):
+    qkv = stress.stress_set("logits of deviation 4", tokens, 2, "cpu").to(dtype)
+    out, expected = run(interpreter.attended, *qkv, 2, variant.values), eight_bit.attend(*qkv, 2, variant).float()
+    assert ((out - expected).norm(dim=1) / expected.norm(dim=1)).max() < 0.01
