@@ -8,11 +8,16 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from harness.environment import DEV
+from harness.examples import EXAMPLES
 from harness.server import PACK_FOLDER
 from harness.tiny_files import shrink
 
 SCREENSHOTS = DEV / "screenshots"
 OFFLINE = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
+# With no card, Chromium emulates one, and that costs several times as much as drawing without.
+NO_GPU = ["--disable-gpu", "--disable-software-rasterizer"]
+SETTINGS = {"Comfy.TutorialCompleted": True, "Comfy.Minimap.Visible": False}
+SETTINGS |= {"Comfy.Appearance.DisableAnimations": True, "LiteGraph.Canvas.MaximumFps": 10}
 expect.set_options(timeout=30_000)
 
 
@@ -22,14 +27,14 @@ def chromium():
     if program is None:
         pytest.skip("needs Chromium on the PATH")
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program, args=OFFLINE)
+        yield playwright.chromium.launch(executable_path=program, args=[*OFFLINE, *NO_GPU])
 
 
 class Canvas:
-    def __init__(self, browser, server):
-        self.server, self.errors = server, []
-        server.request("/settings", {"Comfy.TutorialCompleted": True, "Comfy.Minimap.Visible": False})
-        self.page = browser.new_page(viewport={"width": 1600, "height": 1000})
+    def __init__(self, browser, server, screenshots):
+        self.server, self.screenshots, self.errors = server, screenshots, []
+        server.request("/settings", SETTINGS)
+        self.page = browser.new_page(viewport={"width": 1600, "height": 1000}, reduced_motion="reduce")
         self.page.on("pageerror", lambda error: self.errors.append(error.stack))
         self.page.route(lambda url: not url.startswith(server.url), lambda route: route.abort())
         # The workflow stays as it is, and its prompt gets the tiny files and sizes on the way.
@@ -54,6 +59,13 @@ class Canvas:
 
     def set(self, setting, value):
         self.page.evaluate("([id, value]) => app.extensionManager.setting.set(id, value)", [setting, value])
+
+    def open(self, name):
+        """An example in a new tab, without the template browser, which is slow to draw."""
+        workflow = json.loads((EXAMPLES / f"{name}.json").read_text(encoding="utf-8"))
+        self.page.evaluate(
+            "async ([workflow, name]) => { await app.loadGraphData(workflow, true, true, name) }", [workflow, name]
+        )
 
     def open_template(self, name):
         self.command("Comfy.BrowseTemplates")
@@ -107,7 +119,7 @@ class Canvas:
                 const [right, bottom] = [0, 1].map((i) => Math.max(...nodes.map((node) => node.pos[i] + node.size[i])));
                 const scale = Math.min(1, 1480 / (right - left), 560 / (bottom - top));
                 Object.assign(app.canvas.ds, { scale, offset: [90 / scale - left, 175 / scale - top] });
-                app.canvas.setDirty(true, true);
+                app.canvas.draw(true, true);
             }""",
             nodes,
         )
@@ -125,5 +137,6 @@ class Canvas:
         return self.page.get_by_role("region", name="Time of each node")
 
     def screenshot(self, name):
-        self.page.wait_for_timeout(400)  # the canvas draws in its own time
-        self.page.screenshot(path=SCREENSHOTS / f"{name}.png")
+        if self.screenshots:
+            self.page.wait_for_timeout(400)  # the canvas draws in its own time
+            self.page.screenshot(path=SCREENSHOTS / f"{name}.png")

@@ -1,10 +1,14 @@
-"""The nodes in a browser. The screenshots go to .dev/screenshots."""
+"""The nodes in a browser. With --full, screenshots go to .dev/screenshots."""
 
 import re
 import shutil
 
 import pytest
+
+pytest.importorskip("playwright")
+
 from canvas import Canvas, chromium
+from cases import cases
 from playwright.sync_api import expect
 from test_contract import CONTRACT
 from test_examples import NAMES, workflow
@@ -30,7 +34,7 @@ CONTRAST = """element => {
 
 
 @pytest.fixture(scope="module")
-def canvas(cpu, models):
+def canvas(cpu, models, pytestconfig):
     """Empty files under the real names keep the frontend from asking for downloads."""
     nodes = [node for name in NAMES for node in workflow(name)["nodes"]]
     files = {
@@ -40,7 +44,7 @@ def canvas(cpu, models):
         file.touch()
     write_start_image(cpu.base / "input")
     with chromium() as browser:
-        yield Canvas(browser, cpu)
+        yield Canvas(browser, cpu, screenshots=pytestconfig.getoption("--full"))
     for file in files:
         file.unlink()
 
@@ -80,10 +84,16 @@ def test_each_node_is_found_in_the_search_box(canvas):
 
 
 @pytest.mark.parametrize("name", NAMES)
+def test_an_example_gives_its_api_prompt(canvas, name):
+    canvas.open(name)
+    assert canvas.page.evaluate("app.graph.nodes.filter((n) => !LiteGraph.registered_node_types[n.type]).length") == 0
+    assert canvas.api_prompt() == load_example(name)
+
+
+@pytest.mark.parametrize("name", cases(NAMES, in_ci=[FIRST]))
 def test_an_example_opens_from_the_templates_gives_its_api_prompt_runs_and_shows_what_happened(canvas, name):
     canvas.open_template(name)
     prompt = load_example(name)
-    assert canvas.page.evaluate("app.graph.nodes.filter((n) => !LiteGraph.registered_node_types[n.type]).length") == 0
     assert canvas.api_prompt() == prompt
     before, ours = canvas.workflow(), nodes_of(prompt, "WanSprint")
     canvas.look_at(*ours)
@@ -104,7 +114,7 @@ def test_an_example_opens_from_the_templates_gives_its_api_prompt_runs_and_shows
 
 def test_the_doctors_report_is_copied_whole(canvas):
     canvas.page.context.grant_permissions(["clipboard-read", "clipboard-write"])
-    canvas.open_template("wan22_i2v_12gb")
+    canvas.open("wan22_i2v_12gb")
     [node] = nodes_of(load_example("wan22_i2v_12gb"), "WanSprintDoctor")
     canvas.look_at(node)
     report = canvas.run().text(node)
@@ -116,7 +126,7 @@ def test_the_doctors_report_is_copied_whole(canvas):
 @pytest.mark.parametrize("vue", [False, True], ids=["litegraph", "vue"])
 def test_the_table_sorts_and_all_is_readable_in_both_themes(canvas, vue):
     canvas.set("Comfy.VueNodes.Enabled", vue)
-    canvas.open_template("wan22_profile")
+    canvas.open("wan22_profile")
     canvas.look_at("4", "5", "6", "7")
     before = next(node for node in canvas.workflow()["nodes"] if node["id"] == 6)
     canvas.server.forget()
@@ -159,7 +169,7 @@ def test_markup_in_a_file_name_or_a_title_stays_text(canvas, models):
         prompt["2"]["inputs"]["lora_name"] = prompt["2"]["_meta"]["title"] = name
         return {node: prompt[node] for node in "123456"}
 
-    canvas.open_template("wan22_profile")
+    canvas.open("wan22_profile")
     canvas.look_at("2")
     canvas.change = with_that_file
     canvas.run()
@@ -175,13 +185,13 @@ def test_a_compile_shows_its_time_and_the_text_stays_with_its_own_tab(canvas):
         prompt["4"]["inputs"]["options"] = '{"max_fusion_size": 63}'
         return prompt
 
-    canvas.open_template("wan22_profile")
+    canvas.open("wan22_profile")
     canvas.look_at("4")
     canvas.change = with_new_packages
     prompt_id = canvas.start()
     expect(canvas.box("4").locator(".progress")).to_contain_text(re.compile(r"Compiling, [1-9]\d* s"))
     tab = canvas.page.evaluate("app.extensionManager.workflow.activeWorkflow.path")
-    canvas.open_template("wan22_bake")
+    canvas.open("wan22_bake")
     canvas.server.request("/interrupt", {})
     canvas.server.wait(prompt_id)
     expect(canvas.panel).to_contain_text("Profile")
@@ -195,7 +205,7 @@ def test_a_compile_shows_its_time_and_the_text_stays_with_its_own_tab(canvas):
 
 
 def test_the_panel_closes_can_be_turned_off_and_comes_back_by_its_command(canvas):
-    canvas.open_template("wan22_bake")
+    canvas.open("wan22_bake")
     canvas.run()
     canvas.panel.get_by_role("button", name="Close").click()
     canvas.set("WanSprint.Job.ShowTimes", False)
@@ -238,7 +248,7 @@ def test_the_compare_node_shows_its_verdict_and_a_player_whose_wipe_moves(canvas
         return prompt
 
     canvas.set("Comfy.VueNodes.Enabled", vue)
-    canvas.open_template("wan22_i2v_stock_vs_wansprint")
+    canvas.open("wan22_i2v_stock_vs_wansprint")
     use_small_wan(canvas, without_loras_on_stock)
     canvas.look_at("34")
     before = canvas.workflow()["nodes"][-1]
@@ -272,7 +282,7 @@ def test_the_compare_node_shows_its_verdict_and_a_player_whose_wipe_moves(canvas
 
 @pytest.mark.parametrize("depth", [0, 2], ids=["plain", "in subgraphs"])
 def test_compare_with_stock_shows_both_videos_and_the_speed_and_leaves_the_graph_alone(canvas, depth):
-    canvas.open_template(FIRST)
+    canvas.open(FIRST)
     use_small_wan(canvas)
     for _ in range(depth):
         canvas.page.evaluate(
@@ -327,7 +337,7 @@ def test_a_cancelled_comparison_leaves_nothing_queued_and_spares_other_prompts(c
         dialog.get_by_role("button", name="Cancel").click()
         expect(dialog).to_contain_text("Cancelled. Nothing is left in the queue.")
 
-    canvas.open_template(FIRST)
+    canvas.open(FIRST)
     use_small_wan(canvas, endless)
     dialog = compare_with_stock(canvas)
     expect(dialog).to_contain_text("Running Sampler (high noise)", timeout=120_000)
@@ -363,14 +373,14 @@ def test_the_canvas_menu_has_the_command_and_it_says_why_it_cannot_compare(canva
         prompt["1"]["inputs"]["unet_name"] = "<b>gone.safetensors"
         return prompt
 
-    canvas.open_template(FIRST)
+    canvas.open(FIRST)
     use_small_wan(canvas, with_missing_file)
     expect(compare_with_stock(canvas).locator(".error")).to_contain_text("'<b>gone.safetensors' not in")
     dialog.get_by_role("button", name="Close").click()
 
 
 def test_a_workflow_saved_after_a_run_reloads_with_the_same_prompt_and_none_of_the_text(canvas):
-    canvas.open_template(FIRST)
+    canvas.open(FIRST)
     canvas.run()
     prompt = canvas.api_prompt()  # with the seed for the next run
     canvas.page.evaluate("() => { app.extensionManager.command.execute('Comfy.SaveWorkflowAs') }")

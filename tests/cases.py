@@ -1,0 +1,15 @@
+"""Which of a test's parameters CI runs."""
+
+import pytest
+
+
+def cases(values, in_ci):
+    """All other `values` are marked long. Of a dict, `in_ci` names keys, and the keys become the ids."""
+    assert all(case in values for case in in_ci)
+    named = isinstance(values, dict)
+    return [
+        pytest.param(
+            values[case] if named else case, id=case if named else None, marks=[pytest.mark.long] * (case not in in_ci)
+        )
+        for case in values
+    ]
