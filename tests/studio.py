@@ -32,6 +32,11 @@ def compile_(node="compile", **inputs):
     return lambda graph, model: graph.compile(model, node, **inputs)
 
 
+def eager(node="compile", blocks=3):
+    """Our blocks in the place of `compile_`, with nothing compiled or quantized."""
+    return quantize(node, keep_blocks=f"0-{blocks - 1}")
+
+
 def attention(mode, node="attention", **inputs):
     return lambda graph, model: graph.attention(model, node, mode=mode, **inputs)
 

@@ -1,8 +1,10 @@
 """The Attention node, through a real server."""
 
+import itertools
 import re
 
 import pytest
+from cases import cases
 from studio import attention, compile_, fuse, patch, quantize, stock
 
 from harness.client import PromptError
@@ -74,10 +76,13 @@ def test_a_backend_that_is_wrong_at_once_is_refused(studio, fault):
         studio.sample([attention("8bit"), sabotage(fault, tokens=1)], size=SIZE)
 
 
-@pytest.mark.parametrize("chain", CHAINS)
-@pytest.mark.parametrize("kind", ["8bit", "exact"])
-@pytest.mark.parametrize("fault", FAULTS)
-def test_a_backend_that_is_wrong_only_on_long_inputs_does_not_reach_the_latents(studio, fault, kind, chain):
+SABOTAGES = {", ".join(case): case for case in itertools.product(FAULTS, ["8bit", "exact"], CHAINS)}
+
+
+# Every fifth has each fault once, and each kind on each chain.
+@pytest.mark.parametrize("case", cases(SABOTAGES, in_ci=list(SABOTAGES)[::5]))
+def test_a_backend_that_is_wrong_only_on_long_inputs_does_not_reach_the_latents(studio, case):
+    fault, kind, chain = case
     video = studio.sample([*CHAINS[chain], attention(kind), sabotage(fault, 1000, kind)], size=SIZE)
     assert video.distance(studio.sample([], size=SIZE)) < (0.005 if kind == "8bit" else studio.rounding)
     assert fell_back(video) == (12 if "last tile" in fault else 6, 12)

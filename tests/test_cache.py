@@ -9,6 +9,8 @@ from dataclasses import replace
 import pytest
 import torch
 
+from wansprint.attention.choice import working_kernels
+from wansprint.attention.probe import Site
 from wansprint.compile import cache, job, ladder
 from wansprint.compile.options import Compilation
 from wansprint.compile.workspace import workspace
@@ -17,8 +19,15 @@ from wansprint.model.signature import stem_signature
 from wansprint.numerics import relative_error
 
 CPU = torch.device("cpu")
-WEIGHTS = {"weight": torch.randn(32, 4, 1, 2, 2), "bias": torch.randn(32)}
-JOB = job.Job(stem_signature(WEIGHTS), CPU, (), (), "aoti")
+# The tiny model's, which other tests compile anyway.
+WEIGHTS = {"weight": torch.randn(256, 36, 1, 2, 2), "bias": torch.randn(256)}
+JOB = job.Job(stem_signature(WEIGHTS), CPU, (), working_kernels(Site(CPU, torch.float32, 128)), "aoti")
+
+
+@pytest.fixture(scope="module")
+def package():
+    [path] = rung().packages
+    return path
 
 
 @pytest.fixture(autouse=True)
@@ -30,7 +39,7 @@ def folder(tmp_path, monkeypatch):
 
 
 def rung(backend="aoti"):
-    return ladder.choose_rung([JOB.signature], Compilation(backend), CPU, (), lambda _: None)
+    return ladder.choose_rung([JOB.signature], Compilation(backend), CPU, JOB.kernels, lambda _: None)
 
 
 def store(folder, key, content=b"not a package"):
@@ -81,7 +90,8 @@ def test_another_torchs_package_is_neither_loaded_nor_removed(folder, monkeypatc
 
 
 @pytest.mark.parametrize(("fault", "cause"), [("full", "No space left"), ("read-only", "Read-only file system")])
-def test_a_cache_that_cannot_be_written_costs_only_the_keeping(folder, fault, cause):
+def test_a_cache_that_cannot_be_written_costs_only_the_keeping(package, folder, fault, cause, monkeypatch):
+    monkeypatch.setattr(ladder, "build_packages", lambda jobs, _, on_built: on_built(jobs[0], package))
     with small_disk(folder):
         if fault == "read-only":
             store(folder, JOB.key).write_bytes(b"altered")
@@ -90,7 +100,7 @@ def test_a_cache_that_cannot_be_written_costs_only_the_keeping(folder, fault, ca
         assert list(folder.iterdir()) == before
     assert cause in result.warnings[0]
     assert "set WANSPRINT_CACHE" in result.warnings[0]
-    video = torch.randn(1, 4, 2, 6, 4)
+    video = torch.randn(1, 36, 2, 6, 4)
     [actual], [expected] = (graph(WEIGHTS, video) for graph in (result.graphs[JOB.signature], JOB.signature.eager))
     assert result.compiled
     assert relative_error(actual, expected) < 1e-5

@@ -184,6 +184,7 @@ def test_generate_under_torchrun(wansprint, folders, device):
     assert distance(frames_of(shared["path"]), frames_of(alone["path"])) < 1
 
 
+@pytest.mark.long
 def test_a_killed_rank_ends_the_job_under_torchrun(folders, tmp_path):
     command = torchrun(2, folders / "t2v", *JOB, *EAGER, "--steps", "1000", "--device", "cpu")
     with (log := tmp_path / "log").open("w") as file, psutil.Popen(**command, stderr=file, cwd=tmp_path) as launcher:

@@ -1,15 +1,18 @@
 """Cancels and kills, on a real server. After each, the next prompt works and nothing is left behind."""
 
 import asyncio
+import os
 import re
 import subprocess
 import sys
 import time
+from contextlib import ExitStack
 from pathlib import Path
 
 import aiohttp
 import psutil
 import pytest
+from cases import cases
 from studio import compile_, fuse, patch, quantize
 
 from harness.environment import ROOT
@@ -55,33 +58,40 @@ def once_the_compiler_runs(server):
     return next(parent for parent in compiler.parents() if parent in children), server.process.children(recursive=True)
 
 
-def test_two_servers_mend_one_cache_and_a_killed_one_leaves_nothing(reference, restart, copied_cache, tmp_path):
+@pytest.mark.parametrize("count", cases([1, 2], in_ci=[1]))
+def test_servers_mend_one_cache_and_a_killed_one_leaves_nothing(reference, restart, copied_cache, tmp_path, count):
     cache, temporary = copied_cache(), tmp_path / "Ann's temp"
     temporary.mkdir()
     for package in cache.glob("stem-*.pt2"):
         package.write_bytes(package.read_bytes()[:-100])
-    with restart(cache, TMPDIR=str(temporary)) as first, restart(cache) as second:
-        prompts = [(server, server.queue(server.prompt(CHAIN))) for server in (first, second)]
+    # Another release, as a wheel beside the pack would be. Neither the nodes nor their compiler may import it.
+    (tmp_path / "other/wansprint").mkdir(parents=True)
+    (tmp_path / "other/wansprint/__init__.py").write_text("raise SystemExit('the other release')")
+    path = os.pathsep.join(filter(None, [str(tmp_path / "other"), os.environ.get("PYTHONPATH")]))
+    with ExitStack() as stack:
+        servers = [stack.enter_context(restart(cache, TMPDIR=str(temporary), PYTHONPATH=path)) for _ in range(count)]
+        prompts = [(server, server.queue(server.prompt(CHAIN))) for server in servers]
         for server, prompt in prompts:
             video = server.video(server.wait(prompt))
             assert "compiled 1 of 3 packages" in video.text("compile")
             assert video.distance(reference) == 0
-        assert "is damaged, and is built again" in first.log + second.log
+        assert any("is damaged, and is built again" in server.log for server in servers)
         before = sorted(cache.iterdir())
         assert len({path.name.rpartition("-")[0] for path in before}) == len(before)
 
-        second.queue(second.prompt([compile_(options='{"max_fusion_size": 11}')]))
-        child, family = once_the_compiler_runs(second)
+        killed, *others = servers
+        killed.queue(killed.prompt(CHAIN[1:], model="new_stem"))
+        child, family = once_the_compiler_runs(killed)
         folder = Path(child.cwd()).parent
-        second.process.kill()
+        killed.process.kill()
         assert have_ended(family)
         assert not folder.exists()
         assert sorted(cache.iterdir()) == before
-        assert first.sample(CHAIN).distance(reference) == 0
+        assert all(server.sample(CHAIN).distance(reference) == 0 for server in others)
 
 
 def test_a_compile_that_is_killed_is_named_and_its_compilers_end(cpu, reference):
-    prompt = cpu.queue(cpu.prompt([compile_(options='{"max_fusion_size": 13}')]))
+    prompt = cpu.queue(cpu.prompt(CHAIN[1:], model="new_stem"))
     child, family = once_the_compiler_runs(cpu)
     folder = Path(child.cwd()).parent
     child.kill()

@@ -3,11 +3,19 @@
 import shutil
 
 import pytest
+import torch
 from studio import attention, compile_, fuse, quantize
 
 from harness.bare import CPP_AND_TOOLKIT, EVERY_COMPILER, without_libraries, without_programs
 from harness.client import PromptError
 from harness.graph import Graph
+from harness.one_block import OneBlock
+from harness.random_wan import Size
+from wansprint.cli.main import main
+from wansprint.compile import ladder
+from wansprint.compile.options import Compilation
+from wansprint.model.graphs import BlockConfig
+from wansprint.model.signature import block_signatures
 
 pytestmark = pytest.mark.core
 
@@ -52,12 +60,32 @@ def test_with_no_compiler_cached_packages_load_and_only_auto_steps_down(cpu, res
         assert "Compile: eager. Not AOTInductor: the C++ compiler 'g++' was not found." in doctor(server)
 
 
-def test_a_compiler_that_fails_gives_one_line_and_is_not_tried_again(cpu, restart, tmp_path):
+@pytest.fixture
+def broken_compiler(tmp_path):
     broken = tmp_path / "g++"
     fails_on_source = 'case "$*" in *.cpp*) echo "a.cpp:1: error: out of order"; exit 1;; esac'
     broken.write_text(f'#!/bin/sh\n{fails_on_source}\nexec {shutil.which("g++")} "$@"')
     broken.chmod(0o755)
-    with restart(tmp_path / "cache", CXX=str(broken)) as server:
+    return str(broken)
+
+
+def test_a_compiler_that_fails_gives_one_line_and_is_not_tried_again(broken_compiler, monkeypatch, caplog, capsys):
+    monkeypatch.setenv("CXX", broken_compiler)
+    monkeypatch.setattr(ladder, "_failed", {})
+    weights = OneBlock.random(Size(128, 128, 1), torch.float32, "cpu").weights
+    graph = block_signatures(BlockConfig(1, 1e-6, None), weights, torch.float32).feed
+    for _ in range(2):
+        rung = ladder.choose_rung([graph], Compilation("auto"), torch.device("cpu"), (), lambda _: None)
+        assert not rung.compiled
+        assert "failed: a.cpp:1: error: out of order. The log has the details." in rung.warnings[0]
+    assert caplog.text.count("the compiler's output") == 2  # once for each rung
+    assert main(["doctor", "--device", "cpu"]) == 0
+    assert "earlier in this server: compiling" in capsys.readouterr().out
+
+
+@pytest.mark.long
+def test_a_server_whose_compiler_fails_runs_eagerly_and_says_why(cpu, restart, broken_compiler, tmp_path):
+    with restart(tmp_path / "cache", CXX=broken_compiler) as server:
         first, second = (server.sample([compile_(backend="auto")]) for _ in range(2))
         assert server.log.count("the compiler's output") == 2  # once for each rung
         assert "earlier in this server: compiling" in doctor(server)

@@ -44,9 +44,9 @@ def from_the_registrys_zip(source, pack, folder):
     assert {path.name for path in pack.iterdir()} & {"tests", "scripts", "benchmarks", ".ci"} == set()
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
-    ("install", "name"),
-    [(by_git_clone, "my Wan-pack v1.0 (é)"), pytest.param(from_the_registrys_zip, "wansprint", marks=pytest.mark.long)],
+    ("install", "name"), [(by_git_clone, "my Wan-pack v1.0 (é)"), (from_the_registrys_zip, "wansprint")]
 )
 def test_the_node_pack(install, name, source, models, cache_without_stems, tmp_path):
     lines = Path(os.environ["COMFYUI_DIR"], "requirements.txt").read_text().splitlines()

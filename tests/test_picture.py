@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from cases import cases
 from safetensors.torch import load_file, save_file
 from test_examples import frames
 
@@ -22,7 +23,7 @@ from wansprint.quality import score
 
 SHORT_CLIP = Clip(256, 128, 13)
 CASES = [("plain", Scene(0, SHORT_CLIP)), ("hard", Scene(1, SHORT_CLIP))]
-# The PSNR of those cases on a CPU, in dB. `scripts/test -s -k floor` prints them.
+# The PSNR of those cases on a CPU, in dB. `scripts/test --full -n0 -s -k floor` prints them.
 MEASURED = {
     LINE: (46.1, 44.0),
     "Attention exact": (100, 100),
@@ -47,6 +48,9 @@ MEASURED = {
     "fp8_scaled file, Quantize auto, Attention auto": (46.7, 45.7),
 }
 MARGIN_DB = 3.0
+# Each kind of loss once, and what the examples set.
+IN_CI = ["Attention 8bit", "Attention sparse", "Quantize int8, uncompiled", "Quantize fp8"]
+IN_CI += ["fp8_scaled file, Quantize auto, Attention auto"]
 
 
 def holds_its_floor(name, figures):
@@ -54,7 +58,7 @@ def holds_its_floor(name, figures):
     return all(psnr > measured - MARGIN_DB for psnr, measured in zip(figures.psnrs, MEASURED[name], strict=True))
 
 
-@pytest.mark.parametrize("name", SETTINGS)
+@pytest.mark.parametrize("name", cases(list(SETTINGS), IN_CI))
 def test_a_setting_holds_its_floor(cpu_with_libraries, name):
     figures = measure(cpu_with_libraries, SETTINGS[name], CASES)
     assert holds_its_floor(name, figures), figures
@@ -62,7 +66,7 @@ def test_a_setting_holds_its_floor(cpu_with_libraries, name):
         assert max(figures.psnrs) < 90
 
 
-@pytest.mark.parametrize("name", ["Quantize fp8", "Quantize int8"])
+@pytest.mark.parametrize("name", cases(["Quantize fp8", "Quantize int8"], in_ci=["Quantize fp8"]))
 def test_a_scale_that_is_wrong_by_a_tenth_in_one_layer_fails_the_floor(cpu_with_libraries, models, name):
     for twin, _ in CASES:
         weights = load_file(models / "diffusion_models" / model_name(twin))
@@ -82,6 +86,7 @@ def test_the_lora_turns_the_light_to_evening(cpu_with_libraries):
     assert all(score(scene.frames()[-1:], at_evening(scene.frames())[-1:]).psnr < 20 for _, scene in CASES)
 
 
+@pytest.mark.long
 def test_stock_comfyui_carries_the_first_frame_through_the_clip_as_the_prompt_says(studio):
     scenes = [Scene(seed, CPU_CLIP if "--cpu" in studio.flags else GPU_CLIP) for seed in range(len(PROMPTS))]
     figures = measure(studio, replace(REFERENCE, lora=0), [("plain", scene) for scene in scenes], None)

@@ -1,7 +1,8 @@
 """Stock nodes and other packs' kinds of patch, before and after ours."""
 
 import pytest
-from studio import MARGIN, attention, compile_, fuse, patch, quantize, stock, stock_lora
+from cases import cases
+from studio import MARGIN, attention, compile_, eager, fuse, patch, quantize, stock, stock_lora
 
 SKIP_LAYERS = {"double_layers": "1", "single_layers": "", "scale": 3.0, "start_percent": 0.0, "end_percent": 1.0}
 CACHE = {"reuse_threshold": 3.0, "start_percent": 0.0, "end_percent": 1.0, "verbose": False}
@@ -55,11 +56,12 @@ def test_stock_nodes_work_before_and_after_ours(studio, node):
     ],
     ids=lambda value: "" if " runs " in value or " run " in value else value,
 )
-def test_a_patch_inside_the_block_applies_before_and_after_ours(studio, name, said):
+@pytest.mark.parametrize("blocks", cases({"eager": eager(), "compiled": compile_()}, in_ci=["eager"]))
+def test_a_patch_inside_the_block_applies_before_and_after_ours(studio, name, said, blocks):
     def sample(*chain):
         return studio.sample(chain, cfg=2.0)
 
-    lora, ours = stock_lora("lightning"), [fuse("lightning"), compile_()]
+    lora, ours = stock_lora("lightning"), [fuse("lightning"), blocks]
     reference = sample(lora, patch(name))
     effect = sample(lora).distance(reference)
     for chain in ([patch(name), *ours], [*ours, patch(name)], [patch(name), *ours, attention("exact")]):
@@ -68,13 +70,15 @@ def test_a_patch_inside_the_block_applies_before_and_after_ours(studio, name, sa
         assert said in video.text("compile")
         assert ("uncompiled" in video.text("compile")) == ("uncompiled" in said)
     limit = MARGIN * {"attn2_patch": 0.063, "guide": 0.039}.get(name, 0.028)
-    assert 0.01 < sample(*ours, quantize(), patch(name)).distance(reference) < limit
+    quantized = sample(fuse("lightning"), compile_(), quantize(), patch(name))
+    assert 0.01 < quantized.distance(reference) < limit
+    assert said in quantized.text("compile")
     assert 0.01 < sample(patch(name), fuse("lightning"), quantize()).distance(reference) < limit
     assert "stock code" not in sample(compile_()).text("compile")
 
 
 def test_a_patch_on_one_block_leaves_the_others_whole(cpu):
-    video = cpu.sample([compile_(), patch("halve forward")])
+    video = cpu.sample([eager(), patch("halve forward")])
     assert video.distance(cpu.sample([patch("halve forward")])) < cpu.rounding
     assert "In 1 blocks, attention runs on stock code" in video.text("compile")
 

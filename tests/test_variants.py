@@ -1,11 +1,12 @@
-"""Each kind of Wan that ComfyUI has, with its stock conditioning node, compiled, against stock."""
+"""Each kind of Wan that ComfyUI has, with its stock conditioning node, against stock."""
 
 from dataclasses import dataclass, field
 
 import pytest
 import torch
+from cases import cases
 from safetensors.torch import save_file
-from studio import MARGIN, attention, compile_, fuse, quantize, stock_lora, through
+from studio import MARGIN, attention, compile_, eager, fuse, quantize, stock_lora, through
 
 from harness import random_wan
 from harness.client import PromptError
@@ -89,8 +90,9 @@ VARIANTS = {
     "WanDancer without CLIP vision": Variant("dancer", "WanDancerVideo", START, "lack of a CLIP vision output"),
     "FlowRVS": Variant("flow_rvs", "WanImageToVideo"),
 }
-# Animate has a real-size face encoder. The others compile a stem for a channel count that nothing else has.
-LONG = {"Animate", "Fun control 2.2", "Fun camera 2.1", "SCAIL", "SCAIL-2"}
+BLOCKS = {"vace": 4, "animate": 5}
+# Animate has a real-size face encoder.
+EAGER_IN_CI = [name for name in VARIANTS if name != "Animate"]
 
 
 def need(studio, models, model, node):
@@ -115,21 +117,29 @@ def conditioned(studio, variant, chain):
     return studio.video(studio.run(studio.finish(graph, link, chain, conditions, cfg=1 if once else 2, steps=2 - once)))
 
 
-@pytest.mark.parametrize(
-    "variant",
-    [pytest.param(each, id=name, marks=[pytest.mark.long] * (name in LONG)) for name, each in VARIANTS.items()],
-)
-def test_a_variant_gives_stocks_result_and_says_what_is_on_stock_code(studio, variants, variant):
+@pytest.mark.parametrize("compiled", cases({"eager": False, "compiled": True}, in_ci=["eager"]))
+@pytest.mark.parametrize("variant", cases(VARIANTS, EAGER_IN_CI))
+def test_a_variant_gives_stocks_result_and_says_what_is_on_stock_code(studio, variants, variant, compiled):
     need(studio, variants, variant.model, variant.node)
     reference = conditioned(studio, variant, [stock_lora("any_variant")])
-    video = conditioned(studio, variant, [fuse("any_variant"), compile_()])
+    blocks = compile_() if compiled else eager(blocks=BLOCKS.get(variant.model, 3))
+    video = conditioned(studio, variant, [fuse("any_variant"), blocks])
     assert video.distance(reference) < 4 * studio.rounding
     text = video.text("compile")
-    assert "AOTInductor" in text
+    assert ("AOTInductor" in text) == compiled
     assert variant.on_stock_code in text if variant.on_stock_code else "stock code" not in text
     assert ("uncompiled" in text) == ("lack of" in text)
-    quantized = conditioned(studio, variant, [fuse("any_variant"), quantize(), compile_(), attention("exact")])
-    assert 0.01 < quantized.distance(reference) < MARGIN * (0.06 if variant.model == "flow_rvs" else 0.039)
+    chain = [fuse("any_variant"), quantize(), *[compile_()] * compiled, attention("exact")]
+    limit = MARGIN * (0.06 if variant.model == "flow_rvs" else 0.039)
+    assert 0.01 < conditioned(studio, variant, chain).distance(reference) < limit
+
+
+@pytest.mark.parametrize("name", ["2.1 image to video", "5B", "VACE"])
+def test_image_layers_a_timestep_for_each_frame_and_vaces_blocks_compile(studio, variants, name):
+    video = conditioned(studio, VARIANTS[name], [compile_()])
+    assert video.distance(conditioned(studio, VARIANTS[name], [])) < 4 * studio.rounding
+    assert "AOTInductor" in video.text("compile")
+    assert "uncompiled" not in video.text("compile")
 
 
 def test_causal_wan_runs_on_stock_blocks_and_says_so(studio, variants):
