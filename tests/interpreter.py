@@ -24,6 +24,7 @@ def start():
 
     interpreter.InterpreterBuilder.create_dot = dot  # it multiplies bf16's bits as integers
     interpreter._convert_float = _convert  # it truncates to bf16, and misrounds to FP8
+    tl.constexpr.__rlshift__ = lambda bits, number: tl.constexpr(number << bits.value)  # only the compiler has it
     # With numpy 2.4 it cannot read a run-time bound, and its counter would be no tensor.
     portable.range = lambda first, last: (first + i for i in builtins.range((last - first).handle.data.item()))
 

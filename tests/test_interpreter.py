@@ -44,9 +44,9 @@ def test_requantize_rounds_the_sum_as_pytorch_does(run, dtype, source_dtype, col
     source = weight.to(source_dtype)
     result = run(interpreter.requantized, source, change if changed else None, 0.5, dtype, None, 7)
     expected = (quantize_rows if dtype == FP8 else rotated_rows)(0.5 * (source.float() + change))
-    # torchao scales INT8 to 127.5, and the kernel to 127, so their codes differ.
+    # In FP8 only ties may fall otherwise. INT8's codes differ, since torchao scales to 127.5 and the kernel to 127.
     assert relative_error(result.dense(torch.float32), expected.dense(torch.float32)) < (
-        0.005 if dtype == FP8 else 0.015
+        0.01 if dtype == FP8 else 0.015
     )
     assert not result.values[0].float().any()
 
