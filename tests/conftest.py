@@ -31,7 +31,8 @@ if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):
 # Workers take whole files in this order, then the rest. One compiles the usual packages while another runs the files
 # that need none. The slowest follow, so that the workers end together.
 FILE_ORDER = ["compile", "eight_bit", "product", "other_cards", "interpreter", "schedules", "trip", "profiler"]
-FILE_ORDER += ["dialects", "canvas", "ladder", "picture", "xformers", "attention", "variants", "faults", "command_line"]
+FILE_ORDER += ["lora_properties", "dialects", "canvas", "ladder", "variants", "stock_nodes", "picture", "xformers"]
+FILE_ORDER += ["faults", "pipeline", "command_line", "memory", "parallel", "attention", "checkpoints"]
 
 
 def pytest_addoption(parser):
@@ -66,7 +67,7 @@ def packages_of_other_workers(cache):
         for path in cache.parents[1].glob(f"*/{cache.name}/*.pt2"):
             if (key := path.name.rpartition("-")[0]) not in keys:
                 keys.add(key)
-                shutil.copy(path, cache)
+                (cache / path.name).hardlink_to(path)
 
 
 @pytest.fixture(scope="session")

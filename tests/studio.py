@@ -81,6 +81,10 @@ class Video:
     def text(self, node):
         return self.result.text(node)
 
+    @property
+    def all_text(self):
+        return "\n".join(text for output in self.result.entry["outputs"].values() for text in output.get("text", ()))
+
     def distance(self, reference):
         assert self.latents.shape == reference.latents.shape
         return relative_error(self.latents, reference.latents)

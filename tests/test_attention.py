@@ -5,7 +5,7 @@ import re
 
 import pytest
 from cases import cases
-from studio import attention, compile_, fuse, patch, quantize, stock
+from studio import attention, compile_, eager, fuse, patch, quantize, stock
 
 from harness.client import PromptError
 
@@ -95,10 +95,11 @@ def test_it_reaches_blocks_that_run_on_stock_code(studio):
     assert fell_back(video) == (0, 12)
 
 
-def test_another_nodes_override_runs_on_top_of_it(studio):
+@pytest.mark.parametrize("blocks", cases({"eager": eager(), "compiled": compile_()}, in_ci=["eager"]))
+def test_another_nodes_override_runs_on_top_of_it(studio, blocks):
     reference = studio.sample([patch("halve attention")])
     for chain in ([patch("halve attention"), attention("exact")], [attention("exact"), patch("halve attention")]):
-        video = studio.sample([compile_(), *chain])
+        video = studio.sample([blocks, *chain])
         assert video.distance(reference) < studio.rounding
         assert fell_back(video) == (0, 12)
 

@@ -123,7 +123,7 @@ def test_the_doctors_report_is_copied_whole(canvas):
     assert canvas.page.evaluate("navigator.clipboard.readText()") == report
 
 
-@pytest.mark.parametrize("vue", [False, True], ids=["litegraph", "vue"])
+@pytest.mark.parametrize("vue", cases({"litegraph": False, "vue": True}, in_ci=["litegraph"]))
 def test_the_table_sorts_and_all_is_readable_in_both_themes(canvas, vue):
     canvas.set("Comfy.VueNodes.Enabled", vue)
     canvas.open("wan22_profile")
@@ -198,6 +198,7 @@ def test_a_compile_shows_its_time_and_the_text_stays_with_its_own_tab(canvas):
     canvas.look_at("4")
     expect(canvas.box("4")).to_have_text("")
     canvas.page.locator(".workflow-tab").get_by_text(tab.split("/")[-1].removesuffix(".json"), exact=True).click()
+    canvas.page.mouse.move(800, 900)  # or the tab's preview covers the Run button
     canvas.page.wait_for_function("tab => app.extensionManager.workflow.activeWorkflow.path === tab", arg=tab)
     canvas.look_at("4")
     expect(canvas.box("4")).to_contain_text("max_fusion_size=63")

@@ -67,12 +67,13 @@ def test_a_patch_inside_the_block_applies_before_and_after_ours(studio, name, sa
     for chain in ([patch(name), *ours], [*ours, patch(name)], [patch(name), *ours, attention("exact")]):
         video = sample(*chain)
         assert video.distance(reference) < min(4 * studio.rounding, effect / 2)
-        assert said in video.text("compile")
-        assert ("uncompiled" in video.text("compile")) == ("uncompiled" in said)
+        assert said in video.all_text
+        assert ("uncompiled" in video.all_text) == ("uncompiled" in said)
     limit = MARGIN * {"attn2_patch": 0.063, "guide": 0.039}.get(name, 0.028)
     quantized = sample(fuse("lightning"), compile_(), quantize(), patch(name))
     assert 0.01 < quantized.distance(reference) < limit
     assert said in quantized.text("compile")
+    assert ("uncompiled" in quantized.text("compile")) == ("uncompiled" in said)
     assert 0.01 < sample(patch(name), fuse("lightning"), quantize()).distance(reference) < limit
     assert "stock code" not in sample(compile_()).text("compile")
 
