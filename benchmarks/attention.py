@@ -11,17 +11,16 @@ from clock import in_turns
 
 from harness import stress
 from harness.environment import use_optional_libraries
-from wansprint.attention.backends import BACKENDS, SDPA, Backend, Kind
-from wansprint.attention.choice import AttentionPlan, guarded
-from wansprint.attention.exact import attend
-from wansprint.attention.guard import Tally
-from wansprint.attention.kernels.prepare import prepare
-from wansprint.attention.probe import Site, probe
-from wansprint.numerics import relative_error
-from wansprint.quantize.fp8 import FP8
+from wansprint.attention.backends import BACKENDS, SDPA, AttentionSpec, Backend, Kind
+from wansprint.attention.choice import AttentionPlan, guarded, probe
+from wansprint.attention.guard import GuardStats
+from wansprint.kernels.quantize import FP8
+from wansprint.kernels.sdpa import attend
+from wansprint.kernels.triton.prepare import prepare
+from wansprint.util.quality import relative_error
 
 HEADS = 40
-SITE = Site(torch.device("cuda", 0), torch.bfloat16, stress.HEAD_SIZE)
+SITE = AttentionSpec(torch.device("cuda", 0), torch.bfloat16, stress.HEAD_SIZE)
 
 
 def speed(backends: list[Backend]) -> None:
@@ -35,7 +34,7 @@ def speed(backends: list[Backend]) -> None:
 
 def overheads(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> dict[str, float]:
     out = attend(q, k, v, HEADS)
-    guard = guarded(Backend("a finished result", Kind.EIGHT_BIT, lambda *_: out), SITE, 1.0, Tally())
+    guard = guarded(Backend("a finished result", Kind.EIGHT_BIT, lambda *_: out), SITE, 1.0, GuardStats())
     runs = {
         "preparation, ms": lambda: prepare(q, k, v, HEADS, FP8)[1].run(q.device),
         "guard, ms": lambda: guard(q, k, v, HEADS),
@@ -49,7 +48,7 @@ def errors(backends: list[Backend]) -> None:
         heads = q.shape[1] // stress.HEAD_SIZE
         reference, figures = attend(q, k, v, heads), {}
         for backend in backends:
-            tally, plan = Tally(), AttentionPlan.of(backend.kind.value)
+            tally, plan = GuardStats(), AttentionPlan.of(backend.kind.value)
             results = (run(q, k, v, heads) for run in (backend.attend, guarded(backend, SITE, plan.tolerance, tally)))
             alone, checked = (round(relative_error(result, reference), 3) for result in results)
             figures[backend.name] = f"{alone} alone, {checked} guarded, {tally.recomputed}/{heads} fell back"

@@ -16,9 +16,9 @@ from torch.profiler import ProfilerActivity, profile
 
 from harness import random_wan
 from harness.one_block import HEAD_SIZE, OneBlock
-from wansprint.attention.choice import AttentionPlan, choose
-from wansprint.attention.guard import Tally
-from wansprint.attention.probe import Site
+from wansprint.attention.backends import AttentionSpec
+from wansprint.attention.choice import AttentionPlan, choose_attention
+from wansprint.attention.guard import GuardStats
 from wansprint.compile.options import PRESETS, Compilation, resolve_options
 
 TOKENS = {"832x480x81": 32_760, "1280x720x81": 75_600}
@@ -53,7 +53,9 @@ def main() -> None:
         programs[preset] = block.program(Compilation("aoti", resolve_options(preset, "")))
         print(json.dumps({"preset": preset, "compile_s": round(time.perf_counter() - start, 1)}), flush=True)
     programs["jit"] = block.program(Compilation("jit"))
-    choice = choose(AttentionPlan.of("auto"), Site(torch.device("cuda", 0), torch.bfloat16, HEAD_SIZE), Tally())
+    choice = choose_attention(
+        AttentionPlan.of("auto"), AttentionSpec(torch.device("cuda", 0), torch.bfloat16, HEAD_SIZE), GuardStats()
+    )
     print(choice.text, flush=True)
     first = args.presets[0]
     programs[f"{first}, auto attention"] = replace(programs[first], self_attention=choice.attend)

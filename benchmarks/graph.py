@@ -20,7 +20,7 @@ from workflows import report
 from harness import random_wan
 from harness.graph import Graph, Link
 from harness.server import Server
-from wansprint.numerics import relative_error
+from wansprint.util.quality import relative_error
 
 ROUNDS = 2
 SM_COUNTS = "16, 25%, 50%, 100%"

@@ -28,8 +28,8 @@ from torchao.quantization import Float8DynamicActivationFloat8WeightConfig, quan
 from harness import random_wan, tiny_pipelines
 from wansprint import optimize
 from wansprint.compile.janitor import kill_tree
-from wansprint.load.folder import EXPERTS
-from wansprint.numerics import relative_error
+from wansprint.util.quality import relative_error
+from wansprint.weights.model_file import EXPERTS
 
 Pipeline = Any
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"

@@ -16,12 +16,11 @@ from torch import Tensor
 
 from harness.one_block import HEAD_SIZE, OneBlock
 from harness.random_wan import FULL
-from wansprint.attention.choice import AttentionPlan, choose
-from wansprint.attention.guard import Tally
-from wansprint.attention.probe import Site
+from wansprint.attention.backends import AttentionSpec
+from wansprint.attention.choice import AttentionPlan, choose_attention
+from wansprint.attention.guard import GuardStats
 from wansprint.compile.options import Compilation
-from wansprint.parallel.ranks import Ranks
-from wansprint.parallel.ulysses import Ulysses
+from wansprint.engine.ulysses import Ranks, Ulysses
 
 TOKENS = {"832x480x81": 32_760, "1280x720x81": 75_600}
 
@@ -41,9 +40,11 @@ class Loopback(Ranks):
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--links", nargs="+", type=float, default=[20, 300], help="GB/s out of one card")
-    args, tally = parser.parse_args(), Tally()
+    args, tally = parser.parse_args(), GuardStats()
     block = OneBlock.random(FULL, torch.bfloat16, "cuda").quantized()
-    attention = choose(AttentionPlan.of("auto"), Site(torch.device("cuda", 0), torch.bfloat16, HEAD_SIZE), tally)
+    attention = choose_attention(
+        AttentionPlan.of("auto"), AttentionSpec(torch.device("cuda", 0), torch.bfloat16, HEAD_SIZE), tally
+    )
     alone = replace(block.program(Compilation("aoti")), self_attention=attention.attend)
     for video, tokens in TOKENS.items():
         runs, sent = {"1": partial(alone, block.weights, *block.inputs(tokens))}, {"1": 0}

@@ -27,7 +27,7 @@ from harness.client import PromptError, Result
 from harness.graph import Graph, Link
 from harness.server import Server
 from harness.tiny_files import run_with_comfyui
-from wansprint.numerics import relative_error
+from wansprint.util.quality import relative_error
 
 # GiB
 CAPS = {"480p": (6, 16, 24), "720p": (10, 16, 24)}

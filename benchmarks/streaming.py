@@ -13,22 +13,21 @@ from clock import in_turns
 
 from harness import random_wan
 from harness.one_block import HEAD_SIZE, OneBlock
-from wansprint.attention.choice import AttentionPlan, choose
-from wansprint.attention.guard import Tally
-from wansprint.attention.probe import Site
+from wansprint.attention.backends import AttentionSpec
+from wansprint.attention.choice import AttentionPlan, choose_attention
+from wansprint.attention.guard import GuardStats
 from wansprint.compile.options import Compilation
-from wansprint.load import trip
-from wansprint.load.conveyor import Conveyor
-from wansprint.load.trip import Trip
+from wansprint.kernels.quantize import FP8
 from wansprint.lora.delta import Delta
-from wansprint.quantize.fp8 import FP8
+from wansprint.weights.convert import WeightSpec
+from wansprint.weights.streaming import Prefetcher
 
 BLOCKS, TOKENS, RANK = 8, 32_760, 128
 
 
-def trips_of(block: OneBlock, change: float) -> dict[str, Trip]:
+def trips_of(block: OneBlock, change: float) -> dict[str, WeightSpec]:
     """From FP8 codes in RAM, of which each block has its own. With no change, they stand for kept results."""
-    trips: dict[str, Trip] = {}
+    trips: dict[str, WeightSpec] = {}
     for name, codes in block.weights.items():
         if codes.dtype == FP8:
             unit = float(block.weights[name.replace("weight", "scale")].mean())
@@ -37,7 +36,9 @@ def trips_of(block: OneBlock, change: float) -> dict[str, Trip]:
                 torch.randn(RANK, codes.shape[1]) / codes.shape[1] ** 0.5,
             )
             deltas = (Delta((up.bfloat16(), down.bfloat16()), change),) if change else ()
-            trips |= {(key := f"blocks.{i}.{name}"): Trip(key, codes.cpu(), FP8, unit, deltas) for i in range(BLOCKS)}
+            trips |= {
+                (key := f"blocks.{i}.{name}"): WeightSpec(key, codes.cpu(), FP8, unit, deltas) for i in range(BLOCKS)
+            }
     return trips
 
 
@@ -45,13 +46,15 @@ def trips_of(block: OneBlock, change: float) -> dict[str, Trip]:
 def main() -> None:
     device = torch.device("cuda", 0)
     block = OneBlock.random(random_wan.FULL, torch.float16, "cuda").quantized()
-    attention = choose(AttentionPlan.of("auto"), Site(device, torch.bfloat16, HEAD_SIZE), Tally()).attend
+    attention = choose_attention(
+        AttentionPlan.of("auto"), AttentionSpec(device, torch.bfloat16, HEAD_SIZE), GuardStats()
+    ).attend
     program, inputs = replace(block.program(Compilation("auto")), self_attention=attention), block.inputs(TOKENS)
     names = [name for name, weight in block.weights.items() if weight.dtype == FP8]
 
-    def streamed(trips: dict[str, Trip]) -> Callable[[], None]:
+    def streamed(trips: dict[str, WeightSpec]) -> Callable[[], None]:
         wanted = [[(f"blocks.{i}.{name}", FP8) for name in names] for i in range(BLOCKS)]
-        conveyor = Conveyor([each for some in wanted for each in some], device, pinned=True)
+        conveyor = Prefetcher([each for some in wanted for each in some], device, pinned=True)
 
         def run() -> None:
             for some in wanted:

@@ -9,7 +9,7 @@ from torch import Tensor
 from harness.client import Result
 from harness.graph import Graph
 from harness.server import Server
-from wansprint.numerics import relative_error
+from wansprint.util.quality import relative_error
 
 RUNS = itertools.count()
 # How much larger than its measured value an error may be: 3 dB.
@@ -30,6 +30,11 @@ def quantize(node="quantize", **inputs):
 
 def compile_(node="compile", **inputs):
     return lambda graph, model: graph.compile(model, node, **inputs)
+
+
+def eager(node="compile", blocks=3):
+    """Our blocks in the place of `compile_`, with nothing compiled or quantized."""
+    return quantize(node, keep_blocks=f"0-{blocks - 1}")
 
 
 def attention(mode, node="attention", **inputs):
@@ -75,6 +80,10 @@ class Video:
 
     def text(self, node):
         return self.result.text(node)
+
+    @property
+    def all_text(self):
+        return "\n".join(text for output in self.result.entry["outputs"].values() for text in output.get("text", ()))
 
     def distance(self, reference):
         assert self.latents.shape == reference.latents.shape

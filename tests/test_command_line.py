@@ -27,9 +27,9 @@ from harness.graph import Graph
 from harness.tiny_pipelines import pipeline
 from wansprint.cli.main import main
 from wansprint.cli.parser import make_parser
-from wansprint.errors import WanSprintError
 from wansprint.graph.profile.results import read_profile
-from wansprint.save.video import write_video
+from wansprint.util.errors import WanSprintError
+from wansprint.util.video import write_video
 
 JOB = ["--prompt", "a red kite", "--size", "64x48", "--frames", "9", "--steps", "3", "--cfg", "1", "--seed", "1"]
 EAGER = ["--quantize", "none", "--compile", "none"]
@@ -184,6 +184,7 @@ def test_generate_under_torchrun(wansprint, folders, device):
     assert distance(frames_of(shared["path"]), frames_of(alone["path"])) < 1
 
 
+@pytest.mark.long
 def test_a_killed_rank_ends_the_job_under_torchrun(folders, tmp_path):
     command = torchrun(2, folders / "t2v", *JOB, *EAGER, "--steps", "1000", "--device", "cpu")
     with (log := tmp_path / "log").open("w") as file, psutil.Popen(**command, stderr=file, cwd=tmp_path) as launcher:

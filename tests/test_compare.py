@@ -9,7 +9,7 @@ import torch
 from harness.client import PromptError
 from harness.graph import Graph
 from harness.small_wan.scenes import Clip, Scene
-from wansprint.quality import Scores, score
+from wansprint.util.quality import Scores, score
 
 pytestmark = pytest.mark.core
 

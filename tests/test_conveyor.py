@@ -8,16 +8,14 @@ import torch
 
 from harness import random_wan
 from harness.one_block import HEAD_SIZE, OneBlock
-from wansprint.attention import exact
-from wansprint.attention.choice import AttentionPlan, choose, heads_within
-from wansprint.attention.guard import Tally
-from wansprint.attention.probe import Site
+from wansprint.attention.backends import AttentionSpec
+from wansprint.attention.choice import AttentionPlan, choose_attention, heads_within
+from wansprint.attention.guard import GuardStats
 from wansprint.compile.options import Compilation
-from wansprint.load.budget import keeping_rank
-from wansprint.load.conveyor import Conveyor
-from wansprint.load.trip import Trip
-from wansprint.model.footprint import Footprint
-from wansprint.numerics import relative_error
+from wansprint.engine.memory import BlockMemory
+from wansprint.util.quality import relative_error
+from wansprint.weights.convert import WeightSpec
+from wansprint.weights.streaming import Prefetcher, keeping_rank
 
 pytestmark = pytest.mark.core
 
@@ -27,10 +25,10 @@ def test_every_block_gets_its_own_weights_in_any_order_while_the_card_lags(devic
     rng, size = random.Random(0), 5_000_000 if device.type == "cuda" else 50
     blocks = [[(f"blocks.{i}.{name}.weight", torch.float32) for name in "ab"] for i in range(5)]
     sources = {name: torch.full((size,), rng.random()) for block in blocks for name, _ in block}
-    conveyor, seen = Conveyor([wanted for block in blocks for wanted in block], device, pinned), []
+    conveyor, seen = Prefetcher([wanted for block in blocks for wanted in block], device, pinned), []
     for index in [*range(5), *range(5), *rng.choices(range(5), k=40)]:
         for wanted in rng.choice([[blocks[index]], [[each] for each in 2 * blocks[index]]]):
-            weights = conveyor.take(wanted, lambda name, dtype: Trip(name, sources[name], dtype))
+            weights = conveyor.take(wanted, lambda name, dtype: WeightSpec(name, sources[name], dtype))
             if device.type == "cuda":
                 torch.cuda._sleep(rng.randrange(5_000_000))
             seen += [(name, weight.values.aminmax()) for (name, _), weight in zip(wanted, weights, strict=True)]
@@ -40,7 +38,7 @@ def test_every_block_gets_its_own_weights_in_any_order_while_the_card_lags(devic
 
 
 def test_the_next_block_is_sent_ahead_and_a_new_order_is_learnt():
-    conveyor, sent = Conveyor([(f"blocks.{i}.a", torch.float32) for i in range(3)], torch.device("cpu"), False), []
+    conveyor, sent = Prefetcher([(f"blocks.{i}.a", torch.float32) for i in range(3)], torch.device("cpu"), False), []
 
     def sent_on_taking(index):
         sent.clear()
@@ -49,7 +47,7 @@ def test_the_next_block_is_sent_ahead_and_a_new_order_is_learnt():
 
     def trip_of(name, dtype):
         sent.append(int(name.split(".")[1]))
-        return Trip(name, torch.zeros(1), dtype)
+        return WeightSpec(name, torch.zeros(1), dtype)
 
     assert [sent_on_taking(index) for index in (0, 2, 1)] == [[0, 1], [2], [1, 2]]
     assert [sent_on_taking(index) for index in (0, 2, 1, 0)] == [[0, 2], [1], [0], [2]]
@@ -79,7 +77,7 @@ def test_attention_in_pieces_is_exact(monkeypatch):
 
 
 def test_less_room_never_picks_a_larger_split():
-    footprint = Footprint(5120, 13824, 40, torch.float16, torch.float8_e4m3fn, compiled=True)
+    footprint = BlockMemory(5120, 13824, 40, torch.float16, torch.float8_e4m3fn, compiled=True)
     needs = [footprint.reserve(75_600, footprint.fitting(75_600, 81_920, gib << 30)[0]) for gib in range(10, 1, -1)]
     assert needs == sorted(needs, reverse=True)
     assert needs[-1] < 0.4 * needs[0]
@@ -87,7 +85,7 @@ def test_less_room_never_picks_a_larger_split():
 
 @pytest.mark.gpu
 def test_a_long_attention_is_cut_into_pieces_for_a_cancel():
-    site = Site(torch.device("cuda", 0), torch.bfloat16, HEAD_SIZE)
+    site = AttentionSpec(torch.device("cuda", 0), torch.bfloat16, HEAD_SIZE)
     groups = [heads_within(0.75, site, tokens, 40) for tokens in (1000, 400_000, 10_000_000)]
     assert groups[0] == 40 > groups[1] >= groups[2] == 1
 
@@ -99,10 +97,10 @@ def test_a_long_attention_is_cut_into_pieces_for_a_cancel():
 def test_the_14b_block_takes_no_more_memory_than_it_announces(format, backend):
     block = OneBlock.random(random_wan.FULL, torch.float16, "cuda").quantized(format)
     codes, device = block.weights["ffn.0.weight"].dtype, torch.device("cuda", 0)
-    site = Site(device, torch.bfloat16 if format == "fp8" else torch.float16, HEAD_SIZE)
-    attention = choose(AttentionPlan.of("auto"), site, Tally()).attend
+    site = AttentionSpec(device, torch.bfloat16 if format == "fp8" else torch.float16, HEAD_SIZE)
+    attention = choose_attention(AttentionPlan.of("auto"), site, GuardStats()).attend
     program = replace(block.program(backend and Compilation(backend)), self_attention=attention)
-    footprint, inputs = Footprint(5120, 13824, 40, torch.float16, codes, bool(backend)), block.inputs(32_760)
+    footprint, inputs = BlockMemory(5120, 13824, 40, torch.float16, codes, bool(backend)), block.inputs(32_760)
     whole, shares = program(block.weights, *inputs), []
     for split in footprint.splits(32_760, program.chunk):
         torch.cuda.reset_peak_memory_stats()

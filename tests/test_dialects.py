@@ -12,7 +12,7 @@ from studio import fuse, quantize, stock_lora
 
 from harness import random_wan
 from harness.random_wan import TINY
-from wansprint.model.names import from_diffusers
+from wansprint.wan.names import from_diffusers
 
 TARGETS = ["to_q", "to_k", "to_v", "to_out.0", "ffn.net.0.proj", "ffn.net.2", "proj_out", "linear_1", "time_proj"]
 # A key's prefix, whether its dots become underscores, and its words for down and up.

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from studio import compile_, fuse, loader, quantize
 
 from harness.client import PromptError
-from wansprint.numerics import relative_error
+from wansprint.util.quality import relative_error
 
 SIZE = {"num_attention_heads": 2, "ffn_dim": 512, "num_layers": 3}
 IMAGE = {"in_channels": 36, "image_dim": 1280, "added_kv_proj_dim": 256}

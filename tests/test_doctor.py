@@ -11,7 +11,7 @@ import torch
 from studio import compile_, fuse, load, quantize, through
 
 from harness.graph import Graph
-from wansprint.compile.triton_setup import Interpreter, setup_lacks
+from wansprint.compile.toolchain import Interpreter, missing_for_triton
 from wansprint.doctor.privacy import anonymous
 
 pytestmark = pytest.mark.core
@@ -63,23 +63,23 @@ def portable(tmp_path):
 
 
 def test_portable_python_is_told_of_triton_windows_and_of_its_missing_folders(portable):
-    triton, folders = setup_lacks(portable)
+    triton, folders = missing_for_triton(portable)
     assert triton.remedy == f'Run: "{portable.executable}" -m pip install "triton-windows>=3.5,<3.6"'
     assert "include and libs" in folders.cause
     assert folders.remedy.endswith(f'python_3.13.2_include_libs.zip && tar -xf h.zip -C "{portable.include.parent}"')
 
     installed = replace(portable, has_triton=True)
     for path in (portable.include / "Python.h", portable.include.parent / "libs" / "python313.lib"):
-        assert setup_lacks(installed) == [folders]
+        assert missing_for_triton(installed) == [folders]
         path.parent.mkdir()
         path.touch()
-    assert setup_lacks(installed) == []
+    assert missing_for_triton(installed) == []
 
 
 def test_the_triton_that_it_names_is_the_one_that_this_torch_asks_for():
     import triton
 
-    [lack] = setup_lacks(replace(Interpreter.this(), has_triton=False))
+    [lack] = missing_for_triton(replace(Interpreter.this(), has_triton=False))
     assert f'"triton>={triton.__version__.rpartition(".")[0]},' in lack.remedy
 
 

@@ -4,12 +4,13 @@ import pytest
 import torch
 
 from harness import stress
-from wansprint.attention import backends, eight_bit
-from wansprint.attention.choice import DENSE_TOLERANCE, guarded
-from wansprint.attention.exact import attend
-from wansprint.attention.guard import LAST_ROWS, SAMPLE_ROWS, Guard, Tally, sample_rows
-from wansprint.attention.probe import Site, probe
-from wansprint.numerics import relative_error
+from wansprint.attention import backends
+from wansprint.attention.backends import AttentionSpec
+from wansprint.attention.choice import DENSE_TOLERANCE, guarded, probe
+from wansprint.attention.guard import LAST_ROWS, SAMPLE_ROWS, Guard, GuardStats, sample_rows
+from wansprint.kernels import eight_bit
+from wansprint.kernels.sdpa import attend
+from wansprint.util.quality import relative_error
 
 VARIANTS = {
     "without FP8": (eight_bit.WITHOUT_FP8, backends.WITHOUT_FP8),
@@ -24,7 +25,7 @@ GPU = torch.device("cuda", 0)
 def working(backend, dtype=torch.bfloat16):
     if backend is backends.HOPPER and torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs a Hopper card")
-    assert probe(backend, Site(GPU, dtype, 128)).failure is None
+    assert probe(backend, AttentionSpec(GPU, dtype, 128)).failure is None
     return backend
 
 
@@ -35,11 +36,14 @@ def test_the_error_stays_under_the_limit_and_the_guard_steps_in_only_where_it_mu
         qkv = stress.stress_set(name, 1501 if device.type == "cpu" else 32_760, 4, str(device))
     except OSError as error:
         pytest.skip(f"{name} cannot be downloaded: {error}")
-    (twin, kernel), tally, heads = VARIANTS[variant], Tally(), qkv.shape[2] // 128
+    (twin, kernel), tally, heads = VARIANTS[variant], GuardStats(), qkv.shape[2] // 128
     if device.type == "cpu":
         guard = Guard(lambda *inputs: eight_bit.attend(*inputs, twin), attend, attend, DENSE_TOLERANCE, tally)
     else:
-        qkv, guard = qkv.bfloat16(), guarded(working(kernel), Site(GPU, torch.bfloat16, 128), DENSE_TOLERANCE, tally)
+        qkv, guard = (
+            qkv.bfloat16(),
+            guarded(working(kernel), AttentionSpec(GPU, torch.bfloat16, 128), DENSE_TOLERANCE, tally),
+        )
     assert relative_error(guard(*qkv, heads), attend(*qkv.float(), heads)) < 0.05
     assert tally.recomputed == 0 or name in TOO_SHARP
 
@@ -92,7 +96,7 @@ def test_the_sample_has_no_row_twice_and_holds_the_first_and_the_last(tokens):
 @pytest.mark.parametrize(("wrong", "recomputed"), [([], []), ([1], [1]), ([0, 3], [0, 3]), ([0, 1, 3], [0, 1, 2, 3])])
 def test_the_guard_recomputes_the_wrong_heads_or_all_if_most_are_wrong(wrong, recomputed):
     qkv = torch.randn(3, 500, 4 * 16, generator=torch.Generator().manual_seed(0))
-    exact, tally = attend(*qkv, 4), Tally()
+    exact, tally = attend(*qkv, 4), GuardStats()
     factors = torch.tensor([1.2 if head in wrong else 1.01 for head in range(4)]).repeat_interleave(16)
     out = Guard(lambda *_: exact * factors, attend, attend, 0.05, tally)(*qkv, 4)
     errors = [relative_error(*pair) for pair in zip(out.split(16, 1), exact.split(16, 1), strict=True)]

@@ -13,10 +13,10 @@ from harness.environment import ROOT
 from harness.graph import Graph
 from harness.one_block import HEAD_SIZE, OneBlock
 from harness.random_wan import FULL
+from wansprint.engine.specs import block_specs
 from wansprint.graph.run.execution import Execution
 from wansprint.graph.wan import SELF_ATTENTION, Unflattened, single_node, traced
-from wansprint.model.graphs import BlockConfig
-from wansprint.model.signature import block_signatures
+from wansprint.wan.block import BlockConfig
 
 HELP_PAGE = (ROOT / "web/docs/WanSprintExecutor.md").read_text(encoding="utf-8")
 PLAN = re.search(r"```json(.*?)```", HELP_PAGE, re.DOTALL)[1]
@@ -151,7 +151,7 @@ def test_sampling_again_and_again_on_green_contexts_gives_the_same_latents_even_
 @torch.inference_mode()
 def test_the_14b_block_at_480p_stays_the_same_while_the_host_runs_far_ahead(execution):
     block, device = OneBlock.random(FULL, torch.float16, "cuda").quantized(), torch.device("cuda", 0)
-    graphs = block_signatures(BlockConfig(FULL.width // HEAD_SIZE, 1e-6, True), block.weights, torch.float16)
+    graphs = block_specs(BlockConfig(FULL.width // HEAD_SIZE, 1e-6, True), block.weights, torch.float16)
     plain, inputs = block.program(None), block.inputs(32_760)
     modules = [
         traced(graphs.before, device),

@@ -7,10 +7,9 @@ import torch
 from safetensors.torch import save, save_file
 
 from harness import random_wan
-from wansprint.errors import WanSprintError
 from wansprint.lora.file import LoraFile, read_lora
-from wansprint.lora.match import match_lora
-from wansprint.lora.slips import expert_of
+from wansprint.lora.match import expert_of, match_lora
+from wansprint.util.errors import WanSprintError
 
 SHAPES = random_wan.shapes(random_wan.TINY)
 Q = "blocks.0.self_attn.q"

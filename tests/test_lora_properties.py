@@ -9,11 +9,11 @@ from hypothesis import strategies as st
 from safetensors.torch import save
 
 from harness import random_wan
-from wansprint.errors import WanSprintError
+from wansprint.lora.dialects import Layers, Part, layer_of, parse_key
 from wansprint.lora.file import LoraFile, read_lora
-from wansprint.lora.keys import Layers, Part, layer_of, parse_key
 from wansprint.lora.match import match_lora
-from wansprint.model.names import from_diffusers, to_diffusers
+from wansprint.util.errors import WanSprintError
+from wansprint.wan.names import from_diffusers, to_diffusers
 
 SHAPES = random_wan.shapes(random_wan.Size(8, 16, 12), image_layers=True)
 LAYERS = sorted({layer_of(name) for name in SHAPES})

@@ -3,8 +3,8 @@
 import pytest
 
 from wansprint.compile.options import resolve_options
-from wansprint.errors import WanSprintError
-from wansprint.quantize.plan import parse_blocks
+from wansprint.util.errors import WanSprintError
+from wansprint.weights.formats import parse_blocks
 
 
 @pytest.mark.parametrize(

@@ -11,12 +11,12 @@ from triton.experimental.gluon._runtime import GluonASTSource
 from triton.runtime.jit import mangle_type
 
 from harness import stress
-from wansprint.attention import eight_bit
-from wansprint.attention.kernels import hopper, portable
-from wansprint.attention.kernels.prepare import prepare
-from wansprint.load.kernels.requantize import requantize
-from wansprint.numerics import relative_error
-from wansprint.quantize.fp8 import FP8
+from wansprint.kernels import eight_bit
+from wansprint.kernels.quantize import FP8
+from wansprint.kernels.triton import hopper, portable
+from wansprint.kernels.triton.prepare import prepare
+from wansprint.kernels.triton.requantize import requantize
+from wansprint.util.quality import relative_error
 
 # Compute capability, the KiB of shared memory that one program may have, the kernel, and the instruction of P @ V.
 CARDS = {

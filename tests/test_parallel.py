@@ -20,8 +20,8 @@ from harness.environment import ROOT
 from harness.random_wan import Size
 from harness.tiny_pipelines import pipeline, transformer
 from wansprint import WanSprintError, optimize
-from wansprint.numerics import relative_error
-from wansprint.parallel.ranks import Ranks
+from wansprint.engine.ulysses import Ranks
+from wansprint.util.quality import relative_error
 
 FORTY_HEADS = Size(640, 128, 2)
 ON_CPU = {"quantize": None, "compile": None, "attention": "exact", "device": "cpu"}
@@ -42,7 +42,7 @@ def as_rank(job, rank, size, port, results):
 @pytest.fixture
 def on_ranks(tmp_path, monkeypatch):
     """Gives each rank's result or error, or None. No launcher ends a rank, so one that hangs fails the test."""
-    paths = [str(ROOT), str(ROOT / "scripts"), str(ROOT / "tests"), os.environ.get("PYTHONPATH")]
+    paths = [str(ROOT), str(ROOT / "tests"), os.environ.get("PYTHONPATH")]
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join(filter(None, paths)))
 
     def run(job, size, method="forkserver"):

@@ -22,7 +22,7 @@ from harness.graph import Graph
 from harness.random_wan import TINY
 from harness.tiny_pipelines import pipeline
 from wansprint import Lora, WanSprintError, optimize
-from wansprint.numerics import relative_error
+from wansprint.util.quality import relative_error
 
 ONLY_FUSE = {"quantize": None, "compile": None, "attention": None}
 EAGER = {"quantize": None, "compile": None, "attention": "exact", "device": "cpu"}

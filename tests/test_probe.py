@@ -3,17 +3,16 @@
 import pytest
 import torch
 
-from wansprint.attention import backends, choice, timing
-from wansprint.attention.backends import BACKENDS, Backend, Kind
-from wansprint.attention.choice import AttentionPlan, choose
-from wansprint.attention.exact import attend
-from wansprint.attention.guard import Tally
-from wansprint.attention.probe import Site, probe, probe_backward
-from wansprint.errors import WanSprintError
-from wansprint.numerics import relative_error
+from wansprint.attention import backends, choice
+from wansprint.attention.backends import BACKENDS, AttentionSpec, Backend, Kind
+from wansprint.attention.choice import AttentionPlan, choose_attention, probe
+from wansprint.attention.guard import GuardStats
+from wansprint.kernels.sdpa import attend
+from wansprint.util.errors import WanSprintError
+from wansprint.util.quality import relative_error
 
-CPU = Site(torch.device("cpu"), torch.float32, 64)
-GPU = Site(torch.device("cuda", 0), torch.bfloat16, 128)
+CPU = AttentionSpec(torch.device("cpu"), torch.float32, 64)
+GPU = AttentionSpec(torch.device("cuda", 0), torch.bfloat16, 128)
 
 
 def row(function, kind=Kind.EXACT, name="a test's"):
@@ -88,7 +87,7 @@ def test_running_out_of_memory_is_not_held_against_a_backend():
 
 def test_a_named_mode_fails_with_each_cause():
     with pytest.raises(WanSprintError, match=r"8bit attention cannot run on cpu.*heads of 128, not 64"):
-        choose(AttentionPlan.of("8bit"), CPU, Tally())
+        choose_attention(AttentionPlan.of("8bit"), CPU, GuardStats())
 
 
 @pytest.mark.parametrize("tolerance", [-0.1, 2, float("nan")])
@@ -101,7 +100,9 @@ def test_the_toggle_decides_whether_xformers_is_a_candidate(monkeypatch):
     stand_in = row(attend, name="the first row")
     monkeypatch.setattr(choice, "XFORMERS", stand_in)
     monkeypatch.setattr(choice, "BACKENDS", [stand_in, backends.SDPA])
-    chosen = [choose(AttentionPlan.of("exact"), CPU, Tally(), xformers).backend for xformers in (True, False)]
+    chosen = [
+        choose_attention(AttentionPlan.of("exact"), CPU, GuardStats(), xformers).backend for xformers in (True, False)
+    ]
     assert chosen == [stand_in, backends.SDPA]
 
 
@@ -126,7 +127,7 @@ def test_the_probe_sees_that_sageattention_1_does_not_mask_its_last_tile():
 
 @pytest.mark.gpu
 def test_a_backend_beyond_the_tolerance_is_no_candidate():
-    chosen = choose(AttentionPlan.of("8bit", 0.013), GPU, Tally())
+    chosen = choose_attention(AttentionPlan.of("8bit", 0.013), GPU, GuardStats())
     assert probe(chosen.backend, GPU).error <= 0.013
     assert f"{backends.WITH_FP8.name} is beyond the tolerance" in chosen.text
 

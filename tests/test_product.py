@@ -6,13 +6,11 @@ import pytest
 import torch
 
 from harness import stress
-from wansprint.errors import WanSprintError
-from wansprint.numerics import relative_error
-from wansprint.quantize import choice
-from wansprint.quantize.choice import Choice, choose_kernel
-from wansprint.quantize.fp8 import FP8, quantize_rows
-from wansprint.quantize.int8 import rotated_rows, token_rotation
-from wansprint.quantize.product import INT8_EXPANDED, INT_MM, SCALED_MM, linear, quantize_tokens
+from wansprint.kernels.matmul import INT8_EXPANDED, INT_MM, SCALED_MM, linear, quantize_tokens
+from wansprint.kernels.quantize import FP8, quantize_rows, rotated_rows, token_rotation
+from wansprint.util.errors import WanSprintError
+from wansprint.util.quality import relative_error
+from wansprint.weights.formats import MatmulChoice, choose_matmul
 
 pytestmark = pytest.mark.core
 
@@ -34,7 +32,7 @@ def test_it_is_right_for_every_token_whatever_the_others_hold(device, dtype, for
     x[:, 7] *= 12
     x[1] *= min(1000, 1000 / scale)
     x[0] = weight[0] = 0
-    y, reference = multiply(choose_kernel(format, device, dtype).kernel, x.to(dtype), weight), x @ weight.t()
+    y, reference = multiply(choose_matmul(format, device, dtype).kernel, x.to(dtype), weight), x @ weight.t()
     assert not y[0].any()
     assert not y[:, 0].any()
     assert ((y - reference)[1:].norm(dim=1) / reference[1:].norm(dim=1)).max() < (0.06 if format == "fp8" else 0.025)
@@ -48,7 +46,7 @@ def test_int8_is_no_worse_than_fp8_on_the_stress_sets(device, name):
         pytest.skip(f"{name} cannot be downloaded")
     x[:, 9] *= 1 if name in stress.NAMES else 1000
     weight, dtype = random_weight(x.shape[1], device), torch.float16 if device.type == "cuda" else torch.float32
-    kernels = (choose_kernel(format, device, dtype).kernel for format in ("fp8", "int8"))
+    kernels = (choose_matmul(format, device, dtype).kernel for format in ("fp8", "int8"))
     fp8, int8 = (relative_error(multiply(kernel, x.to(dtype), weight), x @ weight.t()) for kernel in kernels)
     print(f"{name}: FP8 {fp8:.4f}, INT8 {int8:.4f}")
     assert int8 < fp8 < 0.045
@@ -72,21 +70,21 @@ def garbage(x, weight, _):
 
 def test_on_a_card_without_fp8_auto_takes_int8_and_fp8_says_why_not(device, monkeypatch):
     monkeypatch.setattr(choice, "kernels_for", lambda _: [replace(SCALED_MM, multiply=no_such_kernel), INT_MM])
-    chosen = choose_kernel("auto", device, torch.float32)
+    chosen = choose_matmul("auto", device, torch.float32)
     assert chosen.kernel is INT_MM
     assert "auto chose INT8, since" in chosen.why
     with pytest.raises(
         WanSprintError, match=r"FP8 cannot run: .* takes an RTX 40 card or newer .*\nOr set format to auto"
     ):
-        choose_kernel("fp8", device, torch.float32)
+        choose_matmul("fp8", device, torch.float32)
 
 
 def test_a_kernel_that_gives_garbage_is_passed_over(device, monkeypatch):
     broken = [replace(kernel, multiply=garbage) for kernel in (SCALED_MM, INT_MM)]
     monkeypatch.setattr(choice, "kernels_for", lambda _: [*broken, INT8_EXPANDED])
-    assert choose_kernel("int8", device, torch.float32).kernel is INT8_EXPANDED
+    assert choose_matmul("int8", device, torch.float32).kernel is INT8_EXPANDED
     monkeypatch.setattr(choice, "kernels_for", lambda _: broken)
-    chosen = choose_kernel("auto", device, torch.float32)
+    chosen = choose_matmul("auto", device, torch.float32)
     assert chosen.kernel is None
     assert chosen.why.count("gives wrong numbers") == 2
     assert chosen.warnings(device) == [chosen.why]
@@ -94,12 +92,12 @@ def test_a_kernel_that_gives_garbage_is_passed_over(device, monkeypatch):
 
 def test_int8_that_saves_no_time_is_a_warning_only_on_a_card():
     card, cpu = torch.device("cuda", 0), torch.device("cpu")
-    [warning] = Choice(INT8_EXPANDED, "").warnings(card)
+    [warning] = MatmulChoice(INT8_EXPANDED, "").warnings(card)
     assert "INT8 saves no time" in warning
-    assert Choice(INT8_EXPANDED, "").warnings(cpu) == Choice(INT_MM, "").warnings(card) == []
+    assert MatmulChoice(INT8_EXPANDED, "").warnings(cpu) == MatmulChoice(INT_MM, "").warnings(card) == []
 
 
 def test_sizes_that_a_format_cannot_take_are_refused(device):
-    assert choose_kernel("auto", device, torch.float32, frozenset({256, 80})).kernel.format == "fp8"
+    assert choose_matmul("auto", device, torch.float32, frozenset({256, 80})).kernel.format == "fp8"
     with pytest.raises(WanSprintError, match="INT8 needs layers whose sizes are multiples of 128"):
-        choose_kernel("int8", device, torch.float32, frozenset({256, 80}))
+        choose_matmul("int8", device, torch.float32, frozenset({256, 80}))

@@ -7,7 +7,6 @@ import torch
 from PIL import Image
 from torch import fx
 
-from wansprint.errors import WanSprintError
 from wansprint.graph.backend import ProfilingBackend
 from wansprint.graph.green import sm_count
 from wansprint.graph.profile.charts import save_charts
@@ -17,6 +16,7 @@ from wansprint.graph.profile.profiler import Profiler, Subject, Whole
 from wansprint.graph.profile.results import read_profile
 from wansprint.graph.program import Program
 from wansprint.graph.run.execution import Execution
+from wansprint.util.errors import WanSprintError
 
 GRID = Grid((2, 50), warmup=1, runs=3, seconds=60)
 CALLS = []

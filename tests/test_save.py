@@ -16,9 +16,9 @@ from harness import random_wan
 from harness.client import PromptError
 from harness.formats import write_gguf
 from harness.graph import Graph
-from wansprint.errors import WanSprintError
-from wansprint.numerics import relative_error
-from wansprint.save.new_file import new_file, numbered
+from wansprint.util.errors import WanSprintError
+from wansprint.util.new_file import new_file, numbered
+from wansprint.util.quality import relative_error
 
 Q = "blocks.1.self_attn.q"
 

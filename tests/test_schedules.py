@@ -12,7 +12,6 @@ from hypothesis import strategies as st
 from random_graphs import GRAPHS, KINDS, SIDE, build, random_plan
 from torch import fx
 
-from wansprint.errors import WanSprintError
 from wansprint.graph.green import Partition, share_out, sm_count
 from wansprint.graph.run import schedule
 from wansprint.graph.run.execution import Execution
@@ -21,6 +20,7 @@ from wansprint.graph.run.lanes import lanes_on
 from wansprint.graph.run.pairing import Cost, paired
 from wansprint.graph.run.plan import Lane, all_in_one, check_nodes, check_sms, one_a_stage, plan_json, read_plan
 from wansprint.graph.run.runner import Runner, _OnStreams
+from wansprint.util.errors import WanSprintError
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
 MODES = [Execution("raw"), Execution("streams"), Execution("staged"), Execution("staged", "all_in_one")]

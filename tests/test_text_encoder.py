@@ -12,7 +12,7 @@ from studio import through
 
 from harness.client import PromptError
 from harness.graph import Graph
-from wansprint.numerics import relative_error
+from wansprint.util.quality import relative_error
 
 pytestmark = pytest.mark.core
 

@@ -5,12 +5,10 @@ from dataclasses import replace
 import pytest
 import torch
 
-from wansprint.load.fused import why_not_fused
-from wansprint.load.trip import Trip, make_trips, summed
+from wansprint.kernels.quantize import FP8, GROUP, from_bytes, hadamard, rotated
 from wansprint.lora.delta import Delta
-from wansprint.numerics import relative_error
-from wansprint.quantize.fp8 import FP8, from_bytes
-from wansprint.quantize.int8 import GROUP, hadamard, rotated
+from wansprint.util.quality import relative_error
+from wansprint.weights.convert import WeightSpec, convert_all, summed, why_not_fused
 
 pytestmark = pytest.mark.core
 
@@ -39,7 +37,7 @@ def test_a_lora_keeps_its_strength_on_fp8_weights(device, source_dtype, change):
     before = codes.float() * unit
     lora = lora_for(before, change)
     delta = lora.scale * lora.factors[0] @ lora.factors[1]
-    first, second = make_trips([Trip("w", codes, FP8, unit, (lora,))] * 2, device)
+    first, second = convert_all([WeightSpec("w", codes, FP8, unit, (lora,))] * 2, device)
     after = first.dense(torch.float32).cpu()
     assert float(((after - before) * delta).sum() / delta.square().sum()) == pytest.approx(1, abs=0.05)
     assert relative_error(after, before + delta) < 0.04
@@ -49,7 +47,7 @@ def test_a_lora_keeps_its_strength_on_fp8_weights(device, source_dtype, change):
 
 def test_an_untouched_fp8_layer_keeps_its_codes(device):
     codes, unit = fp8_source()
-    [result] = make_trips([Trip("w", codes, FP8, unit)], device)
+    [result] = convert_all([WeightSpec("w", codes, FP8, unit)], device)
     assert torch.equal(result.values.cpu().view(torch.uint8), codes.view(torch.uint8))
     assert torch.equal(result.scale.cpu(), torch.full((512, 1), unit))
 
@@ -58,7 +56,7 @@ def test_rows_of_zeros_and_rows_at_the_limit_survive_rounding(device):
     values = torch.full((64, 64), 448.0)
     values[0] = 0
     diff = values * 0.001
-    [result] = make_trips([Trip("w", values.to(FP8), FP8, 0.5, (Delta((diff,)),))], device)
+    [result] = convert_all([WeightSpec("w", values.to(FP8), FP8, 0.5, (Delta((diff,)),))], device)
     after = result.dense(torch.float32).cpu()
     assert not after[0].any()
     assert relative_error(after, values / 2) < 0.02
@@ -68,7 +66,7 @@ def test_many_tensors_arrive_whole_and_in_order(device):
     """Some are larger than a pinned piece, and there are more than are copied ahead."""
     sources = [torch.randn(shape).half() for shape in [(5000, 4099), (), (0, 3), (7,), (33, 2050)] * 4]
     sources.append(torch.randn(40, 30).t())
-    results = list(make_trips([Trip(str(i), source, source.dtype) for i, source in enumerate(sources)], device))
+    results = list(convert_all([WeightSpec(str(i), source, source.dtype) for i, source in enumerate(sources)], device))
     assert all(torch.equal(result.values.cpu(), source) for result, source in zip(results, sources, strict=True))
 
 
@@ -78,7 +76,7 @@ def test_a_lora_keeps_its_strength_in_rotated_int8(device, source_dtype, change)
     codes, unit = fp8_source()
     before, lora = codes.float() * unit, lora_for(codes.float() * unit, change)
     delta = lora.scale * lora.factors[0] @ lora.factors[1]
-    [result] = make_trips([Trip("w", codes.to(source_dtype), torch.int8, unit, (lora,), rotate=True)], device)
+    [result] = convert_all([WeightSpec("w", codes.to(source_dtype), torch.int8, unit, (lora,), rotate=True)], device)
     after = rotated(result.dense(torch.float32).cpu(), hadamard(torch.device("cpu"), torch.float32).t() / GROUP)
     assert float(((after - before) * delta).sum() / delta.square().sum()) == pytest.approx(1, abs=0.05)
     assert relative_error(after, before + delta) < 0.01
@@ -93,13 +91,13 @@ def test_the_fused_kernel_is_as_close_to_the_sum_as_pytorch_is(dtype, columns, c
     loras = [lora_for(source.float() / 1000, change) for _ in range(3)]
     kinds = zip(loras, (torch.bfloat16, torch.float32, torch.float16), strict=True)
     deltas = tuple(replace(lora, factors=tuple(t.to(kind) for t in lora.factors)) for lora, kind in kinds)
-    trip = Trip("w", source, dtype, 0.001, deltas, rotate=dtype == torch.int8)
+    trip = WeightSpec("w", source, dtype, 0.001, deltas, rotate=dtype == torch.int8)
     exact = summed(trip) / 1000
     exact = rotated(exact, hadamard(exact.device, exact.dtype)) if trip.rotate else exact
     assert why_not_fused(device, dtype) is None
-    [fused] = make_trips([trip], device)
+    [fused] = convert_all([trip], device)
     monkeypatch.setattr("wansprint.load.trip.can_fuse", lambda *_: False)
-    [plain] = make_trips([trip], device)
+    [plain] = convert_all([trip], device)
     ours, torchs = (relative_error(result.dense(torch.float32).cpu(), exact) for result in (fused, plain))
     assert ours == pytest.approx(torchs, rel=0.05)
 
@@ -108,8 +106,8 @@ def test_the_fused_kernel_is_as_close_to_the_sum_as_pytorch_is(dtype, columns, c
 def test_a_nan_in_a_weight_is_not_rounded_away(device, dtype):
     codes, unit = fp8_source()
     codes.view(torch.uint8)[3, 5] = 0x7F
-    trip = Trip("w", codes, dtype, unit, (Delta((torch.zeros(codes.shape),)),), rotate=dtype == torch.int8)
-    [result] = make_trips([trip], device)
+    trip = WeightSpec("w", codes, dtype, unit, (Delta((torch.zeros(codes.shape),)),), rotate=dtype == torch.int8)
+    [result] = convert_all([trip], device)
     assert result.dense(torch.float32)[3].isnan().any()
 
 

@@ -9,9 +9,8 @@ from diffusers.models import attention_processor as processors
 from studio import attention, compile_, fuse, patch, quantize, stock, stock_lora, xformers
 
 from harness.graph import Graph
-from wansprint.attention.layers import attention_layers
-from wansprint.attention.toggle import set_xformers
-from wansprint.numerics import relative_error
+from wansprint.attention.toggle import attention_layers, set_xformers
+from wansprint.util.quality import relative_error
 
 COUNT = stock("HarnessCountXformers")
 

@@ -5,18 +5,15 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from wansprint.attention.backends import AttentionSpec
 from wansprint.attention.choice import working_kernels
-from wansprint.attention.probe import Site
-from wansprint.compile.ladder import choose_rung
+from wansprint.compile.graphs import compile_graphs
 from wansprint.compile.options import Compilation
-from wansprint.model.block import BlockProgram, rotations
-from wansprint.model.graphs import BlockConfig
-from wansprint.model.signature import block_signatures
-from wansprint.quantize.choice import choose_kernel
-from wansprint.quantize.fp8 import FP8, quantize_rows
-from wansprint.quantize.int8 import rotated_rows, token_rotation
-
-from . import random_wan
+from wansprint.engine.runner import BlockRunner
+from wansprint.engine.specs import block_specs
+from wansprint.kernels.quantize import FP8, quantize_rows, rotated_rows, token_rotation
+from wansprint.wan.block import BlockConfig, rotations
+from wansprint.weights.formats import choose_matmul
 
 HEAD_SIZE = 128
 
@@ -33,7 +30,7 @@ class OneBlock:
 
     def quantized(self, format: str = "fp8") -> "OneBlock":
         weights, table = dict(self.weights), self.weights["modulation"]
-        kernel = choose_kernel(format, table.device, table.dtype).kernel
+        kernel = choose_matmul(format, table.device, table.dtype).kernel
         assert kernel is not None
         if kernel.codes != FP8:
             weights["rotation"] = token_rotation(table.device, table.dtype)
@@ -44,11 +41,14 @@ class OneBlock:
                 weights[name.removesuffix("weight") + "scale"] = scale
         return OneBlock(weights, kernel.name)
 
-    def program(self, compilation: Compilation | None) -> BlockProgram:
+    def program(self, compilation: Compilation | None) -> BlockRunner:
         table = self.weights["modulation"]
         config = BlockConfig(table.shape[-1] // HEAD_SIZE, 1e-6, self.kernel_name)
-        graphs, site = block_signatures(config, self.weights, table.dtype), Site(table.device, table.dtype, HEAD_SIZE)
-        rung = choose_rung(graphs[:2], compilation, table.device, working_kernels(site), lambda _: None)
+        graphs, site = (
+            block_specs(config, self.weights, table.dtype),
+            AttentionSpec(table.device, table.dtype, HEAD_SIZE),
+        )
+        rung = compile_graphs(graphs[:2], compilation, table.device, working_kernels(site), lambda _: None)
         return rung.block_program(graphs, site._replace(dtype=config.attention_dtype(table.dtype)))
 
     def inputs(self, tokens: int, batch: int = 1, timesteps: int = 1, prompt: int = 512) -> tuple[Tensor, ...]:
