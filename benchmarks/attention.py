@@ -14,18 +14,19 @@ from harness.environment import use_optional_libraries
 from wansprint.attention.backends import BACKENDS, SDPA, AttentionSpec, Backend, Kind
 from wansprint.attention.choice import AttentionPlan, guarded, probe
 from wansprint.attention.guard import GuardStats
+from wansprint.engine.runner import NO_CONTEXT
 from wansprint.kernels.quantize import FP8
 from wansprint.kernels.sdpa import attend
 from wansprint.kernels.triton.prepare import prepare
 from wansprint.util.quality import relative_error
 
 HEADS = 40
-SITE = AttentionSpec(torch.device("cuda", 0), torch.bfloat16, stress.HEAD_SIZE)
+SPEC = AttentionSpec(torch.device("cuda", 0), torch.bfloat16, stress.HEAD_SIZE)
 
 
 def speed(backends: list[Backend]) -> None:
     for size, tokens in TOKENS.items():
-        q, k, v = stress.stress_set(stress.NAMES[0], tokens, HEADS, "cuda").to(SITE.dtype)
+        q, k, v = stress.stress_set(stress.NAMES[0], tokens, HEADS, "cuda").to(SPEC.dtype)
         runs: dict[str, Callable[[], object]] = {row.name: partial(row.attend, q, k, v, HEADS) for row in backends}
         for name, ms in in_turns(runs, calls=160_000 // tokens).items():
             print(json.dumps({"size": size, "backend": name, "ms": ms}), flush=True)
@@ -34,24 +35,26 @@ def speed(backends: list[Backend]) -> None:
 
 def overheads(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> dict[str, float]:
     out = attend(q, k, v, HEADS)
-    guard = guarded(Backend("a finished result", Kind.EIGHT_BIT, lambda *_: out), SITE, 1.0, GuardStats())
+    guard = guarded(Backend("a finished result", Kind.EIGHT_BIT, lambda *_: out), SPEC, 1.0, GuardStats())
     runs = {
         "preparation, ms": lambda: prepare(q, k, v, HEADS, FP8)[1].run(q.device),
-        "guard, ms": lambda: guard(q, k, v, HEADS),
+        "guard, ms": lambda: guard(q, k, v, HEADS, NO_CONTEXT),
     }
     return in_turns(runs, calls=20)
 
 
 def errors(backends: list[Backend]) -> None:
     for name in stress.NAMES:
-        q, k, v = stress.stress_set(name, min(TOKENS.values()), HEADS, "cuda").to(SITE.dtype)
+        q, k, v = stress.stress_set(name, min(TOKENS.values()), HEADS, "cuda").to(SPEC.dtype)
         heads = q.shape[1] // stress.HEAD_SIZE
         reference, figures = attend(q, k, v, heads), {}
         for backend in backends:
-            tally, plan = GuardStats(), AttentionPlan.of(backend.kind.value)
-            results = (run(q, k, v, heads) for run in (backend.attend, guarded(backend, SITE, plan.tolerance, tally)))
+            stats, plan = GuardStats(), AttentionPlan.of(backend.kind.value)
+            results = (
+                run(q, k, v, heads, NO_CONTEXT) for run in (backend, guarded(backend, SPEC, plan.tolerance, stats))
+            )
             alone, checked = (round(relative_error(result, reference), 3) for result in results)
-            figures[backend.name] = f"{alone} alone, {checked} guarded, {tally.recomputed}/{heads} fell back"
+            figures[backend.name] = f"{alone} alone, {checked} guarded, {stats.recomputed}/{heads} fell back"
         print(json.dumps({name: figures}), flush=True)
 
 
@@ -62,7 +65,7 @@ def main() -> None:
     args = parser.parse_args()
     use_optional_libraries()
     print(torch.cuda.get_device_name(), "torch", torch.__version__, flush=True)
-    verdicts = {row: probe(row, SITE) for row in BACKENDS if row.on_cuda and row is not SDPA}
+    verdicts = {row: probe(row, SPEC) for row in BACKENDS if row.on_cuda and row is not SDPA}
     for row, verdict in verdicts.items():
         print(json.dumps({"backend": row.name, "probe": verdict.failure or round(verdict.error, 3)}), flush=True)
     working = [row for row, verdict in verdicts.items() if verdict.failure is None]

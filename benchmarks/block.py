@@ -1,4 +1,4 @@
-"""One block of the 14B model on the GPU: what each rung, preset and 8-bit attention buy, and where the time goes."""
+"""One block of the 14B model on the GPU: what each backend, preset and 8-bit attention buy, and where the time goes."""
 
 import argparse
 import json
@@ -23,8 +23,8 @@ from wansprint.compile.options import PRESETS, Compilation, resolve_options
 
 TOKENS = {"832x480x81": 32_760, "1280x720x81": 75_600}
 # A word in a kernel's name, and its kind. The first match counts.
-KINDS = {"triton_tem": "products", "triton_": "element-wise", "sdpa": "attention", "flash": "attention"}
-KINDS |= {"_attend": "attention", "_prepare": "attention", "gemm": "products", "nvjet": "products"}
+KINDS = {"triton_tem": "matmuls", "triton_": "element-wise", "sdpa": "attention", "flash": "attention"}
+KINDS |= {"_attend": "attention", "_prepare": "attention", "gemm": "matmuls", "nvjet": "matmuls"}
 
 
 def by_kind(run: Callable[[], object], each: bool) -> dict[str, float]:
@@ -47,22 +47,22 @@ def main() -> None:
     args = parser.parse_args()
     block = OneBlock.random(random_wan.FULL, torch.float16, "cuda").quantized()
     print(torch.cuda.get_device_name(), "torch", torch.__version__, flush=True)
-    programs = {"eager": block.program(None)}
+    runners = {"eager": block.runner(None)}
     for preset in args.presets:
         start = time.perf_counter()
-        programs[preset] = block.program(Compilation("aoti", resolve_options(preset, "")))
+        runners[preset] = block.runner(Compilation("aoti", resolve_options(preset, "")))
         print(json.dumps({"preset": preset, "compile_s": round(time.perf_counter() - start, 1)}), flush=True)
-    programs["jit"] = block.program(Compilation("jit"))
+    runners["jit"] = block.runner(Compilation("jit"))
     choice = choose_attention(
         AttentionPlan.of("auto"), AttentionSpec(torch.device("cuda", 0), torch.bfloat16, HEAD_SIZE), GuardStats()
     )
-    print(choice.text, flush=True)
+    print(choice.text, *choice.reasons, flush=True)
     first = args.presets[0]
-    programs[f"{first}, auto attention"] = replace(programs[first], self_attention=choice.attend)
-    programs[f"{first}, auto attention, no guard"] = replace(programs[first], self_attention=choice.backend.attend)
+    runners[f"{first}, auto attention"] = replace(runners[first], self_attention=choice.attend)
+    runners[f"{first}, auto attention, no guard"] = replace(runners[first], self_attention=choice.backend)
     for size, tokens in TOKENS.items():
         inputs = block.inputs(tokens)
-        runs = {name: partial(program, block.weights, *inputs) for name, program in programs.items()}
+        runs = {name: partial(runner, block.weights, *inputs) for name, runner in runners.items()}
         for name, ms in in_turns(runs).items():
             print(json.dumps({"size": size, "code": name, "ms": ms, **by_kind(runs[name], args.kernels)}), flush=True)
 

@@ -102,7 +102,7 @@ class Bench:
 
     def first_start(self, server: Server) -> None:
         result = server.run(prompt(wansprint, ONE_FRAME, (1, 1)))
-        self.record(wansprint, "first compile, s", said(result, r"packages in ([\d.]+) s"))
+        self.record(wansprint, "first compile, s", said(result, r"compiled in ([\d.]+) s"))
         self.record(wansprint, "first load of an expert, s", said(result, r"onto \S+ in ([\d.]+) s"))
 
     def warm_start(self, server: Server) -> None:

@@ -40,17 +40,17 @@ class Loopback(Ranks):
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--links", nargs="+", type=float, default=[20, 300], help="GB/s out of one card")
-    args, tally = parser.parse_args(), GuardStats()
+    args, stats = parser.parse_args(), GuardStats()
     block = OneBlock.random(FULL, torch.bfloat16, "cuda").quantized()
     attention = choose_attention(
-        AttentionPlan.of("auto"), AttentionSpec(torch.device("cuda", 0), torch.bfloat16, HEAD_SIZE), tally
+        AttentionPlan.of("auto"), AttentionSpec(torch.device("cuda", 0), torch.bfloat16, HEAD_SIZE), stats
     )
-    alone = replace(block.program(Compilation("aoti")), self_attention=attention.attend)
+    alone = replace(block.runner(Compilation("aoti")), self_attention=attention.attend)
     for video, tokens in TOKENS.items():
         runs, sent = {"1": partial(alone, block.weights, *block.inputs(tokens))}, {"1": 0}
         for size in (2, 4, 8):
-            program = replace(alone, self_attention=Ulysses(ranks := Loopback(size), tokens, attention.attend))
-            runs[str(size)] = partial(program, block.weights, *block.inputs(tokens // size))
+            runner = replace(alone, self_attention=Ulysses(ranks := Loopback(size), tokens, attention.attend))
+            runs[str(size)] = partial(runner, block.weights, *block.inputs(tokens // size))
             runs[str(size)]()
             sent[str(size)] = ranks.sent
         times = in_turns(runs)
@@ -62,7 +62,7 @@ def main() -> None:
             }
             row = {"video": video, "ranks": int(count), "block_ms": block_ms, "sent_mb": round(sent[count] / 1e6)}
             print(json.dumps({**row, "model": model}), flush=True)
-    print(attention.text.splitlines()[0], tally.describe())
+    print(attention.text.splitlines()[0], stats.describe())
 
 
 if __name__ == "__main__":

@@ -182,7 +182,7 @@ class Bench:
                     if not (self.tiny and side is stock_on_cudnn):
                         seconds, _, result = self.step(server, side, "480p")
                         rung = lines(result, "AOTInductor:", "torch.compile:", "Eager")[:1]
-                        compiled = said(result, r"packages in ([\d.]+) s")
+                        compiled = said(result, r"compiled in ([\d.]+) s")
                         report(f"{machine}, {name}", step_s=seconds, compile_s=compiled, said=rung)
 
 

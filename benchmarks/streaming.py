@@ -19,27 +19,29 @@ from wansprint.attention.guard import GuardStats
 from wansprint.compile.options import Compilation
 from wansprint.kernels.quantize import FP8
 from wansprint.lora.delta import Delta
+from wansprint.weights import convert
 from wansprint.weights.convert import WeightSpec
 from wansprint.weights.streaming import Prefetcher
 
 BLOCKS, TOKENS, RANK = 8, 32_760, 128
 
 
-def trips_of(block: OneBlock, change: float) -> dict[str, WeightSpec]:
-    """From FP8 codes in RAM, of which each block has its own. With no change, they stand for kept results."""
-    trips: dict[str, WeightSpec] = {}
-    for name, codes in block.weights.items():
-        if codes.dtype == FP8:
-            unit = float(block.weights[name.replace("weight", "scale")].mean())
+def specs_of(block: OneBlock, change: float) -> dict[str, WeightSpec]:
+    """From FP8 weights in RAM, of which each block has its own. With no change, they stand for kept results."""
+    specs: dict[str, WeightSpec] = {}
+    for name, qdata in block.weights.items():
+        if qdata.dtype == FP8:
+            source_scale = float(block.weights[name.replace("weight", "scale")].mean())
             up, down = (
-                torch.randn(len(codes), RANK) / RANK**0.5,
-                torch.randn(RANK, codes.shape[1]) / codes.shape[1] ** 0.5,
+                torch.randn(len(qdata), RANK) / RANK**0.5,
+                torch.randn(RANK, qdata.shape[1]) / qdata.shape[1] ** 0.5,
             )
             deltas = (Delta((up.bfloat16(), down.bfloat16()), change),) if change else ()
-            trips |= {
-                (key := f"blocks.{i}.{name}"): WeightSpec(key, codes.cpu(), FP8, unit, deltas) for i in range(BLOCKS)
+            specs |= {
+                (key := f"blocks.{i}.{name}"): WeightSpec(key, qdata.cpu(), FP8, source_scale, deltas)
+                for i in range(BLOCKS)
             }
-    return trips
+    return specs
 
 
 @torch.inference_mode()
@@ -49,33 +51,33 @@ def main() -> None:
     attention = choose_attention(
         AttentionPlan.of("auto"), AttentionSpec(device, torch.bfloat16, HEAD_SIZE), GuardStats()
     ).attend
-    program, inputs = replace(block.program(Compilation("auto")), self_attention=attention), block.inputs(TOKENS)
+    runner, inputs = replace(block.runner(Compilation("auto")), self_attention=attention), block.inputs(TOKENS)
     names = [name for name, weight in block.weights.items() if weight.dtype == FP8]
 
-    def streamed(trips: dict[str, WeightSpec]) -> Callable[[], None]:
+    def streamed(specs: dict[str, WeightSpec]) -> Callable[[], None]:
         wanted = [[(f"blocks.{i}.{name}", FP8) for name in names] for i in range(BLOCKS)]
-        conveyor = Prefetcher([each for some in wanted for each in some], device, pinned=True)
+        prefetcher = Prefetcher([each for some in wanted for each in some], device, pinned=True)
 
         def run() -> None:
             for some in wanted:
                 weights = dict(block.weights)
-                for name, (codes, scale) in zip(names, conveyor.take(some, lambda key, _: trips[key]), strict=True):
+                for name, (qdata, scale) in zip(names, prefetcher.take(some, lambda key, _: specs[key]), strict=True):
                     assert scale is not None
-                    weights |= {name: codes, name.replace("weight", "scale"): scale}
-                program(weights, *inputs)
+                    weights |= {name: qdata, name.replace("weight", "scale"): scale}
+                runner(weights, *inputs)
 
         return run
 
     def unfused(run: Callable[[], None]) -> None:
-        with patch.object(trip, "can_fuse", lambda *_: False):
+        with patch.object(convert, "can_fuse", lambda *_: False):
             run()
 
-    again = streamed(trips_of(block, 0.02))
+    again = streamed(specs_of(block, 0.02))
     runs: dict[str, Callable[[], object]] = {
-        "on the card": lambda: [program(block.weights, *inputs).numel() for _ in range(BLOCKS)],
-        "results kept in RAM": streamed(trips_of(block, 0)),
-        "the trip again": again,
-        "the trip again, without Triton": partial(unfused, again),
+        "on the card": lambda: [runner(block.weights, *inputs).numel() for _ in range(BLOCKS)],
+        "results kept in RAM": streamed(specs_of(block, 0)),
+        "converted again": again,
+        "converted again, without Triton": partial(unfused, again),
     }
     print(torch.cuda.get_device_name(), "torch", torch.__version__)
     print(json.dumps({name: round(ms / BLOCKS, 2) for name, ms in in_turns(runs, calls=2).items()}))

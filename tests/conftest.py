@@ -30,9 +30,9 @@ if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):
 
 # Workers take whole files in this order, then the rest. One compiles the usual packages while another runs the files
 # that need none. The slowest follow, so that the workers end together.
-FILE_ORDER = ["compile", "eight_bit", "product", "other_cards", "interpreter", "schedules", "trip", "profiler"]
-FILE_ORDER += ["lora_properties", "dialects", "canvas", "ladder", "variants", "stock_nodes", "picture", "xformers"]
-FILE_ORDER += ["faults", "pipeline", "command_line", "memory", "parallel", "attention", "checkpoints"]
+FILE_ORDER = ["compile", "eight_bit", "matmul", "other_cards", "interpreter", "schedules", "convert", "profiler"]
+FILE_ORDER += ["lora_properties", "dialects", "canvas", "compile_backends", "variants", "stock_nodes", "picture"]
+FILE_ORDER += ["xformers", "faults", "pipeline", "command_line", "memory", "parallel", "attention", "checkpoints"]
 
 
 def pytest_addoption(parser):
@@ -79,8 +79,8 @@ def models(tmp_path_factory):
         "diffusion_models/bf16": random_wan.model(TINY, 3, torch.bfloat16),
         "diffusion_models/fp8_scaled": random_wan.fp8_scaled(high),
         "diffusion_models/wan21": random_wan.model(TINY, 4, torch.float16, image_layers=True),
-        # No test finishes compiling its stem, so it always has one small graph to compile.
-        "diffusion_models/new_stem": random_wan.model(replace(TINY, channels=40), 10, torch.float16),
+        # No test finishes compiling its patch embedding, so it always has one small graph to compile.
+        "diffusion_models/new_patch_embed": random_wan.model(replace(TINY, channels=40), 10, torch.float16),
         "loras/lightx2v": random_wan.lightx2v(TINY, 5, rank=16, change=0.1),
         "loras/no_modulation": random_wan.lightx2v(TINY, 6, rank=16, change=0.1, modulation=False),
         "loras/lightning": random_wan.lightning(TINY, 7, change=0.2),

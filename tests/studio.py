@@ -1,7 +1,9 @@
 """Samples a video on a real server from a chain of steps, such as `[fuse("lightning"), quantize(), compile_()]`."""
 
 import itertools
+import re
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from safetensors.torch import load_file
 from torch import Tensor
@@ -73,6 +75,25 @@ def patch(name):
     return stock("HarnessPatch", patch=name)
 
 
+def mentions(text, *facts):
+    """Whether one line has all these names, causes and numbers, however it is worded around them."""
+    patterns = [rf"(?<![\w.]){f}(?![\w]|\.\d)" if isinstance(f, int) else re.escape(f) for f in facts]
+    return any(all(re.search(pattern, line) for pattern in patterns) for line in text.splitlines())
+
+
+class Graphs(NamedTuple):
+    """Where a sampler's graphs came from."""
+
+    backend: str | None
+    compiled: int = 0
+    cached: int = 0
+    loaded: int = 0
+
+    @property
+    def total(self):
+        return self.compiled + self.cached + self.loaded
+
+
 @dataclass(frozen=True)
 class Video:
     latents: Tensor
@@ -80,6 +101,16 @@ class Video:
 
     def text(self, node):
         return self.result.text(node)
+
+    def report(self, node):
+        return self.result.entry["wansprint"]["nodes"][node]
+
+    def warnings(self, node):
+        return "\n".join(line["text"] for line in self.report(node)["lines"] if line["level"] == "warning")
+
+    def graphs(self, node="compile"):
+        [facts] = self.report(node)["compile"]
+        return Graphs(**facts)
 
     @property
     def all_text(self):

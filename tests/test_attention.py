@@ -5,7 +5,7 @@ import re
 
 import pytest
 from cases import cases
-from studio import attention, compile_, eager, fuse, patch, quantize, stock
+from studio import attention, compile_, eager, fuse, mentions, patch, quantize, stock
 
 from harness.client import PromptError
 
@@ -35,7 +35,8 @@ def test_exact_is_stock_and_8bit_is_near_it_and_repeats_itself(studio, chain):
     assert 1e-5 < lossy.distance(exact) < 0.02
     assert again.distance(lossy) == 0
     assert "Self-attention: 8bit, on " in again.text("attention")
-    assert re.search(r"Guard: worst error 0\.0[0-4]\d\. 0\.0%", again.text("attention"))
+    [guard] = again.report("attention")["guard"]
+    assert guard["heads"] > 0 == guard["recomputed"] and guard["worst_kept"] < 0.05
     assert fell_back(again) == (0, 2 * 2 * 3 * 2)  # steps, prompts, blocks, heads
 
 
@@ -51,13 +52,14 @@ def test_a_tight_tolerance_gives_exact_attention(studio):
     video = studio.sample([attention("8bit", tolerance=1e-5)], size=SIZE)
     assert video.distance(studio.sample([], size=SIZE)) < studio.rounding
     assert fell_back(video) == (12, 12)
-    assert "mode exact is likely to be faster" in video.text("attention")
+    assert "mode exact" in video.warnings("attention")
 
 
 def test_auto_is_exact_on_a_cpu_and_says_why(cpu):
     video = cpu.sample([attention("auto")])
     assert video.distance(cpu.sample([])) < cpu.rounding
-    assert "8-bit attention is no faster on cpu" in video.text("attention")
+    assert [fact["kind"] for fact in video.report("attention")["attention"]] == ["exact"]
+    assert mentions(video.text("attention"), "8-bit", "cpu")
 
 
 @pytest.mark.gpu
@@ -86,7 +88,7 @@ def test_a_backend_that_is_wrong_only_on_long_inputs_does_not_reach_the_latents(
     video = studio.sample([*CHAINS[chain], attention(kind), sabotage(fault, 1000, kind)], size=SIZE)
     assert video.distance(studio.sample([], size=SIZE)) < (0.005 if kind == "8bit" else studio.rounding)
     assert fell_back(video) == (12 if "last tile" in fault else 6, 12)
-    assert ("worst error NaN or infinity" in video.text("attention")) == ("one place" in fault)
+    assert ("NaN" in video.warnings("attention")) == ("one place" in fault)
 
 
 def test_it_reaches_blocks_that_run_on_stock_code(studio):
@@ -117,7 +119,7 @@ def test_two_nodes_must_agree(cpu):
 
 
 def test_sparse_names_the_library_that_it_needs(cpu):
-    with pytest.raises(PromptError, match=r"this comfy-kitchen has no sol_attn\. Update ComfyUI, or comfy-kitchen to"):
+    with pytest.raises(PromptError, match=r"comfy-kitchen.*sol_attn.*Update"):
         cpu.sample([attention("sparse")])
 
 

@@ -50,7 +50,7 @@ def diffusers_block(block, x, e, freqs, context):
 
 def worst_error(block, compilation, inputs, reference):
     """Of the block's update, in the worst run of 1000 tokens: a wrong chunk or tail must not hide in the mean."""
-    x, out = inputs[0], block.program(compilation)(block.weights, *inputs)
+    x, out = inputs[0], block.runner(compilation)(block.weights, *inputs)
     parts = zip((out - x).split(1000, dim=1), (reference - x).split(1000, dim=1), strict=True)
     return torch.tensor([relative_error(*part) for part in parts]).max()
 
@@ -93,25 +93,25 @@ def test_cudnn_is_the_fastest_kernel_on_hopper():
 @pytest.mark.gpu
 def test_a_package_that_runs_out_of_memory_says_so_and_works_again():
     block = OneBlock.random(random_wan.FULL, torch.float16, "cuda").quantized()
-    program, inputs = block.program(AOTI), block.inputs(32_760)
-    expected = program(block.weights, *inputs)
+    runner, inputs = block.runner(AOTI), block.inputs(32_760)
+    expected = runner(block.weights, *inputs)
     torch.cuda.empty_cache()
     torch.cuda.set_per_process_memory_fraction(
         (torch.cuda.memory_reserved() + (400 << 20)) / torch.cuda.mem_get_info()[1]
     )
     try:
-        with pytest.raises(torch.OutOfMemoryError, match="ran out of memory in the compiled graph 'before'"):
-            program(block.weights, *inputs)
+        with pytest.raises(torch.OutOfMemoryError, match="ran out of memory in the graph 'before'"):
+            runner(block.weights, *inputs)
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
-    assert torch.equal(program(block.weights, *inputs), expected)
+    assert torch.equal(runner(block.weights, *inputs), expected)
 
 
 def test_a_package_checks_its_inputs():
     block = OneBlock.random(random_wan.TINY, torch.float32, "cpu")
-    program, (x, e, freqs, context) = block.program(AOTI), block.inputs(20)
+    runner, (x, e, freqs, context) = block.runner(AOTI), block.inputs(20)
     strided = x.transpose(1, 2).contiguous().transpose(1, 2)
-    assert torch.equal(program(block.weights, strided, e, freqs, context), program(block.weights, x, e, freqs, context))
+    assert torch.equal(runner(block.weights, strided, e, freqs, context), runner(block.weights, x, e, freqs, context))
     for inputs, cause in [
         ((x.half(), e, freqs, context), "x of the graph 'before' needs 2 axes of torch.float32"),
         ((x, e, freqs[:, :19], context), "freqs of the graph 'before' .* 19 in place of 20"),
@@ -119,4 +119,4 @@ def test_a_package_checks_its_inputs():
         ((x, e, freqs, context[:, :1].expand(1, 70_000, 256)), "has prompt 70000. The limit is 65536"),
     ]:
         with pytest.raises(WanSprintError, match=cause):
-            program(block.weights, *inputs)
+            runner(block.weights, *inputs)

@@ -1,4 +1,4 @@
-"""A cache that is damaged, foreign, read-only, full or too large. The stem stands for every graph."""
+"""A cache that is damaged, foreign, read-only, full or too large. The patch embedding stands for every graph."""
 
 import os
 import subprocess
@@ -11,8 +11,10 @@ import torch
 
 from wansprint.attention.backends import AttentionSpec
 from wansprint.attention.choice import working_kernels
+from wansprint.compile import graphs, spec
 from wansprint.compile.children import workspace
 from wansprint.compile.options import Compilation
+from wansprint.compile.spec import Job
 from wansprint.engine.specs import patch_embed_spec
 from wansprint.util import cache
 from wansprint.util.errors import WanSprintError
@@ -21,12 +23,12 @@ from wansprint.util.quality import relative_error
 CPU = torch.device("cpu")
 # The tiny model's, which other tests compile anyway.
 WEIGHTS = {"weight": torch.randn(256, 36, 1, 2, 2), "bias": torch.randn(256)}
-JOB = job.Job(patch_embed_spec(WEIGHTS), CPU, (), working_kernels(AttentionSpec(CPU, torch.float32, 128)), "aoti")
+JOB = Job(patch_embed_spec(256, 36), CPU, (), working_kernels(AttentionSpec(CPU, torch.float32, 128)), "aoti")
 
 
 @pytest.fixture(scope="module")
 def package():
-    [path] = rung().packages
+    [path] = compiled().packages
     return path
 
 
@@ -34,12 +36,12 @@ def package():
 def folder(tmp_path, monkeypatch):
     (folder := tmp_path / "cache").mkdir()
     monkeypatch.setenv("WANSPRINT_CACHE", str(folder))
-    monkeypatch.setattr(ladder, "_loaded", {})
+    monkeypatch.setattr(graphs, "package_store", graphs.PackageStore())
     return folder
 
 
-def rung(backend="aoti"):
-    return ladder.choose_rung([JOB.signature], Compilation(backend), CPU, JOB.kernels, lambda _: None)
+def compiled(backend="aoti"):
+    return graphs.compile_graphs([JOB.spec], Compilation(backend), CPU, JOB.kernels)
 
 
 def store(folder, key, content=b"not a package"):
@@ -75,7 +77,7 @@ def test_a_package_that_does_not_load_is_removed(folder, monkeypatch, caplog):
     store(folder, JOB.key)
     monkeypatch.setenv("CXX", "no-such-compiler")
     with pytest.raises(WanSprintError, match="'no-such-compiler' was not found"):
-        rung()
+        compiled()
     assert list(folder.iterdir()) == []
     assert "does not load" in caplog.text
 
@@ -83,7 +85,7 @@ def test_a_package_that_does_not_load_is_removed(folder, monkeypatch, caplog):
 def test_another_torchs_package_is_neither_loaded_nor_removed(folder, monkeypatch):
     with monkeypatch.context() as other:
         other.setattr(torch, "__version__", "2.7.0")
-        other.setattr(job, "_software", job._software.__wrapped__)
+        other.setattr(spec, "_software", spec._software.__wrapped__)
         theirs = store(folder, replace(JOB).key)
     assert cache.find_package(JOB.key) is None
     assert theirs.exists()
@@ -91,24 +93,24 @@ def test_another_torchs_package_is_neither_loaded_nor_removed(folder, monkeypatc
 
 @pytest.mark.parametrize(("fault", "cause"), [("full", "No space left"), ("read-only", "Read-only file system")])
 def test_a_cache_that_cannot_be_written_costs_only_the_keeping(package, folder, fault, cause, monkeypatch):
-    monkeypatch.setattr(ladder, "build_packages", lambda jobs, _, on_built: on_built(jobs[0], package))
+    monkeypatch.setattr(graphs, "build_packages", lambda jobs, _, on_built: on_built(jobs[0], package, []))
     with small_disk(folder):
         if fault == "read-only":
             store(folder, JOB.key).write_bytes(b"altered")
             subprocess.run(["mount", "-o", "remount,ro", folder], check=True)
-        before, result = list(folder.iterdir()), rung()
+        before, result = list(folder.iterdir()), compiled()
         assert list(folder.iterdir()) == before
     assert cause in result.warnings[0]
     assert "set WANSPRINT_CACHE" in result.warnings[0]
     video = torch.randn(1, 36, 2, 6, 4)
-    [actual], [expected] = (graph(WEIGHTS, video) for graph in (result.graphs[JOB.signature], JOB.signature.eager))
-    assert result.compiled
+    [actual], [expected] = (graph(WEIGHTS, video) for graph in (result.graphs[JOB.spec], JOB.spec.eager))
+    assert (result.backend, result.is_kept) == ("aoti", False)
     assert relative_error(actual, expected) < 1e-5
 
 
 def test_the_limit_removes_the_longest_unused_packages_and_nothing_else(folder, monkeypatch):
     monkeypatch.setenv("WANSPRINT_CACHE_MIB", "3")
-    keys = [f"stem-{i:016x}" for i in range(5)]
+    keys = [f"patch_embed-{i:016x}" for i in range(5)]
     paths = [store(folder, key, bytes(1 << 20)) for key in keys]
     others = [folder / name for name in ("my model.pt2", "timing-0123456789abcdef.txt", f"{keys[0]}.0a.partial")]
     stale = folder / f"{keys[0]}.0b.partial"
@@ -124,7 +126,7 @@ def test_the_limit_removes_the_longest_unused_packages_and_nothing_else(folder, 
 def test_a_limit_that_is_no_number_is_refused(monkeypatch):
     monkeypatch.setenv("WANSPRINT_CACHE_MIB", "2 GB")
     with pytest.raises(WanSprintError, match="WANSPRINT_CACHE_MIB must be a whole number, such as 512, not '2 GB'"):
-        rung("auto")
+        compiled("auto")
 
 
 def test_a_dead_servers_work_folder_is_swept_and_a_live_ones_is_not(tmp_path, monkeypatch):

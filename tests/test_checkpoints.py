@@ -3,7 +3,7 @@
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from studio import compile_, fuse, loader, patch, quantize, stock_lora, through
+from studio import compile_, fuse, loader, mentions, patch, quantize, stock_lora, through
 
 from harness.client import PromptError
 from harness.formats import by_kitchen, in_comfy_format, older_fp8, write_gguf
@@ -158,7 +158,7 @@ def test_gguf_layers_without_room_for_fp8_stay_packed_and_give_the_same_latents(
     assert "decoded in each step" not in whole.text("quantize")
     short, shorter = (studio.sample([*chain, patch(f"{n} MiB short")], model=model) for n in ("half a", "1.5"))
     assert (short.distance(whole), shorter.distance(whole)) == (0, 0)
-    assert "layers stay in the file's own codes there" in short.text("quantize")
+    assert mentions(short.text("quantize"), "own format", "decoded")
     assert "do not fit" not in short.text("quantize")
     assert "do not fit" in shorter.text("quantize")
     assert studio.sample(chain, model=model).distance(whole) == 0

@@ -19,7 +19,7 @@ from diffusers.loaders.single_file_utils import convert_wan_transformer_to_diffu
 from pipelines import IMAGE, fused_by_diffusers
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
-from studio import compile_, fuse, quantize, through
+from studio import compile_, fuse, mentions, quantize, through
 from test_checkpoints import FORMATS
 
 from harness.environment import ROOT
@@ -100,7 +100,7 @@ def test_help_the_cache_and_mistakes_need_no_torch():
     code = "from wansprint.cli.main import *; main(['cache']); main(['bake']); print('torch' in sys.modules)"
     done = subprocess.run(**python("-c", code), capture_output=True, check=True)
     assert done.stdout.splitlines()[-1] == "False" and "packages" in done.stdout
-    assert done.stderr == "wansprint: the following arguments are required: model. See `wansprint bake --help`.\n"
+    assert done.stderr.count("\n") == 1 and mentions(done.stderr, "required: model", "wansprint bake --help")
 
 
 def test_doctor(wansprint, device, capsys):
@@ -257,10 +257,11 @@ def test_compile_from_a_header_alone_gives_the_packages_that_comfyui_uses(wanspr
     whole = (models / "diffusion_models/fp8_scaled.safetensors").read_bytes()
     (tmp_path / "header").write_bytes(whole[: 8 + int.from_bytes(whole[:8], "little")])
     result = wansprint("compile", "header", *["--device", "cpu"] * ("--cpu" in studio.flags))
-    assert [name.split("-")[0] for name in result["packages"]] == ["stem", "before", "after"]
+    assert [name.split("-")[0] for name in result["packages"]] == ["patch_embed", "before", "after"]
     packages = sorted(cache.glob("*.pt2"))
     assert set(result["packages"]) <= {path.name for path in packages}
-    assert "AOTInductor: 3 packages" in studio.sample([quantize(), compile_()], model="fp8_scaled").text("compile")
+    graphs = studio.sample([quantize(), compile_()], model="fp8_scaled").graphs()
+    assert (graphs.backend, graphs.compiled, graphs.total) == ("aoti", 0, 3)
     assert sorted(cache.glob("*.pt2")) == packages
 
 

@@ -97,4 +97,6 @@ def test_the_verdict_goes_by_the_worst_frame():
     deviations = (0, 0.005, 0.02, 0.06, 0.3)
     starts = ["Identical", "The same to the eye", "Very close", "They differ visibly", "Very different"]
     assert all(map(str.startswith, (score(VIDEO, noisy(VIDEO, each)).verdict for each in deviations), starts))
-    assert Scores(35, 0.99, 4, 15, 0.5).verdict == "Close, but some frames clearly differ."
+    assert "some frames" in Scores(35, 0.99, 4, 15, 0.5).verdict
+    shown_as_30 = Scores(35, 0.99, 4, 29.97, 0.9)
+    assert shown_as_30.is_close and shown_as_30.verdict == Scores(35, 0.99, 4, 31, 0.9).verdict

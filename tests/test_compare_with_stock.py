@@ -6,7 +6,7 @@ from functools import partial
 
 import pytest
 from safetensors.torch import load_file, save_file
-from studio import fuse, stock_lora, through
+from studio import fuse, mentions, stock_lora, through
 
 from harness.examples import FIRST, load_example
 from harness.graph import Graph
@@ -157,7 +157,7 @@ def test_a_workflow_that_cannot_be_compared_is_refused_with_the_cause(cpu):
     assert "no active WanSprint speed-up" in refusal(cpu, workflow(lambda _, model: model))
     assert "No video in this workflow" in refusal(cpu, shrink(load_example("wan22_profile")))
     unwired = workflow(lambda graph, _: graph.add("WanSprintQuantize", "q", format="fp8"))
-    assert refusal(cpu, unwired) == "WanSprintQuantize #q has nothing at its input model."
+    assert mentions(refusal(cpu, unwired), "#q", "input model")
     assert "gone.safetensors is not in" in refusal(cpu, workflow(lambda g, model: g.fuse(model, "gone.safetensors")))
     assert "Absent #a is not installed" in refusal(cpu, workflow(lambda graph, _: graph.add("Absent", "a")))
     assert "in a circle" in refusal(cpu, workflow(lambda graph, _: graph.quantize(["q", 0], "q")))

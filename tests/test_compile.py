@@ -1,7 +1,7 @@
 """The Compile node, on a real server with AOTInductor really running."""
 
 import pytest
-from studio import compile_, fuse, quantize, stock
+from studio import Graphs, compile_, fuse, quantize, stock
 
 from harness.client import PromptError
 
@@ -55,7 +55,7 @@ def test_a_new_size_lora_strength_or_expert_compiles_nothing(studio, cache):
     ]
     assert all(video.distance(videos[0]) > 0.05 for video in videos[1:])
     videos.append(studio.sample([quantize(), compile_(backend="auto")], model="fp8_scaled", size=(112, 80, 13)))
-    assert all("3 packages, already loaded" in video.text("compile") for video in videos[1:])
+    assert all(video.graphs() == Graphs("aoti", loaded=3) for video in videos[1:])
     assert packages(cache) == before
 
 
@@ -78,7 +78,8 @@ def test_the_max_preset_compiles_its_own_packages_and_matches_stock(cpu):
     options = "{'options': {'inductor.max_autotune_gemm_backends': 'ATEN'}, 'dynamic': True}"
     video = cpu.sample([compile_(preset="max", options=options)])
     assert video.distance(cpu.sample([])) < cpu.rounding
-    for fact in ("compiled 3 of 3", "max_autotune=True", "epilogue_fusion=False", "max_autotune_gemm_backends=ATEN"):
+    assert video.graphs() == Graphs("aoti", compiled=3)
+    for fact in ("max_autotune=True", "epilogue_fusion=False", "max_autotune_gemm_backends=ATEN"):
         assert fact in video.text("compile")
 
 

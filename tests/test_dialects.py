@@ -8,7 +8,7 @@ import torch
 from diffusers import WanPipeline, WanTransformer3DModel
 from diffusers.loaders.single_file_utils import convert_wan_transformer_to_diffusers
 from safetensors.torch import load_file, save_file
-from studio import fuse, quantize, stock_lora
+from studio import fuse, mentions, quantize, stock_lora
 
 from harness import random_wan
 from harness.random_wan import TINY
@@ -85,7 +85,7 @@ def test_a_spelling_gives_the_same_latents_as_the_plain_one(cpu, models, dialect
     save_file(renamed, models / f"loras/by trainer/{dialect}.safetensors")
     video = cpu.sample([fuse(f"by trainer/{dialect}", node="fuse"), quantize()])
     assert video.distance(cpu.sample([fuse("lightx2v"), quantize()])) == 0
-    assert "56 layers changed.\nSkipped 31 keys of Wan 2.1's image layers" in video.text("fuse")
+    assert mentions(video.text("fuse"), 56, "changed") and mentions(video.text("fuse"), 31, "k_img")
 
 
 @pytest.mark.parametrize("kind", PEFT)
@@ -192,7 +192,7 @@ def test_a_peft_file_without_its_settings_gets_a_warning(cpu, models):
     layer = "base_model.model.blocks.0.attn1.to_q"
     pair = {f"{layer}.lora_A.weight": torch.zeros(4, 256), f"{layer}.lora_B.weight": torch.zeros(256, 4)}
     save_file(pair, models / "loras/moved.safetensors")
-    assert "is from PEFT and has no alpha" in cpu.sample([fuse("moved", node="fuse")]).text("fuse")
+    assert mentions(cpu.sample([fuse("moved", node="fuse")]).warnings("fuse"), "PEFT", "alpha")
 
 
 def test_a_changed_adapter_config_is_read_again(cpu, models):

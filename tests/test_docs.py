@@ -39,3 +39,10 @@ def test_every_link_between_pages_leads_to_a_file_and_a_heading():
             slugs = [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles]
             broken += [] if target.exists() and heading in ("", *slugs) else [(page.name, file, heading)]
     assert broken == []
+
+
+def test_no_class_name_is_used_twice():
+    sources = [path for folder in ("nodes", "wansprint") for path in (ROOT / folder).rglob("*.py")]
+    names = [name for path in sources for name in re.findall(r"(?m)^\s*class (\w+)", path.read_text(encoding="utf-8"))]
+    assert len(names) > 100
+    assert sorted(name for name in set(names) if names.count(name) > 1) == []

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from studio import compile_, fuse, load, quantize, through
+from studio import compile_, fuse, load, mentions, quantize, through
 
 from harness.graph import Graph
 from wansprint.compile.toolchain import Interpreter, missing_for_triton
@@ -44,7 +44,7 @@ def test_with_a_model_it_gives_its_needs_and_the_nodes_that_it_lacks(studio):
     text = report(studio, [fuse("lightning"), quantize(format="int8"), compile_(backend="jit")])
     facts = ["3 blocks, 256 wide", "Fused LoRAs: 1.", "Quantize: INT8", "Compile: jit", "1280×720×81 needs "]
     assert [fact for fact in facts if fact not in text] == []
-    assert "Pass this model through WanSprint Attention." in text
+    assert mentions(text, "Pass", "WanSprint Attention") and not mentions(text, "Pass", "Quantize")
     assert "lightning" not in text
     assert "WanSprint Attention, WanSprint Quantize, WanSprint Compile." in report(studio, [])
 
@@ -106,3 +106,14 @@ def test_a_command_still_runs_without_the_users_name(tmp_path):
     command = anonymous(f"{program} -m pip", environment, "linux")
     assert command == "${HOME}/${USER}-venv/python -m pip"
     assert subprocess.check_output(command, shell=True, env=environment, text=True) == "ran\n"
+
+
+def test_retime_removes_the_kept_timings_and_nothing_else(cpu, cache):
+    (timing := cache / "timing-0123456789abcdef.txt").write_text("{}")
+    before = set(cache.iterdir())
+    report(cpu)
+    assert timing.exists()
+    graph = Graph()
+    graph.add("WanSprintDoctor", "doctor", retime=True)
+    assert mentions(cpu.run(graph).text("doctor"), "Removed", "timings")
+    assert set(cache.iterdir()) == {path for path in before if not path.name.startswith("timing-")}

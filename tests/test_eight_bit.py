@@ -1,13 +1,16 @@
-"""8-bit attention: the twin against exact attention, the kernels against the twin, and the guard over both."""
+"""8-bit attention: the reference against exact attention, the kernels against it, and the guard over both."""
+
+from functools import partial
 
 import pytest
 import torch
 
 from harness import stress
 from wansprint.attention import backends
-from wansprint.attention.backends import AttentionSpec
+from wansprint.attention.backends import AttentionContext, AttentionSpec, ignoring_context
 from wansprint.attention.choice import DENSE_TOLERANCE, guarded, probe
 from wansprint.attention.guard import LAST_ROWS, SAMPLE_ROWS, Guard, GuardStats, sample_rows
+from wansprint.engine.runner import NO_CONTEXT
 from wansprint.kernels import eight_bit
 from wansprint.kernels.sdpa import attend
 from wansprint.util.quality import relative_error
@@ -36,34 +39,40 @@ def test_the_error_stays_under_the_limit_and_the_guard_steps_in_only_where_it_mu
         qkv = stress.stress_set(name, 1501 if device.type == "cpu" else 32_760, 4, str(device))
     except OSError as error:
         pytest.skip(f"{name} cannot be downloaded: {error}")
-    (twin, kernel), tally, heads = VARIANTS[variant], GuardStats(), qkv.shape[2] // 128
+    (settings, kernel), stats, heads = VARIANTS[variant], GuardStats(), qkv.shape[2] // 128
     if device.type == "cpu":
-        guard = Guard(lambda *inputs: eight_bit.attend(*inputs, twin), attend, attend, DENSE_TOLERANCE, tally)
+        guard = Guard(
+            ignoring_context(partial(eight_bit.reference_attention, variant=settings)),
+            attend,
+            attend,
+            DENSE_TOLERANCE,
+            stats,
+        )
     else:
         qkv, guard = (
             qkv.bfloat16(),
-            guarded(working(kernel), AttentionSpec(GPU, torch.bfloat16, 128), DENSE_TOLERANCE, tally),
+            guarded(working(kernel), AttentionSpec(GPU, torch.bfloat16, 128), DENSE_TOLERANCE, stats),
         )
-    assert relative_error(guard(*qkv, heads), attend(*qkv.float(), heads)) < 0.05
-    assert tally.recomputed == 0 or name in TOO_SHARP
+    assert relative_error(guard(*qkv, heads, NO_CONTEXT), attend(*qkv.float(), heads)) < 0.05
+    assert stats.recomputed == 0 or name in TOO_SHARP
 
 
 @pytest.mark.parametrize("tokens", [1, 127, 128, 129])
-def test_the_twin_takes_any_length_and_zeros(tokens):
+def test_the_reference_takes_any_length_and_zeros(tokens):
     qkv = stress.stress_set(stress.NAMES[0], tokens, 2, "cpu")
-    assert relative_error(eight_bit.attend(*qkv, 2), attend(*qkv, 2)) < 0.05
-    assert torch.equal(eight_bit.attend(*torch.zeros_like(qkv), 2), torch.zeros(tokens, 256))
+    assert relative_error(eight_bit.reference_attention(*qkv, 2), attend(*qkv, 2)) < 0.05
+    assert torch.equal(eight_bit.reference_attention(*torch.zeros_like(qkv), 2), torch.zeros(tokens, 256))
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("variant", VARIANTS)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-def test_a_kernel_matches_its_twin_in_every_row_and_repeats_itself(variant, dtype):
-    twin, kernel = VARIANTS[variant]
+def test_a_kernel_matches_its_reference_in_every_row_and_repeats_itself(variant, dtype):
+    settings, kernel = VARIANTS[variant]
     run = working(kernel, dtype).attend
     for tokens in (1, 63, 128, 129, 192, 193, 640, 4099):
         qkv = stress.stress_set("logits of deviation 4", tokens, 3, "cuda").to(dtype)
-        out, expected = run(*qkv, 3), eight_bit.attend(*qkv, 3, twin).float()
+        out, expected = run(*qkv, 3), eight_bit.reference_attention(*qkv, 3, settings).float()
         assert relative_error(out, expected) < 0.01, tokens
         assert ((out - expected).norm(dim=1) / expected.norm(dim=1)).max() < 0.05, tokens
         assert torch.equal(out, run(*qkv, 3))
@@ -87,21 +96,46 @@ def test_a_kernel_reaches_past_32_bit_offsets(variant):
 
 
 @pytest.mark.parametrize("tokens", [1, SAMPLE_ROWS, SAMPLE_ROWS + 1, 32_760])
-def test_the_sample_has_no_row_twice_and_holds_the_first_and_the_last(tokens):
-    rows = sample_rows(tokens, torch.device("cpu")).tolist()
+@pytest.mark.parametrize("context", [NO_CONTEXT, AttentionContext(timestep=937.5, block=39)])
+def test_the_sample_has_no_row_twice_and_holds_the_last(tokens, context):
+    rows = sample_rows(tokens, torch.device("cpu"), context).tolist()
     assert len(set(rows)) == min(tokens, SAMPLE_ROWS)
-    assert (rows[0], rows[-LAST_ROWS:]) == (0, list(range(tokens))[-LAST_ROWS:])
+    assert rows[-LAST_ROWS:] == list(range(tokens))[-LAST_ROWS:]
+
+
+def test_at_720p_the_sample_reaches_every_tile_within_a_step_and_moves_with_the_step():
+    def tiles(timesteps, blocks):
+        contexts = [AttentionContext(timestep=timestep, block=block) for timestep in timesteps for block in blocks]
+        return {row // 128 for each in contexts for row in sample_rows(75_600, torch.device("cpu"), each).tolist()}
+
+    assert len(tiles([1000], [0])) < 0.2 * 591
+    assert all(len(tiles([timestep], range(13))) == 591 for timestep in (1000, 937.5, 833.3, 625))
+    assert len(tiles([1000, 937.5, 833.3, 625], [0])) > 2.5 * len(tiles([1000], [0]))
+
+
+def test_the_guard_finds_one_wrong_tile_wherever_it_is_and_the_same_way_again():
+    qkv = torch.randn(3, 3000, 8, generator=torch.Generator().manual_seed(0))
+    exact = attend(*qkv, 1)
+
+    def blocks_that_see(start):
+        wrong = exact.index_fill(0, torch.arange(start, start + 4), 9)
+        guard = Guard(lambda *_: wrong.clone(), attend, lambda *_: exact, 0.05, GuardStats())
+        return [block for block in range(13) if guard(*qkv, 1, AttentionContext(block=block)) is exact]
+
+    seen = [blocks_that_see(start) for start in range(0, 2900, 97)]
+    assert all(0 < len(blocks) < 13 for blocks in seen)
+    assert blocks_that_see(0) == seen[0]
 
 
 @pytest.mark.parametrize(("wrong", "recomputed"), [([], []), ([1], [1]), ([0, 3], [0, 3]), ([0, 1, 3], [0, 1, 2, 3])])
 def test_the_guard_recomputes_the_wrong_heads_or_all_if_most_are_wrong(wrong, recomputed):
     qkv = torch.randn(3, 500, 4 * 16, generator=torch.Generator().manual_seed(0))
-    exact, tally = attend(*qkv, 4), GuardStats()
+    exact, stats = attend(*qkv, 4), GuardStats()
     factors = torch.tensor([1.2 if head in wrong else 1.01 for head in range(4)]).repeat_interleave(16)
-    out = Guard(lambda *_: exact * factors, attend, attend, 0.05, tally)(*qkv, 4)
+    out = Guard(lambda *_: exact * factors, attend, attend, 0.05, stats)(*qkv, 4, NO_CONTEXT)
     errors = [relative_error(*pair) for pair in zip(out.split(16, 1), exact.split(16, 1), strict=True)]
     assert errors == pytest.approx([0 if head in recomputed else 0.01 for head in range(4)], abs=1e-5)
-    assert (tally.heads, tally.recomputed, tally.worst) == (
+    assert (stats.heads, stats.recomputed, stats.worst) == (
         4,
         len(recomputed),
         pytest.approx(0.2 if wrong else 0.01, 1e-3),

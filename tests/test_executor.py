@@ -2,21 +2,18 @@
 
 import json
 import re
-from dataclasses import replace
 
 import pytest
 import torch
-from studio import attention, compile_, executor, fuse, load, patch, quantize
+from studio import attention, compile_, executor, fuse, load, mentions, patch, quantize
 
 from harness.client import PromptError
 from harness.environment import ROOT
 from harness.graph import Graph
-from harness.one_block import HEAD_SIZE, OneBlock
+from harness.one_block import OneBlock
 from harness.random_wan import FULL
-from wansprint.engine.specs import block_specs
 from wansprint.graph.run.execution import Execution
-from wansprint.graph.wan import SELF_ATTENTION, Unflattened, single_node, traced
-from wansprint.wan.block import BlockConfig
+from wansprint.graph.run.lanes import lanes_on
 
 HELP_PAGE = (ROOT / "web/docs/WanSprintExecutor.md").read_text(encoding="utf-8")
 PLAN = re.search(r"```json(.*?)```", HELP_PAGE, re.DOTALL)[1]
@@ -44,8 +41,8 @@ def test_gives_the_plain_blocks_latents_bit_for_bit(studio, way):
 def test_a_stock_model_matches_stock_from_one_token_to_several_chunks(studio, settings):
     video = studio.sample([executor("streams")], **settings)
     assert video.distance(studio.sample([], **settings)) < studio.rounding
-    assert "on 4 streams" in video.text("executor")
-    assert ("the schedule runs in order" in video.text("executor")) == ("--cpu" in studio.flags)
+    assert mentions(video.text("executor"), 4, "streams")
+    assert ("in order" in video.warnings("executor")) == ("--cpu" in studio.flags)
 
 
 @pytest.mark.parametrize(
@@ -60,7 +57,7 @@ def test_with_compile_it_schedules_the_packages_in_either_wiring(studio, way):
     plain = studio.sample(chain)
     for video in (studio.sample([way, *chain]), studio.sample([*chain, way])):
         assert video.distance(plain) == 0
-        assert "Runs 3 compiled parts a block" in video.text("executor")
+        assert mentions(video.text("executor"), 3, "compiled parts")
     assert studio.sample(chain).distance(plain) == 0  # the packages outlive the green contexts
 
 
@@ -83,7 +80,7 @@ def test_the_image_layers_of_wan_21_are_scheduled_too(studio, variants):
 def test_another_nodes_attention_patch_still_applies_and_is_named(studio):
     video = studio.sample([executor("staged"), patch("attn2_patch")])
     assert video.distance(studio.sample([patch("attn2_patch")])) < studio.rounding
-    assert "outside the schedule" in video.text("executor")
+    assert "outside the schedule" in video.warnings("executor")
 
 
 def test_takes_a_profile_by_wire(studio):
@@ -151,16 +148,9 @@ def test_sampling_again_and_again_on_green_contexts_gives_the_same_latents_even_
 @torch.inference_mode()
 def test_the_14b_block_at_480p_stays_the_same_while_the_host_runs_far_ahead(execution):
     block, device = OneBlock.random(FULL, torch.float16, "cuda").quantized(), torch.device("cuda", 0)
-    graphs = block_specs(BlockConfig(FULL.width // HEAD_SIZE, 1e-6, True), block.weights, torch.float16)
-    plain, inputs = block.program(None), block.inputs(32_760)
-    modules = [
-        traced(graphs.before, device),
-        single_node(SELF_ATTENTION, plain.self_attention, 4),
-        traced(graphs.after, device),
-    ]
-    (before, _, after), _ = execution.runners(modules, device)
-    scheduled = replace(plain, before=Unflattened(graphs.before, before), after=Unflattened(graphs.after, after))
+    plain, inputs = block.runner(None), block.inputs(32_760)
+    scheduled = execution.schedule(plain)
     expected = plain(block.weights, *inputs)
     for _ in range(3):
         assert all(torch.equal(scheduled(block.weights, *inputs), expected) for _ in range(8))
-        before.release()
+        lanes_on(device).release()

@@ -13,7 +13,7 @@ import aiohttp
 import psutil
 import pytest
 from cases import cases
-from studio import compile_, fuse, patch, quantize
+from studio import Graphs, compile_, fuse, mentions, patch, quantize
 
 from harness.environment import ROOT
 
@@ -62,7 +62,7 @@ def once_the_compiler_runs(server):
 def test_servers_mend_one_cache_and_a_killed_one_leaves_nothing(reference, restart, copied_cache, tmp_path, count):
     cache, temporary = copied_cache(), tmp_path / "Ann's temp"
     temporary.mkdir()
-    for package in cache.glob("stem-*.pt2"):
+    for package in cache.glob("patch_embed-*.pt2"):
         package.write_bytes(package.read_bytes()[:-100])
     # Another release, as a wheel beside the pack would be. Neither the nodes nor their compiler may import it.
     (tmp_path / "other/wansprint").mkdir(parents=True)
@@ -73,14 +73,14 @@ def test_servers_mend_one_cache_and_a_killed_one_leaves_nothing(reference, resta
         prompts = [(server, server.queue(server.prompt(CHAIN))) for server in servers]
         for server, prompt in prompts:
             video = server.video(server.wait(prompt))
-            assert "compiled 1 of 3 packages" in video.text("compile")
+            assert video.graphs() == Graphs("aoti", compiled=1, cached=2)
             assert video.distance(reference) == 0
-        assert any("is damaged, and is built again" in server.log for server in servers)
+        assert any(mentions(server.log, "patch_embed-", "damaged") for server in servers)
         before = sorted(cache.iterdir())
         assert len({path.name.rpartition("-")[0] for path in before}) == len(before)
 
         killed, *others = servers
-        killed.queue(killed.prompt(CHAIN[1:], model="new_stem"))
+        killed.queue(killed.prompt(CHAIN[1:], model="new_patch_embed"))
         child, family = once_the_compiler_runs(killed)
         folder = Path(child.cwd()).parent
         killed.process.kill()
@@ -91,13 +91,11 @@ def test_servers_mend_one_cache_and_a_killed_one_leaves_nothing(reference, resta
 
 
 def test_a_compile_that_is_killed_is_named_and_its_compilers_end(cpu, reference):
-    prompt = cpu.queue(cpu.prompt(CHAIN[1:], model="new_stem"))
+    prompt = cpu.queue(cpu.prompt(CHAIN[1:], model="new_patch_embed"))
     child, family = once_the_compiler_runs(cpu)
     folder = Path(child.cwd()).parent
     child.kill()
-    assert (
-        "its process was killed or crashed (code -9)" in cpu.wait(prompt).events["execution_error"]["exception_message"]
-    )
+    assert mentions(cpu.wait(prompt).events["execution_error"]["exception_message"], "killed", "code -9")
     assert have_ended(family)
     assert not folder.exists()
     assert cpu.sample(CHAIN).distance(reference) == 0
@@ -129,7 +127,7 @@ def test_compiling_shows_progress_and_a_cancel_leaves_nothing_behind(cpu, refere
                 if kind == "progress" and data["node"] == "compile":
                     bars.append(data["value"])
                 family = cpu.process.children(recursive=True)
-                if any("after: compiling" in text for text in texts) and any(map(is_compiler, family)):
+                if any("compiling" in text for text in texts) and any(map(is_compiler, family)):
                     folders = [Path(child.cwd()) for child in cpu.process.children() if not is_janitor(child)]
                     cpu.request("/interrupt", {})
                     return cpu.wait(prompt_id), family, folders
@@ -148,7 +146,7 @@ def test_compiling_shows_progress_and_a_cancel_leaves_nothing_behind(cpu, refere
 
 SERVER = """
 import subprocess, sys
-from wansprint.compile.workspace import workspace
+from wansprint.compile.children import workspace
 WRITER = "import os; here = os.getcwd(); print(here, flush=True)\\nwhile True: os.makedirs(here + '/a', exist_ok=True)"
 with workspace() as folder:
     subprocess.call([sys.executable, "-c", WRITER], cwd=folder)

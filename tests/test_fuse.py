@@ -5,7 +5,7 @@ import os
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from studio import compile_, fuse, quantize, stock_lora
+from studio import compile_, fuse, mentions, quantize, stock_lora
 
 from harness import random_wan
 from harness.client import PromptError
@@ -56,15 +56,15 @@ def test_lightx2v_node_gives_each_expert_its_own_file_and_default_strength(cpu):
     high, low = expert(0), expert(1)
     assert high.distance(cpu.sample([fuse("lightx2v", 3.0)])) == 0
     assert low.distance(cpu.sample([fuse("lightning", 1.0)], model="low")) == 0
-    assert "High noise: lightx2v.safetensors at 3: 56 layers changed." in high.text("both")
-    assert "Low noise: lightning.safetensors at 1: 30 layers changed.\nNothing skipped." in low.text("both")
+    assert mentions(high.text("both"), "High", "lightx2v.safetensors", 3, 56)
+    assert mentions(low.text("both"), "Low", "lightning.safetensors", 1, 30)
 
 
 def test_says_what_it_skipped_also_when_cached_or_renumbered(cpu):
     for node in ("first", "first", "second"):
         text = cpu.sample([fuse("lightx2v", node=node)]).text(node)
         assert "56 layers changed" in text
-        assert "Skipped 31 keys of Wan 2.1's image layers" in text
+        assert mentions(text, 31, "k_img")
 
 
 def test_strength_zero_changes_nothing(cpu):
@@ -165,7 +165,7 @@ def test_the_single_node_knows_the_expert_from_the_models_name(cpu, models):
 def test_an_image_to_video_lora_works_on_a_text_to_video_model_as_in_stock(cpu, variants):
     video = cpu.sample([fuse("no_modulation", node="fuse")], model="t2v")
     assert video.distance(cpu.sample([stock_lora("no_modulation")], model="t2v")) < cpu.rounding
-    assert "Skipped 1 keys with no place in this model: diffusion_model.patch_embedding.diff." in video.text("fuse")
+    assert "diffusion_model.patch_embedding.diff" in video.warnings("fuse")
 
 
 def test_ram_stays_flat_over_fifty_prompts_with_changing_loras(cpu):

@@ -1,6 +1,7 @@
 """What API clients find in `/history`."""
 
-from studio import attention, compile_, fuse, patch, quantize
+import pytest
+from studio import attention, compile_, fuse, mentions, patch, quantize
 
 from harness.random_wan import TINY
 
@@ -38,3 +39,14 @@ def test_a_fallback_is_a_warning_and_a_failure_an_error(cpu):
 
 def test_a_prompt_without_our_nodes_is_left_alone(cpu):
     assert "wansprint" not in cpu.sample([]).result.entry
+
+
+@pytest.mark.parametrize(("fault", "has_text"), [("break the history", False), ("break the times", True)])
+def test_a_fault_of_ours_at_a_prompts_end_costs_that_feature_and_not_the_queue(cpu, fault, has_text):
+    logged = len(cpu.log)
+    video = cpu.sample([quantize(), patch(fault)])
+    assert ("quantize" in video.result.entry["outputs"]) == has_text
+    assert mentions(cpu.log[logged:], "is off", "here")
+    after = cpu.sample([quantize()])
+    assert after.distance(video) == 0
+    assert after.result.entry["wansprint"]["times"]

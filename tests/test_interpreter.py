@@ -47,7 +47,7 @@ def test_requantize_rounds_the_sum_as_pytorch_does(run, dtype, source_dtype, col
     assert relative_error(result.dense(torch.float32), expected.dense(torch.float32)) < (
         0.01 if dtype == FP8 else 0.015
     )
-    assert not result.values[0].float().any()
+    assert not result.qdata[0].float().any()
 
 
 def test_requantize_keeps_a_small_change_by_rounding_at_random_on_the_old_grid(run):
@@ -96,5 +96,8 @@ def test_prepare_centres_rotates_and_rounds_each_head_and_pads_it_with_zeros(run
 )
 def test_the_portable_kernel_matches_its_twin_in_every_row(run, variant, tokens, dtype):
     qkv = stress.stress_set("logits of deviation 4", tokens, 2, "cpu").to(dtype)
-    out, expected = run(interpreter.attended, *qkv, 2, variant.values), eight_bit.attend(*qkv, 2, variant).float()
+    out, expected = (
+        run(interpreter.attended, *qkv, 2, variant.values),
+        eight_bit.reference_attention(*qkv, 2, variant).float(),
+    )
     assert ((out - expected).norm(dim=1) / expected.norm(dim=1)).max() < 0.01

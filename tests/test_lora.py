@@ -5,6 +5,7 @@ import json
 import pytest
 import torch
 from safetensors.torch import save, save_file
+from studio import mentions
 
 from harness import random_wan
 from wansprint.lora.file import LoraFile, read_lora
@@ -112,7 +113,7 @@ def test_a_file_that_would_be_applied_wrongly_is_refused(tensors, cause):
 def test_skipped_keys_of_many_blocks_are_named_once():
     extra = {f"vace_blocks.{i}.ffn.0.diff_b": torch.ones(512) for i in range(8)} | {"note": torch.ones(1)}
     text = match_lora(LoraFile("a.safetensors", PAIR | extra), SHAPES).describe(1)
-    assert text.endswith("Skipped 9 keys with no place in this model: note, vace_blocks.*.ffn.0.diff_b (8).")
+    assert text.count("vace_blocks") == 1 and mentions(text, 9, "note", "vace_blocks.*.ffn.0.diff_b (8)")
 
 
 @pytest.mark.parametrize(

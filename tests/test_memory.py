@@ -4,7 +4,7 @@ import itertools
 import time
 
 import pytest
-from studio import attention, compile_, fuse, patch, quantize, stock
+from studio import attention, compile_, fuse, mentions, patch, quantize, stock
 
 from harness.client import PromptError
 
@@ -34,7 +34,7 @@ def test_with_no_room_blocks_run_in_chunks_and_groups_and_say_so(studio, patches
     chain, size = [quantize(keep_blocks="0-2"), attention("exact"), *patches], (448, 448, 9)
     lean = studio.sample([*chain, patch("no room")], size=size)
     assert lean.distance(studio.sample(patches, size=size)) < studio.rounding
-    assert "blocks run up to 2,048 tokens and 1 head at a time" in lean.text("quantize")
+    assert mentions(lean.text("quantize"), "2,048 tokens", "1 head")
     assert "Even so, memory is" in lean.text("quantize")
     assert "at a time" not in studio.sample(chain, size=size).text("quantize")
 
@@ -50,7 +50,7 @@ def test_a_device_that_cannot_hold_fp8_runs_an_fp8_file(studio, models, chain):
     finally:
         studio.sample([patch("the FP8 dtype")])
     assert video.distance(reference) < (0.01 if chain else 0.03)
-    assert chain or "30 layers stay in the file's own codes" in video.text("fuse")
+    assert chain or mentions(video.text("fuse"), 30, "own format")
 
 
 @pytest.mark.parametrize(
@@ -72,7 +72,7 @@ def test_a_size_past_the_limit_is_refused_before_any_compile_or_load(cpu, cache,
 
 def test_a_size_that_no_split_can_fit_is_refused_unless_it_is_sampled_in_windows(cpu):
     small, size = [quantize(), patch("a device of 1 MiB")], (128, 128, 33)
-    with pytest.raises(PromptError, match=r"576 tokens need over 2.2 MiB with no weights loaded, and cpu has 1.0 MiB"):
+    with pytest.raises(PromptError, match=r"576 tokens.*2.2 MiB.*1.0 MiB"):
         cpu.sample(small, size=size)
     settings = {"context_schedule": "standard_static", "context_stride": 1, "closed_loop": False}
     settings |= {"context_length": 9, "context_overlap": 4, "fuse_method": "pyramid", "freenoise": False}
@@ -92,10 +92,10 @@ def test_a_block_that_runs_out_of_memory_goes_on_in_smaller_pieces(studio):
     chain, size = [quantize(keep_blocks="0-2"), patch("no weights kept")], (448, 448, 9)
     video = studio.sample([*chain, patch("out of memory in attention, once")], size=size)
     assert video.distance(studio.sample([], size=size)) < studio.rounding
-    assert "Memory ran out, so blocks run up to" in video.text("quantize")
+    assert mentions(video.warnings("quantize"), "Memory", "tokens")
     with pytest.raises(PromptError, match="out of memory"):
         studio.sample([*chain, patch("out of memory in attention")], size=size)
-    assert "Out of memory, also in the smallest pieces. Close other programs" in studio.log
+    assert mentions(studio.log, "Memory", "smallest", "Close other programs")
 
 
 @pytest.mark.long

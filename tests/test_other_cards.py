@@ -68,4 +68,4 @@ def test_the_code_that_triton_makes_for_an_older_card_is_right_on_this_one(card)
     out = torch.full_like(q, float("nan"))
     for launch in (preparation, module.launch(operands, out)):
         replace(launch, options={**launch.options, "arch": f"sm{capability}"}).run(q.device)
-    assert relative_error(out, eight_bit.attend(q, k, v, 3, variant)) < 0.01
+    assert relative_error(out, eight_bit.reference_attention(q, k, v, 3, variant)) < 0.01

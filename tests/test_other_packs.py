@@ -1,7 +1,7 @@
 """Nodes of other packs that most Wan workflows have. They run where OTHER_PACKS names a folder with those packs."""
 
 import pytest
-from studio import attention, compile_, fuse, quantize, stock, stock_lora
+from studio import attention, compile_, fuse, mentions, quantize, stock, stock_lora
 
 OURS = [fuse("lightning"), compile_()]
 
@@ -48,4 +48,4 @@ def test_sage_attention_patch(with_packs):
     assert_works_before_and_after(with_packs, sage, 0.02, size=(256, 256, 13))
     video = with_packs.sample([sage, *OURS, attention("exact")], size=(256, 256, 13))
     assert video.distance(with_packs.sample([*OURS, attention("exact")], size=(256, 256, 13))) > 0
-    assert "Not used: another node's patch computes self-attention itself" in video.text("attention")
+    assert mentions(video.warnings("attention"), "Not used", "another node")

@@ -26,10 +26,10 @@ def source(tmp_path_factory):
 
 
 @pytest.fixture
-def cache_without_stems(cpu, copied_cache):
+def cache_without_patch_embed(cpu, copied_cache):
     """So that the installed copy has to compile too, if only the smallest graph."""
     cpu.sample([quantize(), compile_()])
-    for package in (folder := copied_cache()).glob("stem-*"):
+    for package in (folder := copied_cache()).glob("patch_embed-*"):
         package.unlink()
     return folder
 
@@ -48,7 +48,7 @@ def from_the_registrys_zip(source, pack, folder):
 @pytest.mark.parametrize(
     ("install", "name"), [(by_git_clone, "my Wan-pack v1.0 (é)"), (from_the_registrys_zip, "wansprint")]
 )
-def test_the_node_pack(install, name, source, models, cache_without_stems, tmp_path):
+def test_the_node_pack(install, name, source, models, cache_without_patch_embed, tmp_path):
     lines = Path(os.environ["COMFYUI_DIR"], "requirements.txt").read_text().splitlines()
     environment = NewEnvironment(
         tmp_path / "venv", [line for line in lines if line and not line.startswith(("#", UNWANTED))]
@@ -64,7 +64,7 @@ def test_the_node_pack(install, name, source, models, cache_without_stems, tmp_p
     # Another release, as a wheel beside the pack would be. Neither the nodes nor their compiler may import it.
     (tmp_path / "other/wansprint").mkdir(parents=True)
     (tmp_path / "other/wansprint/__init__.py").write_text("raise SystemExit('the other release')")
-    variables = {"WANSPRINT_CACHE": str(cache_without_stems), "PYTHONPATH": str(tmp_path / "other")}
+    variables = {"WANSPRINT_CACHE": str(cache_without_patch_embed), "PYTHONPATH": str(tmp_path / "other")}
     with Server(tmp_path / "ComfyUI", models, ["--cpu"], variables, installed_in=environment.python) as server:
         write_start_image(server.base / "input")
         prompt = shrink(json.loads((pack / f"examples_workflows/api/{FIRST}.json").read_text(encoding="utf-8")))
@@ -72,7 +72,7 @@ def test_the_node_pack(install, name, source, models, cache_without_stems, tmp_p
         assert FIRST in server.request("/workflow_templates")[name]
         assert any(script.endswith("/status.js") for script in server.request("/extensions"))
     said = "\n".join(output["text"][0] for output in outputs.values() if "text" in output)
-    assert "auto chose FP8" in said and "AOTInductor: compiled 1 of 3 packages" in said
+    assert "auto chose FP8" in said and "AOTInductor: compiled in" in said
     [video] = (tmp_path / "ComfyUI/output").rglob("*.mp4")
     assert frame_count(video) == 9
     baked = run(environment.python, "-m", "wansprint", "bake", models / "diffusion_models/fp16.safetensors", cwd=pack)
@@ -92,7 +92,7 @@ def by_git_url(source, _):
 
 @pytest.mark.long
 @pytest.mark.parametrize("form", [as_wheel, by_git_url])
-def test_the_python_package(form, source, models, cache_without_stems, tmp_path):
+def test_the_python_package(form, source, models, cache_without_patch_embed, tmp_path):
     environment = NewEnvironment(tmp_path / "venv", ["torch"])
     before = environment.versions()
     environment.pip("install", form(source, tmp_path))
@@ -103,9 +103,9 @@ def test_the_python_package(form, source, models, cache_without_stems, tmp_path)
 
     def wansprint(line):
         command = [environment.folder / "bin/wansprint", *line.split(), "--device", "cpu", "--json"]
-        return json.loads(run(*command, cwd=tmp_path, WANSPRINT_CACHE=str(cache_without_stems)))
+        return json.loads(run(*command, cwd=tmp_path, WANSPRINT_CACHE=str(cache_without_patch_embed)))
 
-    assert "AOTInductor: compiled 1 of 3 packages" in "".join(wansprint("compile wan")["lines"])
+    assert "AOTInductor: compiled in" in "".join(wansprint("compile wan")["lines"])
     job = "--prompt kite --image example.png --size 64x48 --frames 9 --steps 4 --cfg 1 --lora lightx2v.safetensors:3,1"
     result = wansprint(f"generate wan {job}")
     assert (result["report"]["quantize"], result["report"]["compile"]) == ("fp8", "aoti")

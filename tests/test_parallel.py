@@ -7,6 +7,7 @@ import socket
 import time
 from dataclasses import replace
 from datetime import timedelta
+from unittest import mock
 
 import diffusers
 import pytest
@@ -20,6 +21,8 @@ from harness.environment import ROOT
 from harness.random_wan import Size
 from harness.tiny_pipelines import pipeline, transformer
 from wansprint import WanSprintError, optimize
+from wansprint.attention import choice
+from wansprint.attention.backends import SDPA
 from wansprint.engine.ulysses import Ranks
 from wansprint.util.quality import relative_error
 
@@ -101,6 +104,23 @@ def eight_bit(parallel):
     return call(model), report.guard.heads
 
 
+def heads_told(_):
+    told = []
+
+    def attend(q, k, v, heads, context):
+        told.append((context.first_head, heads, len(q), context.grid))
+        return SDPA.attend(q, k, v, heads)
+
+    with mock.patch.object(choice, "BACKENDS", [replace(SDPA, attend=attend, takes_context=True)]):
+        optimize(model := bare(width=640, blocks=1), **ON_CPU, parallel=True)
+    call(model)
+    return told[-1]
+
+
+def test_each_ranks_attention_is_told_its_first_head(on_ranks):
+    assert list(on_ranks(heads_told, 2)) == [(0, 3, 45, (3, 5, 3)), (3, 2, 45, (3, 5, 3))]
+
+
 def in_eight_bits(_):
     return eight_bit(parallel=True)
 
@@ -121,7 +141,7 @@ def compiled_pipeline(_):
     return (
         sample(pipe, (48, 48, 9), guidance_scale=2.0),
         str(report),
-        pipe.transformer.blocks[0].runtime.own_tokens.start,
+        pipe.transformer.blocks[0].state.own_tokens.start,
     )
 
 

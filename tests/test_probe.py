@@ -1,7 +1,8 @@
-"""The probe, the timing, and the choice of a backend."""
+"""The probe, and the choice of an attention backend."""
 
 import pytest
 import torch
+from studio import mentions
 
 from wansprint.attention import backends, choice
 from wansprint.attention.backends import BACKENDS, AttentionSpec, Backend, Kind
@@ -49,9 +50,9 @@ def test_a_broken_backend_fails_with_its_reason(function, reason, kind):
 def test_it_runs_once_for_each_dtype_and_head_size():
     calls = []
     backend = row(lambda q, *rest: calls.append((q.dtype, q.shape[1] // 3)) or attend(q, *rest))
-    sites = [CPU, CPU._replace(dtype=torch.bfloat16), CPU._replace(head_size=40)]
-    assert [probe(backend, site).failure for site in sites * 2] == [None] * 6
-    assert calls == [(site.dtype, site.head_size) for site in sites]
+    specs = [CPU, CPU._replace(dtype=torch.bfloat16), CPU._replace(head_size=40)]
+    assert [probe(backend, spec).failure for spec in specs * 2] == [None] * 6
+    assert calls == [(spec.dtype, spec.head_size) for spec in specs]
 
 
 def test_it_leaves_the_generators_as_they_were(device):
@@ -66,10 +67,10 @@ def test_it_leaves_the_generators_as_they_were(device):
 
 @torch.inference_mode()
 def test_the_backward_probe_escapes_inference_mode_and_sees_wrong_gradients():
-    assert probe_backward(row(attend), CPU).failure is None
+    assert probe(row(attend), CPU, backward=True).failure is None
     forward_only = row(lambda q, k, v, heads: attend(q, k, v, heads).detach() + 0 * (q + k + v))
     assert probe(forward_only, CPU).failure is None
-    assert "wrong numbers" in probe_backward(forward_only, CPU).failure
+    assert "wrong numbers" in probe(forward_only, CPU, backward=True).failure
 
 
 def test_running_out_of_memory_is_not_held_against_a_backend():
@@ -129,18 +130,4 @@ def test_the_probe_sees_that_sageattention_1_does_not_mask_its_last_tile():
 def test_a_backend_beyond_the_tolerance_is_no_candidate():
     chosen = choose_attention(AttentionPlan.of("8bit", 0.013), GPU, GuardStats())
     assert probe(chosen.backend, GPU).error <= 0.013
-    assert f"{backends.WITH_FP8.name} is beyond the tolerance" in chosen.text
-
-
-@pytest.mark.gpu
-def test_a_timing_outlives_the_process_and_a_damaged_one_is_taken_again(tmp_path, monkeypatch):
-    monkeypatch.setenv("WANSPRINT_CACHE", str(tmp_path))
-    calls = []
-    backend = row(lambda *inputs: calls.append(1) or attend(*inputs))
-    first, measured = timing.seconds(backend, GPU), len(calls)
-    timing.seconds.cache_clear()
-    assert (timing.seconds(backend, GPU), len(calls)) == (first, measured)
-    next(tmp_path.iterdir()).write_bytes(b"\xff")
-    timing.seconds.cache_clear()
-    timing.seconds(backend, GPU)
-    assert len(calls) == 2 * measured
+    assert mentions("\n".join(chosen.reasons), backends.WITH_FP8.name, "tolerance")

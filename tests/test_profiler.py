@@ -5,6 +5,7 @@ import json
 import pytest
 import torch
 from PIL import Image
+from studio import mentions
 from torch import fx
 
 from wansprint.graph.backend import ProfilingBackend
@@ -175,7 +176,7 @@ def test_says_which_sm_counts_it_got(device, tmp_path):
     granted = [row["granted"] for row in found["partitions"]]
     assert {cell["sms"] for cell in found["cells"] if "median_ms" in cell} == set(granted)
     if total is None:
-        assert found["no_partitions"] == "Profiled on the CPU, with no SM partitions: cpu is no NVIDIA card."
+        assert mentions(found["no_partitions"], "CPU", "NVIDIA")
     else:
         assert granted == pytest.approx([total / 4, total / 2, total], abs=5)
 

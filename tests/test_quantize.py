@@ -2,7 +2,7 @@
 
 import pytest
 from safetensors.torch import load_file, save_file
-from studio import compile_, executor, fuse, patch, quantize, stock_lora
+from studio import compile_, executor, fuse, mentions, patch, quantize, stock_lora
 
 from harness.client import PromptError
 from harness.graph import Graph
@@ -15,7 +15,7 @@ pytestmark = pytest.mark.core
 def test_stays_close_to_stock_and_is_not_identical(studio, model):
     video = studio.sample([quantize()], model=model)
     assert 0.004 < video.distance(studio.sample([], model=model)) < 0.05
-    assert "FP8 weights and activations, scaled per row, in 30 layers" in video.text("quantize")
+    assert mentions(video.text("quantize"), "FP8", "3 of 3") and mentions(video.text("quantize"), 30, "layers")
     assert "Eager, not compiled" in video.text("quantize")
 
 
@@ -30,8 +30,8 @@ def test_kept_blocks_are_not_quantized(studio):
     assert studio.sample([quantize(keep_blocks="0-2")]).distance(reference) < studio.rounding
     some = studio.sample([quantize(keep_blocks="0, -1"), compile_()])
     assert studio.rounding < some.distance(reference) < studio.sample([quantize()]).distance(reference)
-    assert "in 10 layers. Kept as in the file: blocks 0, 2." in some.text("quantize")
-    assert "5 packages" in some.text("compile")
+    assert mentions(some.text("quantize"), "1 of 3", "blocks 0, 2") and mentions(some.text("quantize"), 10, "layers")
+    assert some.graphs().total == 5
 
 
 @pytest.mark.smoke
@@ -40,7 +40,7 @@ def test_int8_is_closer_to_stock_than_fp8(studio, model):
     reference = studio.sample([stock_lora("lightning")], model=model)
     int8, fp8 = (studio.sample([fuse("lightning"), quantize(format=name)], model=model) for name in ("int8", "fp8"))
     assert 0.001 < int8.distance(reference) < fp8.distance(reference)
-    assert "INT8 weights and activations, scaled per row, in 30 layers" in int8.text("quantize")
+    assert mentions(int8.text("quantize"), "INT8", "3 of 3")
 
 
 @pytest.mark.parametrize(
@@ -79,7 +79,7 @@ def test_fp8_blocks_take_one_byte_a_weight_with_or_without_the_node(cpu):
 
 
 def test_a_block_that_the_model_lacks_fails_on_the_node(cpu):
-    with pytest.raises(PromptError, match=r"node quantize: keep_blocks: '39' is not among this model's blocks, 0-2"):
+    with pytest.raises(PromptError, match=r"node quantize: keep_blocks: '39'.*0-2"):
         cpu.sample([quantize(keep_blocks="0, 39")])
 
 

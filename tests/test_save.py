@@ -10,7 +10,20 @@ import pytest
 import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
-from studio import Studio, attention, compile_, fuse, load, loader, patch, quantize, stock, stock_lora, through
+from studio import (
+    Studio,
+    attention,
+    compile_,
+    fuse,
+    load,
+    loader,
+    mentions,
+    patch,
+    quantize,
+    stock,
+    stock_lora,
+    through,
+)
 
 from harness import random_wan
 from harness.client import PromptError
@@ -63,7 +76,7 @@ def test_stock_comfyui_loads_it_and_gives_the_same_latents(studio, without_our_p
     assert without_our_pack.sample([], model=path.stem).distance(reference) < 0.04
     assert studio.sample([], model=path.stem).distance(reference) < 0.04
     assert studio.sample([], model=model).distance(reference) > 0.2
-    assert f"{20 if model == 'fp16' else 30} layers are FP8, with one scale each" in text
+    assert mentions(text, 20 if model == "fp16" else 30, "FP8")
 
     with safe_open(path, "pt") as file:
         recipe, dtypes = json.loads(file.metadata()["wansprint"]), {file.get_slice(f"{Q}.weight").get_dtype()}
@@ -102,7 +115,7 @@ def test_a_lora_of_one_percent_survives_on_an_fp8_file(studio, models):
 def test_loaded_again_it_keeps_its_codes_through_quantize_and_save(studio, models):
     path, _ = save(studio, models, [fuse("lightx2v"), quantize()], "first")
     tensors, graph = load_file(path), Graph()
-    graph.add("HarnessCodes", "codes", model=graph.quantize(graph.load(path.name)))
+    graph.add("HarnessWeightDigests", "codes", model=graph.quantize(graph.load(path.name)))
     codes = {name: t.view(torch.uint8).numpy() for name, t in tensors.items() if t.dtype == torch.float8_e4m3fn}
     assert studio.run(graph).output("codes")["digests"] == [
         {n: hashlib.sha256(c).hexdigest() for n, c in codes.items()}

@@ -2,7 +2,7 @@
 
 import pytest
 from cases import cases
-from studio import MARGIN, attention, compile_, eager, fuse, patch, quantize, stock, stock_lora
+from studio import MARGIN, attention, compile_, eager, fuse, mentions, patch, quantize, stock, stock_lora
 
 SKIP_LAYERS = {"double_layers": "1", "single_layers": "", "scale": 3.0, "start_percent": 0.0, "end_percent": 1.0}
 CACHE = {"reuse_threshold": 3.0, "start_percent": 0.0, "end_percent": 1.0, "verbose": False}
@@ -81,14 +81,14 @@ def test_a_patch_inside_the_block_applies_before_and_after_ours(studio, name, sa
 def test_a_patch_on_one_block_leaves_the_others_whole(cpu):
     video = cpu.sample([eager(), patch("halve forward")])
     assert video.distance(cpu.sample([patch("halve forward")])) < cpu.rounding
-    assert "In 1 blocks, attention runs on stock code" in video.text("compile")
+    assert mentions(video.text("compile"), 1, "attention", "stock code")
 
 
 def test_a_wrapper_that_holds_the_models_layers_works_after_ours_and_is_named_before(cpu):
     wrapper = patch("swap while running")
     assert cpu.sample([compile_(), wrapper]).distance(cpu.sample([wrapper])) < cpu.rounding
     text = cpu.sample([wrapper, compile_()]).text("compile")
-    assert "Another node's model_function_wrapper holds the original layers" in text
+    assert mentions(text, "model_function_wrapper", "original layers")
 
 
 def test_a_prompt_that_a_node_embeds_does_not_depend_on_what_is_loaded(studio):

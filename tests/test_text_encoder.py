@@ -8,7 +8,7 @@ import torch
 from huggingface_hub import hf_hub_download
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
-from studio import through
+from studio import mentions, through
 
 from harness.client import PromptError
 from harness.graph import Graph
@@ -100,7 +100,7 @@ def test_it_offloads_and_leaves_its_input_as_it_was(studio, umt5, kind):
     first, result = encode(studio, f"umt5 {kind}", [int8])
     assert 0 < relative_error(first, before) < 0.05
     assert result.output("encode")["loaded"][0] > 0 == result.output("encode")["offloaded"][0]
-    assert "INT8 weights, scaled per row, in 7 layers" in result.text("int8")
+    assert mentions(result.text("int8"), "INT8", 7, "layers")
     assert torch.equal(encode(studio, f"umt5 {kind}", [])[0], before)
     twice = [int8, lambda graph, clip: graph.add("WanSprintQuantizeTextEncoder", clip=clip)]
     assert torch.equal(encode(studio, f"umt5 {kind}", twice)[0], first)
@@ -143,5 +143,5 @@ def test_another_kind_of_encoder_is_refused(cpu, models):
     graph.add(
         "PreviewAny", source=int8(graph, graph.add("CLIPLoader", clip_name="l.safetensors", type="stable_diffusion"))
     )
-    with pytest.raises(PromptError, match=r"node int8: WanSprint needs Wan's UMT5 text encoder, and this is SD1Clip"):
+    with pytest.raises(PromptError, match=r"node int8: .*UMT5.*SD1Clip"):
         cpu.run(graph)

@@ -6,7 +6,7 @@ import pytest
 import torch
 from cases import cases
 from safetensors.torch import save_file
-from studio import MARGIN, attention, compile_, eager, fuse, quantize, stock_lora, through
+from studio import MARGIN, attention, compile_, eager, fuse, mentions, quantize, stock_lora, through
 
 from harness import random_wan
 from harness.client import PromptError
@@ -159,7 +159,7 @@ def test_causal_wan_runs_on_stock_blocks_and_says_so(studio, variants):
 
     reference, video = sample([stock_lora("any_variant")]), sample([fuse("any_variant"), compile_()])
     assert video.distance(reference) < 4 * studio.rounding
-    assert "3 blocks run on stock code, uncompiled: WanSprint has no graph for CausalWan" in video.text("compile")
+    assert mentions(video.warnings("compile"), 3, "stock code", "CausalWan")
     assert 0.01 < sample([fuse("any_variant"), quantize()]).distance(reference) < MARGIN * 0.021
 
 
@@ -179,7 +179,9 @@ def test_one_block_of_the_real_1_3b_and_14b_shapes(studio, models, size):
 def test_kept_blocks_keep_their_vace_blocks(cpu, variants):
     def layers(keep):
         graph = Graph()
-        graph.add("HarnessCodes", "codes", model=graph.quantize(graph.load("vace.safetensors"), keep_blocks=keep))
+        graph.add(
+            "HarnessWeightDigests", "codes", model=graph.quantize(graph.load("vace.safetensors"), keep_blocks=keep)
+        )
         return {".".join(name.split(".")[:2]) for name in cpu.run(graph).output("codes")["digests"][0]}
 
     assert layers("") - layers("1, 2") == {"blocks.1", "blocks.2", "vace_blocks.1"}

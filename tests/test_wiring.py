@@ -5,7 +5,7 @@ import itertools
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from studio import compile_, fuse, patch, quantize, stock, stock_lora
+from studio import compile_, fuse, mentions, patch, quantize, stock, stock_lora
 
 from harness.client import PromptError
 from harness.graph import Graph
@@ -66,7 +66,7 @@ def test_a_patch_that_is_more_than_a_sum_is_applied_as_stock_does(cpu, models):
 def test_a_stock_loaders_lora_of_the_wrong_size_is_reported(cpu):
     video = cpu.sample([stock_lora("for_1.3b"), compile_()])
     assert video.distance(cpu.sample([])) < cpu.rounding
-    assert "wrong size for 10 weights" in video.text("compile")
+    assert mentions(video.warnings("compile"), "wrong size", 10)
 
 
 def test_merging_and_saving_see_the_fused_weights(cpu, models):
@@ -77,7 +77,7 @@ def test_merging_and_saving_see_the_fused_weights(cpu, models):
     assert cpu.sample([fuse("lightning"), merge]).distance(reference) < cpu.rounding
     video = cpu.sample([stock_lora("lightning"), merge, compile_()])
     assert video.distance(reference) < cpu.rounding
-    assert "4 weights, such as blocks.0.modulation. They are left out, as in stock" in video.text("compile")
+    assert mentions(video.warnings("compile"), 4, "blocks.0.modulation", "left out")
     assert cpu.sample([fuse("lightning"), merge], model="fp8_scaled").distance(reference) < 0.05
 
     def merge_into(graph, model):

@@ -6,7 +6,7 @@ import pytest
 import torch
 from diffusers import WanTransformer3DModel
 from diffusers.models import attention_processor as processors
-from studio import attention, compile_, fuse, patch, quantize, stock, stock_lora, xformers
+from studio import attention, compile_, fuse, mentions, patch, quantize, stock, stock_lora, xformers
 
 from harness.graph import Graph
 from wansprint.attention.toggle import attention_layers, set_xformers
@@ -32,22 +32,22 @@ def test_without_the_package_the_model_passes_through_and_the_string_says_why(st
     prompt.add("PreviewAny", "shown", source=["xformers", 1])
     video = studio.video(studio.run(prompt))
     assert video.distance(studio.sample([])) == 0
-    assert video.text("shown") == "Head size 128, 6 layers: unchanged, since xformers is not installed."
+    assert mentions(video.text("shown"), 128, 6, "unchanged", "not installed")
 
 
 @pytest.mark.parametrize("chain", [[], [stock_lora("lightning")], [fuse("lightning"), quantize()]], ids=len)
 def test_a_package_with_no_kernel_changes_nothing(cpu_with_libraries, chain):
     video = cpu_with_libraries.sample([*chain, xformers()], model="fp8_scaled")
     assert video.distance(cpu_with_libraries.sample(chain, model="fp8_scaled")) == 0
-    assert "6 layers: unchanged, since xformers has no kernel for heads of 128" in video.text("xformers")
+    assert mentions(video.warnings("xformers"), 6, "unchanged", "no kernel", 128)
 
 
 def test_it_takes_a_model_that_is_not_wan(cpu_with_libraries):
     reference = flux(cpu_with_libraries, [])
     enabled, disabled = (flux(cpu_with_libraries, [xformers(value)]) for value in (True, False))
     assert enabled.distance(reference) == disabled.distance(reference) == 0
-    assert "Head size 64, 2 layers: unchanged" in enabled.text("xformers")
-    assert disabled.text("xformers") == "xformers is off for this model."
+    assert mentions(enabled.text("xformers"), 64, 2, "unchanged")
+    assert mentions(disabled.text("xformers"), "off") and not disabled.warnings("xformers")
 
 
 def test_it_does_not_send_compiled_blocks_to_stock_code(with_libraries):
@@ -138,9 +138,9 @@ def test_a_diffusers_wan_is_switched_where_xformers_works(device):
         reference, text = model(*inputs).sample, set_xformers(model)
         assert relative_error(model(*inputs).sample, reference) < 0.003
     works = device.type == "cuda"
-    assert f"Head size 128, 2 layers: {'xformers passed' if works else 'unchanged, since xformers has no'}" in text
+    assert mentions(text, 128, 2, "passed" if works else "no kernel")
     assert (model.blocks[0].attn1.processor._attention_backend == "xformers") == works
-    assert set_xformers(model, enabled=False) == f"xformers is off. {2 * works} layers used it."
+    assert mentions(set_xformers(model, enabled=False), "off", 2 * works)
 
 
 @pytest.mark.gpu
@@ -150,7 +150,7 @@ def test_only_the_diffusers_layers_that_pass_are_switched():
     x = torch.randn(1, 77, 32).cuda().half()
     reference, text = model[0](x), set_xformers(model)
     assert [isinstance(layer.processor, processors.XFormersAttnProcessor) for layer in model] == [True, False, False]
-    assert "Head size 13, 1 layer: unchanged" in text
+    assert mentions(text, 13, 1, "unchanged")
     assert relative_error(model[0](x).detach(), reference.detach()) < 0.003
 
 

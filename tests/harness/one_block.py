@@ -1,19 +1,21 @@
 """One random block and its inputs, for the engine alone."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from wansprint.attention.backends import AttentionSpec
-from wansprint.attention.choice import working_kernels
-from wansprint.compile.graphs import compile_graphs
 from wansprint.compile.options import Compilation
+from wansprint.engine.builder import build
+from wansprint.engine.recipe import Recipe
 from wansprint.engine.runner import BlockRunner
-from wansprint.engine.specs import block_specs
 from wansprint.kernels.quantize import FP8, quantize_rows, rotated_rows, token_rotation
-from wansprint.wan.block import BlockConfig, rotations
-from wansprint.weights.formats import choose_matmul
+from wansprint.wan.block import rotations
+from wansprint.wan.config import WanConfig
+from wansprint.weights.formats import Quantization, choose_matmul
+
+from . import random_wan
 
 HEAD_SIZE = 128
 
@@ -32,24 +34,23 @@ class OneBlock:
         weights, table = dict(self.weights), self.weights["modulation"]
         kernel = choose_matmul(format, table.device, table.dtype).kernel
         assert kernel is not None
-        if kernel.codes != FP8:
+        if kernel.dtype != FP8:
             weights["rotation"] = token_rotation(table.device, table.dtype)
         for name, weight in self.weights.items():
             if weight.ndim == 2:
-                weights[name], scale = (quantize_rows if kernel.codes == FP8 else rotated_rows)(weight)
+                weights[name], scale = (quantize_rows if kernel.dtype == FP8 else rotated_rows)(weight)
                 assert scale is not None
                 weights[name.removesuffix("weight") + "scale"] = scale
         return OneBlock(weights, kernel.name)
 
-    def program(self, compilation: Compilation | None) -> BlockRunner:
+    def runner(self, compilation: Compilation | None, **settings: Any) -> BlockRunner:
+        """`settings` go to `build`."""
         table = self.weights["modulation"]
-        config = BlockConfig(table.shape[-1] // HEAD_SIZE, 1e-6, self.kernel_name)
-        graphs, site = (
-            block_specs(config, self.weights, table.dtype),
-            AttentionSpec(table.device, table.dtype, HEAD_SIZE),
-        )
-        rung = compile_graphs(graphs[:2], compilation, table.device, working_kernels(site), lambda _: None)
-        return rung.block_program(graphs, site._replace(dtype=config.attention_dtype(table.dtype)))
+        feed_forward, width = self.weights["ffn.0.weight"].shape
+        config = WanConfig(width, feed_forward, width // HEAD_SIZE, blocks=1, channels=16, latents=16)
+        recipe = Recipe(Quantization(self.kernel_name) if self.kernel_name else None, compilation)
+        [runner] = build(recipe, config, table.device, table.dtype, **settings).runners.values()
+        return runner
 
     def inputs(self, tokens: int, batch: int = 1, timesteps: int = 1, prompt: int = 512) -> tuple[Tensor, ...]:
         """x, e, freqs and context."""

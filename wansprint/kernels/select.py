@@ -8,12 +8,12 @@ import functools
 import json
 import math
 import statistics
-import time
 import warnings
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from time import monotonic
 
 import torch
 
@@ -128,11 +128,11 @@ def fastest(seconds: Mapping[str, float]) -> str:
 def _race(runs: Mapping[str, Run], device: torch.device, check_cancel: Run) -> tuple[dict[str, float], bool]:
     """Times them in turns, so that a card whose clock drifts slows all alike. And whether the outcome is sure."""
     samples: dict[str, list[float]] = {name: [] for name in runs}
-    warm_at = time.monotonic() + WARM_UP_SECONDS
+    warm_at = monotonic() + WARM_UP_SECONDS
     rounds = 0
-    while rounds < FEWEST_ROUNDS or (time.monotonic() < warm_at + MOST_SECONDS and not _have_separated(samples)):
+    while rounds < FEWEST_ROUNDS or (monotonic() < warm_at + MOST_SECONDS and not _have_separated(samples)):
         check_cancel()
-        is_warm = time.monotonic() >= warm_at
+        is_warm = monotonic() >= warm_at
         seconds = time_round(runs, device)
         if is_warm:
             rounds += 1

@@ -7,8 +7,8 @@ from comfy.model_patcher import ModelPatcher
 from comfy_api.latest import ComfyExtension, io
 from torch import Tensor
 
-from .attention import CountXformers, OnlyKernel, Sabotage, TinyFlux
-from .files import Codes, Encode, LoadFrames, LoadGguf, TinyTextEncoder, TinyVae
+from .attention import CountXformers, LogContexts, OnlyKernel, Sabotage, TinyFlux
+from .files import Encode, LoadFrames, LoadGguf, TinyTextEncoder, TinyVae, WeightDigests
 from .patches import STEPS, Patch
 
 
@@ -87,7 +87,8 @@ class LoadedBytes(io.ComfyNode):
 class Helpers(ComfyExtension):
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
         sources = [RandomInputs, RandomMedia, LoadFrames, TinyTextEncoder, TinyVae, LoadGguf, TinyFlux]
-        return [*sources, Patch, Sabotage, OnlyKernel, Report, LoadedBytes, Codes, Encode, CountXformers]
+        patches = [Patch, Sabotage, OnlyKernel, LogContexts, CountXformers]
+        return [*sources, *patches, Report, LoadedBytes, WeightDigests, Encode]
 
 
 async def comfy_entrypoint() -> Helpers:

@@ -3,7 +3,7 @@
 import importlib
 import sys
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import astuple, replace
 from functools import partial
 from typing import Any
 from unittest.mock import patch
@@ -17,7 +17,7 @@ from comfy.patcher_extension import WrappersMP
 from comfy_api.latest import io
 from torch import Tensor
 
-# What each does to a result [tokens, width]. The guard's sample does not hold row 1 of a long input.
+# What each does to a result [tokens, width]. The guard finds NaN and infinity outside its sample too.
 FAULTS: dict[str, Callable[[Tensor], object]] = {
     "NaN in one place": lambda out: out[1, 200].fill_(float("nan")),
     "infinity in one place": lambda out: out[1, 3].fill_(float("inf")),
@@ -27,12 +27,12 @@ FAULTS: dict[str, Callable[[Tensor], object]] = {
 
 
 def _of_pack(name: str) -> Any:
-    return next(module for path, module in list(sys.modules.items()) if path.endswith(f".wansprint.attention.{name}"))
+    return next(module for path, module in list(sys.modules.items()) if path.endswith(f".wansprint.{name}"))
 
 
 def _with_backends(model: ModelPatcher, rows: list[Any]) -> ModelPatcher:
     def sample(run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        with patch.object(_of_pack("choice"), "BACKENDS", rows):
+        with patch.object(_of_pack("attention.choice"), "BACKENDS", rows):
             return run(*args, **kwargs)
 
     model = model.clone()
@@ -61,7 +61,7 @@ class Sabotage(io.ComfyNode):
 
             return replace(row, attend=attend) if row.kind.value == kind else row
 
-        return io.NodeOutput(_with_backends(model, list(map(sabotaged, _of_pack("backends").BACKENDS))))
+        return io.NodeOutput(_with_backends(model, list(map(sabotaged, _of_pack("attention.backends").BACKENDS))))
 
 
 class OnlyKernel(io.ComfyNode):
@@ -74,10 +74,30 @@ class OnlyKernel(io.ComfyNode):
 
     @classmethod
     def execute(cls, model: ModelPatcher, kernel: str) -> io.NodeOutput:
-        backends, eight_bit = _of_pack("backends"), _of_pack("eight_bit")
-        in_pytorch = replace(backends.TWIN, attend=partial(eight_bit.attend, variant=getattr(eight_bit, kernel)))
+        backends, eight_bit = _of_pack("attention.backends"), _of_pack("kernels.eight_bit")
+        attend = partial(eight_bit.reference_attention, variant=getattr(eight_bit, kernel))
+        in_pytorch = replace(backends.EIGHT_BIT_REFERENCE, attend=attend)
         others = [row for row in backends.BACKENDS if row.kind is not backends.Kind.EIGHT_BIT]
         return io.NodeOutput(_with_backends(model, [*others, getattr(backends, kernel), in_pytorch]))
+
+
+class LogContexts(io.ComfyNode):
+    """While this MODEL samples, WanSprint has one attention backend, which logs what it is told."""
+
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(node_id="HarnessLogContexts", inputs=[io.Model.Input("model")], outputs=[io.Model.Output()])
+
+    @classmethod
+    def execute(cls, model: ModelPatcher) -> io.NodeOutput:
+        exact = _of_pack("attention.backends").SDPA
+
+        def attend(q: Tensor, k: Tensor, v: Tensor, heads: int, context: Any) -> Tensor:
+            if context.grid:
+                print(f"context: {astuple(context)}", flush=True)
+            return exact.attend(q, k, v, heads)
+
+        return io.NodeOutput(_with_backends(model, [replace(exact, attend=attend, takes_context=True)]))
 
 
 class CountXformers(io.ComfyNode):

@@ -103,17 +103,17 @@ class LoadGguf(io.ComfyNode):
         return io.NodeOutput(load(tensors, disable_dynamic=True))
 
 
-class Codes(io.ComfyNode):
+class WeightDigests(io.ComfyNode):
     """Loads a WanSprint MODEL, and gives a digest of each 8-bit weight's codes."""
 
     @classmethod
     def define_schema(cls) -> io.Schema:
-        return io.Schema(node_id="HarnessCodes", inputs=[io.Model.Input("model")], is_output_node=True)
+        return io.Schema(node_id="HarnessWeightDigests", inputs=[io.Model.Input("model")], is_output_node=True)
 
     @classmethod
     def execute(cls, model: ModelPatcher) -> io.NodeOutput:
         comfy.model_management.load_models_gpu([model])
-        codes = {layer.key: layer.resident.values for layer in model.model.linears if layer.resident.scale is not None}
+        codes = {layer.key: layer.resident.qdata for layer in model.model.linears if layer.resident.scale is not None}
         digests = {name: hashlib.sha256(t.view(torch.uint8).cpu().numpy()).hexdigest() for name, t in codes.items()}
         return io.NodeOutput(ui={"digests": [digests]})
 

@@ -145,10 +145,26 @@ def _fp8_dtype(present: bool) -> Callable[[ModelPatcher], None]:
     """From now on, WanSprint's probe of the device gives this answer."""
 
     def answer(_: ModelPatcher) -> None:
-        source = next(module for name, module in sys.modules.items() if name.endswith(".nodes.host.source"))
+        source = next(module for name, module in sys.modules.items() if name.endswith(".nodes.host.model.source"))
         vars(source).update(holds_fp8=lambda _: present)
 
     return answer
+
+
+def _break_once(function: str) -> Callable[[ModelPatcher], None]:
+    """The next call of this function by WanSprint's history fails, as on a ComfyUI that has changed."""
+
+    def install(_: ModelPatcher) -> None:
+        history = next(module for name, module in sys.modules.items() if name.endswith(".nodes.host.ui.history"))
+        original = getattr(history, function)
+
+        def fail(*_: object) -> None:
+            setattr(history, function, original)
+            raise AttributeError(f"no {function} here")
+
+        setattr(history, function, fail)
+
+    return install
 
 
 def _run_out_of_memory(call: dict[str, Any], original: dict[str, Any]) -> Any:
@@ -205,6 +221,8 @@ PATCHES: dict[str, Callable[[ModelPatcher], None]] = {
     "out of memory": lambda model: model.set_model_patch_replace(_run_out_of_memory, "dit", "double_block", 1),
     "out of memory in attention": lambda model: _attention_short_of_memory(100)(model),
     "out of memory in attention, once": lambda model: _attention_short_of_memory(1)(model),
+    "break the history": _break_once("_extended"),
+    "break the times": _break_once("get_progress_state"),
     "skip a block": lambda model: model.set_model_patch_replace(_skip_block, "dit", "double_block", 1),
     "half a MiB short": _load_short_by(1 << 19),
     "1.5 MiB short": _load_short_by(3 << 19),

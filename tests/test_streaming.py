@@ -13,6 +13,7 @@ from wansprint.attention.choice import AttentionPlan, choose_attention, heads_wi
 from wansprint.attention.guard import GuardStats
 from wansprint.compile.options import Compilation
 from wansprint.engine.memory import BlockMemory
+from wansprint.kernels import sdpa
 from wansprint.util.quality import relative_error
 from wansprint.weights.convert import WeightSpec
 from wansprint.weights.streaming import Prefetcher, keeping_rank
@@ -25,27 +26,27 @@ def test_every_block_gets_its_own_weights_in_any_order_while_the_card_lags(devic
     rng, size = random.Random(0), 5_000_000 if device.type == "cuda" else 50
     blocks = [[(f"blocks.{i}.{name}.weight", torch.float32) for name in "ab"] for i in range(5)]
     sources = {name: torch.full((size,), rng.random()) for block in blocks for name, _ in block}
-    conveyor, seen = Prefetcher([wanted for block in blocks for wanted in block], device, pinned), []
+    prefetcher, seen = Prefetcher([wanted for block in blocks for wanted in block], device, pinned), []
     for index in [*range(5), *range(5), *rng.choices(range(5), k=40)]:
         for wanted in rng.choice([[blocks[index]], [[each] for each in 2 * blocks[index]]]):
-            weights = conveyor.take(wanted, lambda name, dtype: WeightSpec(name, sources[name], dtype))
+            weights = prefetcher.take(wanted, lambda name, dtype: WeightSpec(name, sources[name], dtype))
             if device.type == "cuda":
                 torch.cuda._sleep(rng.randrange(5_000_000))
-            seen += [(name, weight.values.aminmax()) for (name, _), weight in zip(wanted, weights, strict=True)]
+            seen += [(name, weight.qdata.aminmax()) for (name, _), weight in zip(wanted, weights, strict=True)]
             del weights
             torch.zeros(2 * size, device=device)  # takes whatever memory has just been freed
     assert [name for name, (low, high) in seen if not low == high == sources[name][0]] == []
 
 
 def test_the_next_block_is_sent_ahead_and_a_new_order_is_learnt():
-    conveyor, sent = Prefetcher([(f"blocks.{i}.a", torch.float32) for i in range(3)], torch.device("cpu"), False), []
+    prefetcher, sent = Prefetcher([(f"blocks.{i}.a", torch.float32) for i in range(3)], torch.device("cpu"), False), []
 
     def sent_on_taking(index):
         sent.clear()
-        conveyor.take([(f"blocks.{index}.a", torch.float32)], trip_of)
+        prefetcher.take([(f"blocks.{index}.a", torch.float32)], spec_of)
         return list(sent)
 
-    def trip_of(name, dtype):
+    def spec_of(name, dtype):
         sent.append(int(name.split(".")[1]))
         return WeightSpec(name, torch.zeros(1), dtype)
 
@@ -62,31 +63,31 @@ def test_kept_blocks_are_spread_among_the_streamed():
 
 def test_every_split_gives_the_same_block(device):
     block = OneBlock.random(random_wan.Size(640, 1024, 1), torch.float32, device)
-    program, inputs = block.program(None), block.inputs(301, batch=2, timesteps=7)
-    whole, pauses = program(block.weights, *inputs), []
+    runner, inputs = block.runner(None), block.inputs(301, batch=2, timesteps=7)
+    whole, pauses = runner(block.weights, *inputs), []
     for chunk, group in ((300, 5), (64, 2), (301, 1)):
-        split = replace(program, chunk=chunk, group=group, pause=lambda: pauses.append(None))
+        split = replace(runner, chunk=chunk, group=group, pause=lambda: pauses.append(None))
         assert relative_error(split(block.weights, *inputs), whole) < 1e-5
     assert len(pauses) == 2 * (2 * 2 + (2 * 5 + 3) + 5)
 
 
 def test_attention_in_pieces_is_exact(monkeypatch):
     q, k, v = torch.randn(3, 100, 256)
-    monkeypatch.setattr(exact, "SCORES_AT_ONCE", 3000)
-    assert relative_error(exact.attend_in_pieces(q, k, v, 2), exact.attend(q, k, v, 2)) < 1e-6
+    monkeypatch.setattr(sdpa, "SCORES_AT_ONCE", 3000)
+    assert relative_error(sdpa.attend_in_pieces(q, k, v, 2), sdpa.attend(q, k, v, 2)) < 1e-6
 
 
 def test_less_room_never_picks_a_larger_split():
-    footprint = BlockMemory(5120, 13824, 40, torch.float16, torch.float8_e4m3fn, compiled=True)
-    needs = [footprint.reserve(75_600, footprint.fitting(75_600, 81_920, gib << 30)[0]) for gib in range(10, 1, -1)]
+    memory = BlockMemory(5120, 13824, 40, torch.float16, torch.float8_e4m3fn, compiled=True)
+    needs = [memory.reserve(75_600, memory.fitting(75_600, 81_920, gib << 30)[0]) for gib in range(10, 1, -1)]
     assert needs == sorted(needs, reverse=True)
     assert needs[-1] < 0.4 * needs[0]
 
 
 @pytest.mark.gpu
 def test_a_long_attention_is_cut_into_pieces_for_a_cancel():
-    site = AttentionSpec(torch.device("cuda", 0), torch.bfloat16, HEAD_SIZE)
-    groups = [heads_within(0.75, site, tokens, 40) for tokens in (1000, 400_000, 10_000_000)]
+    spec = AttentionSpec(torch.device("cuda", 0), torch.bfloat16, HEAD_SIZE)
+    groups = [heads_within(0.75, spec, tokens, 40) for tokens in (1000, 400_000, 10_000_000)]
     assert groups[0] == 40 > groups[1] >= groups[2] == 1
 
 
@@ -97,16 +98,16 @@ def test_a_long_attention_is_cut_into_pieces_for_a_cancel():
 def test_the_14b_block_takes_no_more_memory_than_it_announces(format, backend):
     block = OneBlock.random(random_wan.FULL, torch.float16, "cuda").quantized(format)
     codes, device = block.weights["ffn.0.weight"].dtype, torch.device("cuda", 0)
-    site = AttentionSpec(device, torch.bfloat16 if format == "fp8" else torch.float16, HEAD_SIZE)
-    attention = choose_attention(AttentionPlan.of("auto"), site, GuardStats()).attend
-    program = replace(block.program(backend and Compilation(backend)), self_attention=attention)
-    footprint, inputs = BlockMemory(5120, 13824, 40, torch.float16, codes, bool(backend)), block.inputs(32_760)
-    whole, shares = program(block.weights, *inputs), []
-    for split in footprint.splits(32_760, program.chunk):
+    spec = AttentionSpec(device, torch.bfloat16 if format == "fp8" else torch.float16, HEAD_SIZE)
+    attention = choose_attention(AttentionPlan.of("auto"), spec, GuardStats()).attend
+    runner = replace(block.runner(backend and Compilation(backend)), self_attention=attention)
+    memory, inputs = BlockMemory(5120, 13824, 40, torch.float16, codes, bool(backend)), block.inputs(32_760)
+    whole, shares = runner(block.weights, *inputs), []
+    for split in memory.splits(32_760, runner.chunk):
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
-        result = replace(program, chunk=split.chunk, group=split.group)(block.weights, *inputs)
-        shares.append((torch.cuda.max_memory_allocated() - before) / footprint.need(32_760, split))
+        result = replace(runner, chunk=split.chunk, group=split.group)(block.weights, *inputs)
+        shares.append((torch.cuda.max_memory_allocated() - before) / memory.need(32_760, split))
         error = relative_error(result - inputs[0], whole - inputs[0])
         print(format, backend, split, f"{shares[-1]:.2f} of the need, off by {error:.4f}")
         assert error < 0.03

@@ -21,8 +21,8 @@ def device(request):
 
 def fp8_source(dtype=FP8):
     weight = torch.randn(512, 1024) * 0.02
-    unit = float(weight.abs().max() / torch.finfo(dtype).max)
-    return (weight / unit).to(dtype), unit
+    source_scale = float(weight.abs().max() / torch.finfo(dtype).max)
+    return (weight / source_scale).to(dtype), source_scale
 
 
 def lora_for(weight, change):
@@ -33,23 +33,23 @@ def lora_for(weight, change):
 @pytest.mark.parametrize("source_dtype", [FP8, torch.float8_e5m2])
 @pytest.mark.parametrize("change", [0.002, 0.01, 0.029, 0.031, 0.05, 0.1, 1.0])
 def test_a_lora_keeps_its_strength_on_fp8_weights(device, source_dtype, change):
-    codes, unit = fp8_source(source_dtype)
-    before = codes.float() * unit
+    qdata, source_scale = fp8_source(source_dtype)
+    before = qdata.float() * source_scale
     lora = lora_for(before, change)
     delta = lora.scale * lora.factors[0] @ lora.factors[1]
-    first, second = convert_all([WeightSpec("w", codes, FP8, unit, (lora,))] * 2, device)
+    first, second = convert_all([WeightSpec("w", qdata, FP8, source_scale, (lora,))] * 2, device)
     after = first.dense(torch.float32).cpu()
     assert float(((after - before) * delta).sum() / delta.square().sum()) == pytest.approx(1, abs=0.05)
     assert relative_error(after, before + delta) < 0.04
-    assert torch.equal(first.values.view(torch.uint8), second.values.view(torch.uint8))
-    assert torch.equal(codes.float() * unit, before)
+    assert torch.equal(first.qdata.view(torch.uint8), second.qdata.view(torch.uint8))
+    assert torch.equal(qdata.float() * source_scale, before)
 
 
 def test_an_untouched_fp8_layer_keeps_its_codes(device):
-    codes, unit = fp8_source()
-    [result] = convert_all([WeightSpec("w", codes, FP8, unit)], device)
-    assert torch.equal(result.values.cpu().view(torch.uint8), codes.view(torch.uint8))
-    assert torch.equal(result.scale.cpu(), torch.full((512, 1), unit))
+    qdata, source_scale = fp8_source()
+    [result] = convert_all([WeightSpec("w", qdata, FP8, source_scale)], device)
+    assert torch.equal(result.qdata.cpu().view(torch.uint8), qdata.view(torch.uint8))
+    assert torch.equal(result.scale.cpu(), torch.full((512, 1), source_scale))
 
 
 def test_rows_of_zeros_and_rows_at_the_limit_survive_rounding(device):
@@ -67,16 +67,18 @@ def test_many_tensors_arrive_whole_and_in_order(device):
     sources = [torch.randn(shape).half() for shape in [(5000, 4099), (), (0, 3), (7,), (33, 2050)] * 4]
     sources.append(torch.randn(40, 30).t())
     results = list(convert_all([WeightSpec(str(i), source, source.dtype) for i, source in enumerate(sources)], device))
-    assert all(torch.equal(result.values.cpu(), source) for result, source in zip(results, sources, strict=True))
+    assert all(torch.equal(result.qdata.cpu(), source) for result, source in zip(results, sources, strict=True))
 
 
 @pytest.mark.parametrize("source_dtype", [FP8, torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("change", [0.002, 0.01, 1.0])
 def test_a_lora_keeps_its_strength_in_rotated_int8(device, source_dtype, change):
-    codes, unit = fp8_source()
-    before, lora = codes.float() * unit, lora_for(codes.float() * unit, change)
+    qdata, source_scale = fp8_source()
+    before, lora = qdata.float() * source_scale, lora_for(qdata.float() * source_scale, change)
     delta = lora.scale * lora.factors[0] @ lora.factors[1]
-    [result] = convert_all([WeightSpec("w", codes.to(source_dtype), torch.int8, unit, (lora,), rotate=True)], device)
+    [result] = convert_all(
+        [WeightSpec("w", qdata.to(source_dtype), torch.int8, source_scale, (lora,), rotate=True)], device
+    )
     after = rotated(result.dense(torch.float32).cpu(), hadamard(torch.device("cpu"), torch.float32).t() / GROUP)
     assert float(((after - before) * delta).sum() / delta.square().sum()) == pytest.approx(1, abs=0.05)
     assert relative_error(after, before + delta) < 0.01
@@ -91,27 +93,31 @@ def test_the_fused_kernel_is_as_close_to_the_sum_as_pytorch_is(dtype, columns, c
     loras = [lora_for(source.float() / 1000, change) for _ in range(3)]
     kinds = zip(loras, (torch.bfloat16, torch.float32, torch.float16), strict=True)
     deltas = tuple(replace(lora, factors=tuple(t.to(kind) for t in lora.factors)) for lora, kind in kinds)
-    trip = WeightSpec("w", source, dtype, 0.001, deltas, rotate=dtype == torch.int8)
-    exact = summed(trip) / 1000
-    exact = rotated(exact, hadamard(exact.device, exact.dtype)) if trip.rotate else exact
+    spec = WeightSpec("w", source, dtype, 0.001, deltas, rotate=dtype == torch.int8)
+    exact = summed(spec) / 1000
+    exact = rotated(exact, hadamard(exact.device, exact.dtype)) if spec.rotate else exact
     assert why_not_fused(device, dtype) is None
-    [fused] = convert_all([trip], device)
-    monkeypatch.setattr("wansprint.load.trip.can_fuse", lambda *_: False)
-    [plain] = convert_all([trip], device)
+    [fused] = convert_all([spec], device)
+    monkeypatch.setattr("wansprint.weights.convert.can_fuse", lambda *_: False)
+    [plain] = convert_all([spec], device)
     ours, torchs = (relative_error(result.dense(torch.float32).cpu(), exact) for result in (fused, plain))
     assert ours == pytest.approx(torchs, rel=0.05)
 
 
 @pytest.mark.parametrize("dtype", [FP8, torch.int8])
 def test_a_nan_in_a_weight_is_not_rounded_away(device, dtype):
-    codes, unit = fp8_source()
-    codes.view(torch.uint8)[3, 5] = 0x7F
-    trip = WeightSpec("w", codes, dtype, unit, (Delta((torch.zeros(codes.shape),)),), rotate=dtype == torch.int8)
-    [result] = convert_all([trip], device)
+    qdata, source_scale = fp8_source()
+    qdata.view(torch.uint8)[3, 5] = 0x7F
+    spec = WeightSpec(
+        "w", qdata, dtype, source_scale, (Delta((torch.zeros(qdata.shape),)),), rotate=dtype == torch.int8
+    )
+    [result] = convert_all([spec], device)
     assert result.dense(torch.float32)[3].isnan().any()
 
 
 @pytest.mark.parametrize("dtype", [FP8, torch.float8_e5m2])
 def test_a_device_without_fp8_decodes_its_bytes_exactly(device, dtype):
-    codes, unit = fp8_source(dtype)
-    assert torch.equal(from_bytes(dtype, unit, codes.view(torch.uint8).to(device)).cpu(), codes.float() * unit)
+    qdata, source_scale = fp8_source(dtype)
+    assert torch.equal(
+        from_bytes(dtype, source_scale, qdata.view(torch.uint8).to(device)).cpu(), qdata.float() * source_scale
+    )

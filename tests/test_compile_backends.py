@@ -1,10 +1,10 @@
-"""Each rung, on servers that really lack a compiler, the CUDA toolkit or a library."""
+"""Each compile backend, on servers that really lack a compiler, the CUDA toolkit or a library."""
 
 import shutil
 
 import pytest
 import torch
-from studio import attention, compile_, fuse, quantize
+from studio import Graphs, attention, compile_, fuse, mentions, quantize
 
 from harness.bare import CPP_AND_TOOLKIT, EVERY_COMPILER, without_libraries, without_programs
 from harness.client import PromptError
@@ -12,6 +12,7 @@ from harness.graph import Graph
 from harness.one_block import OneBlock
 from harness.random_wan import Size
 from wansprint.cli.main import main
+from wansprint.compile.graphs import compile_graphs, package_store
 from wansprint.compile.options import Compilation
 from wansprint.engine.specs import block_specs
 from wansprint.wan.block import BlockConfig
@@ -31,32 +32,32 @@ def doctor(server):
 def test_jit_compiles_once_for_every_size_lora_and_expert(studio, cache):
     jit = [quantize(format="int8"), compile_(backend="jit")]
     first = studio.sample(jit)
-    assert "torch.compile: compiled 2 of 2 packages" in first.text("compile")
+    assert first.graphs() == Graphs("jit", compiled=2)
     assert 0.001 < first.distance(studio.sample([])) < 0.015
     before = set(cache.iterdir())
     for chain, settings in [([fuse("lightning")], {"model": "low"}), *(([], size) for size in OTHER_SIZES)]:
         video = studio.sample([*chain, *jit], **settings)
-        assert "torch.compile: 2 packages, already loaded" in video.text("compile")
+        assert video.graphs() == Graphs("jit", loaded=2)
         assert video.distance(studio.sample(chain, **settings)) < 0.015 * settings.get("cfg", 1)
     assert set(cache.iterdir()) == before
 
 
-def test_with_no_compiler_cached_packages_load_and_only_auto_steps_down(cpu, restart, copied_cache, tmp_path):
+def test_with_no_compiler_cached_packages_load_and_only_auto_falls_back(cpu, restart, copied_cache, tmp_path):
     reference, uncached = cpu.sample(CHAIN), '{"max_fusion_size": 7}'
     with restart(copied_cache(), **without_programs(tmp_path, EVERY_COMPILER)) as server:
         video = server.sample(CHAIN)
-        assert "3 packages, loaded from the cache" in video.text("compile")
+        assert video.graphs() == Graphs("aoti", cached=3)
         assert video.distance(reference) == 0
 
         eager = server.sample([*CHAIN[:2], compile_(backend="auto", options=uncached)])
-        assert "Fell back to eager.\nNot torch.compile or AOTInductor: the C++ compiler 'g++'" in eager.text("compile")
-        assert "apt install g++" in eager.text("compile")
+        assert eager.graphs() == Graphs(None)
+        assert mentions(eager.warnings("compile"), "torch.compile", "AOTInductor", "'g++'", "apt install g++")
         assert eager.distance(cpu.sample(CHAIN[:2])) == 0
         for backend, name in (("aoti", "AOTInductor"), ("jit", "torch.compile")):
             with pytest.raises(PromptError, match=rf"Compile \(node compile\): {name} cannot run: the C\+\+ compiler"):
                 server.sample([*CHAIN[:2], compile_(backend=backend, options=uncached)])
         assert server.sample(CHAIN).distance(reference) == 0
-        assert "Compile: eager. Not AOTInductor: the C++ compiler 'g++' was not found." in doctor(server)
+        assert mentions(doctor(server), "Compile: not possible", "'g++'")
 
 
 @pytest.fixture
@@ -70,14 +71,14 @@ def broken_compiler(tmp_path):
 
 def test_a_compiler_that_fails_gives_one_line_and_is_not_tried_again(broken_compiler, monkeypatch, caplog, capsys):
     monkeypatch.setenv("CXX", broken_compiler)
-    monkeypatch.setattr(ladder, "_failed", {})
+    monkeypatch.setattr(package_store, "failures", {})
     weights = OneBlock.random(Size(128, 128, 1), torch.float32, "cpu").weights
     graph = block_specs(BlockConfig(1, 1e-6, None), weights, torch.float32).feed
     for _ in range(2):
-        rung = ladder.choose_rung([graph], Compilation("auto"), torch.device("cpu"), (), lambda _: None)
-        assert not rung.compiled
-        assert "failed: a.cpp:1: error: out of order. The log has the details." in rung.warnings[0]
-    assert caplog.text.count("the compiler's output") == 2  # once for each rung
+        result = compile_graphs([graph], Compilation("auto"), torch.device("cpu"))
+        assert result.backend is None
+        assert mentions(result.warnings[0], "a.cpp:1: error: out of order")
+    assert caplog.text.count("the compiler's output") == 2  # once for each backend
     assert main(["doctor", "--device", "cpu"]) == 0
     assert "earlier in this server: compiling" in capsys.readouterr().out
 
@@ -86,9 +87,9 @@ def test_a_compiler_that_fails_gives_one_line_and_is_not_tried_again(broken_comp
 def test_a_server_whose_compiler_fails_runs_eagerly_and_says_why(cpu, restart, broken_compiler, tmp_path):
     with restart(tmp_path / "cache", CXX=broken_compiler) as server:
         first, second = (server.sample([compile_(backend="auto")]) for _ in range(2))
-        assert server.log.count("the compiler's output") == 2  # once for each rung
+        assert server.log.count("the compiler's output") == 2  # once for each backend
         assert "earlier in this server: compiling" in doctor(server)
-    assert "failed: a.cpp:1: error: out of order. The log has the details." in second.text("compile")
+    assert "a.cpp:1: error: out of order" in second.warnings("compile")
     assert first.distance(cpu.sample([])) < cpu.rounding
 
 
@@ -103,8 +104,8 @@ def test_a_broken_torchao_and_no_diffusers_hide_no_node(cpu, restart, tmp_path):
             server.sample([quantize()])
         with pytest.raises(PromptError, match=remedy):
             server.sample([fuse("lightning")], model="fp8_scaled")
-        assert "Not quantized: torchao cannot be imported" in server.sample([quantize(format="auto")]).text("quantize")
-        assert "For 8-bit products: torchao cannot be imported" in doctor(server)
+        assert mentions(server.sample([quantize(format="auto")]).warnings("quantize"), "torchao", "undefined symbol")
+        assert mentions(doctor(server), "8-bit", "torchao", "pip install")
 
 
 @pytest.mark.gpu
@@ -121,9 +122,9 @@ def test_with_only_triton_auto_takes_jit_and_a_restart_gives_the_same_video(gpu,
                 for settings in OTHER_SIZES:
                     assert server.sample(chain, **settings).distance(gpu.sample(CHAIN[:1], **settings)) < 0.1
                 assert "Compile: torch.compile. Not AOTInductor" in doctor(server)
-    assert "torch.compile: compiled 2 of 2" in videos[0].text("compile")
-    assert "Not AOTInductor: the C++ compiler 'g++' was not found" in videos[0].text("compile")
-    assert "torch.compile: 2 packages, loaded from the cache" in videos[1].text("compile")
+    assert videos[0].graphs() == Graphs("jit", compiled=2)
+    assert mentions(videos[0].text("compile"), "Not AOTInductor", "'g++'")
+    assert videos[1].graphs() == Graphs("jit", cached=2)
     assert videos[1].distance(videos[0]) == 0
 
 
@@ -132,9 +133,9 @@ def test_with_no_triton_and_no_compiler_a_cached_package_still_runs(gpu, restart
     reference, hidden = gpu.sample(CHAIN), without_programs(tmp_path, EVERY_COMPILER)
     with restart(copied_cache(), (), **hidden, **without_libraries(tmp_path, ("triton",))) as server:
         video = server.sample([*CHAIN[:2], compile_(backend="auto"), attention("auto")])
-        assert "AOTInductor: 3 packages, loaded from the cache" in video.text("compile")
+        assert video.graphs() == Graphs("aoti", cached=3)
         assert video.distance(reference) < 0.03
         eager = server.sample([quantize(format="int8"), compile_(backend="auto", options='{"max_fusion_size": 7}')])
-        assert "Not torch.compile or AOTInductor: Triton is not installed. Run: " in eager.text("compile")
+        assert mentions(eager.warnings("compile"), "torch.compile", "AOTInductor", "Triton", "pip install")
         assert eager.distance(gpu.sample([])) < 0.015
         assert 'pip install "triton>=3.' in doctor(server).split("\n\n")[0]

@@ -1,23 +1,37 @@
-"""The 8-bit products, and the choice between their kernels."""
+"""The 8-bit matmuls, and the choice between their kernels."""
 
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
+from studio import mentions
 
 from harness import stress
-from wansprint.kernels.matmul import INT8_EXPANDED, INT_MM, SCALED_MM, linear, quantize_tokens
+from harness.one_block import OneBlock
+from harness.random_wan import TINY
+from wansprint.kernels.matmul import (
+    INT8_EXPANDED,
+    INT_MM,
+    MATMUL_KERNELS,
+    SCALED_MM,
+    MatmulKernel,
+    linear,
+    quantize_tokens,
+    why_not,
+)
 from wansprint.kernels.quantize import FP8, quantize_rows, rotated_rows, token_rotation
 from wansprint.util.errors import WanSprintError
 from wansprint.util.quality import relative_error
+from wansprint.weights import formats
 from wansprint.weights.formats import MatmulChoice, choose_matmul
 
 pytestmark = pytest.mark.core
 
 
 def multiply(kernel, x, weight):
-    codes = (quantize_rows if kernel.codes == FP8 else rotated_rows)(weight)
-    return linear(kernel, quantize_tokens(kernel, x, token_rotation(x.device, x.dtype)), codes, None, x.dtype).float()
+    qdata = (quantize_rows if kernel.dtype == FP8 else rotated_rows)(weight)
+    return linear(kernel, quantize_tokens(kernel, x, token_rotation(x.device, x.dtype)), qdata, None, x.dtype).float()
 
 
 def random_weight(columns, device):
@@ -55,7 +69,7 @@ def test_int8_is_no_worse_than_fp8_on_the_stress_sets(device, name):
 @pytest.mark.parametrize("tokens", [1, 16, 17, 333])
 def test_both_int8_kernels_give_the_same_numbers(device, tokens):
     x, weight = torch.randn(tokens, 256, device=device), random_weight(256, device)
-    if cause := choice.why_not(INT_MM, device, x.dtype):
+    if cause := why_not(INT_MM, device, x.dtype):
         pytest.skip(cause)
     assert relative_error(multiply(INT_MM, x, weight), multiply(INT8_EXPANDED, x, weight)) < 1e-5
 
@@ -69,21 +83,19 @@ def garbage(x, weight, _):
 
 
 def test_on_a_card_without_fp8_auto_takes_int8_and_fp8_says_why_not(device, monkeypatch):
-    monkeypatch.setattr(choice, "kernels_for", lambda _: [replace(SCALED_MM, multiply=no_such_kernel), INT_MM])
+    monkeypatch.setattr(formats, "kernels_for", lambda _: [replace(SCALED_MM, multiply=no_such_kernel), INT_MM])
     chosen = choose_matmul("auto", device, torch.float32)
     assert chosen.kernel is INT_MM
-    assert "auto chose INT8, since" in chosen.why
-    with pytest.raises(
-        WanSprintError, match=r"FP8 cannot run: .* takes an RTX 40 card or newer .*\nOr set format to auto"
-    ):
+    assert mentions(chosen.why, "INT8", "compute capability >= 8.9")
+    with pytest.raises(WanSprintError, match=r"(?s)FP8.*RTX 40.*auto"):
         choose_matmul("fp8", device, torch.float32)
 
 
 def test_a_kernel_that_gives_garbage_is_passed_over(device, monkeypatch):
     broken = [replace(kernel, multiply=garbage) for kernel in (SCALED_MM, INT_MM)]
-    monkeypatch.setattr(choice, "kernels_for", lambda _: [*broken, INT8_EXPANDED])
+    monkeypatch.setattr(formats, "kernels_for", lambda _: [*broken, INT8_EXPANDED])
     assert choose_matmul("int8", device, torch.float32).kernel is INT8_EXPANDED
-    monkeypatch.setattr(choice, "kernels_for", lambda _: broken)
+    monkeypatch.setattr(formats, "kernels_for", lambda _: broken)
     chosen = choose_matmul("auto", device, torch.float32)
     assert chosen.kernel is None
     assert chosen.why.count("gives wrong numbers") == 2
@@ -93,7 +105,7 @@ def test_a_kernel_that_gives_garbage_is_passed_over(device, monkeypatch):
 def test_int8_that_saves_no_time_is_a_warning_only_on_a_card():
     card, cpu = torch.device("cuda", 0), torch.device("cpu")
     [warning] = MatmulChoice(INT8_EXPANDED, "").warnings(card)
-    assert "INT8 saves no time" in warning
+    assert mentions(warning, "INT8", "no time")
     assert MatmulChoice(INT8_EXPANDED, "").warnings(cpu) == MatmulChoice(INT_MM, "").warnings(card) == []
 
 
@@ -101,3 +113,19 @@ def test_sizes_that_a_format_cannot_take_are_refused(device):
     assert choose_matmul("auto", device, torch.float32, frozenset({256, 80})).kernel.format == "fp8"
     with pytest.raises(WanSprintError, match="INT8 needs layers whose sizes are multiples of 128"):
         choose_matmul("int8", device, torch.float32, frozenset({256, 80}))
+
+
+def test_a_kernel_may_apply_the_scales_and_the_bias_itself(monkeypatch):
+    def scaled(x, weight, bias, dtype, bias_factor=1):
+        return (x.dense(torch.float32) @ weight.dense(torch.float32).t() + bias_factor * bias).to(dtype)
+
+    cpu, kernel = torch.device("cpu"), MatmulKernel("scaled", torch.int8, "a test's kernel", scaled_multiply=scaled)
+    assert why_not(kernel, cpu, torch.float32) is None
+    forgets_the_bias = replace(kernel, scaled_multiply=partial(scaled, bias_factor=0))
+    assert "wrong numbers" in why_not(forgets_the_bias, cpu, torch.float32)
+
+    monkeypatch.setitem(MATMUL_KERNELS, kernel.name, kernel)
+    usual = OneBlock.random(TINY, torch.float32, "cpu").quantized("int8")
+    inputs = usual.inputs(40)
+    ours, theirs = (each.runner(None)(each.weights, *inputs) for each in (replace(usual, kernel_name="scaled"), usual))
+    assert 0 < relative_error(ours, theirs) < 0.005
