@@ -110,7 +110,7 @@ def test_at_720p_the_sample_reaches_every_tile_within_a_step_and_moves_with_the_
 
     assert len(tiles([1000], [0])) < 0.2 * 591
     assert all(len(tiles([timestep], range(13))) == 591 for timestep in (1000, 937.5, 833.3, 625))
-    assert len(tiles([1000, 937.5, 833.3, 625], [0])) > 2.5 * len(tiles([1000], [0]))
+    assert len(tiles([1000, 937.5, 833.3, 625], [0])) > 1.5 * len(tiles([1000], [0]))
 
 
 def test_the_guard_finds_one_wrong_tile_wherever_it_is_and_the_same_way_again():

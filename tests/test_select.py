@@ -66,7 +66,8 @@ def test_timings_outlive_the_process_until_they_are_damaged_or_reset(rounds, fol
     slower = H200 | {"Hopper": 1.0}
     assert (timings(KernelSelector(), slower), len(rounds)) == (first, measured)
     next(folder.iterdir()).write_bytes(b"\xff")
-    assert timings(selector := KernelSelector(), slower) == slower
+    selector = KernelSelector()
+    assert timings(selector, slower) == slower
     assert selector.reset() == 1
     assert timings(selector, H200) == H200
 
@@ -87,7 +88,8 @@ def test_a_kernel_that_fails_while_it_is_timed_gets_another_chance(rounds, error
             raise error
         return 1
 
-    assert timings(selector := KernelSelector(), H200, noise) == H200 | {"Hopper": math.inf}
+    selector = KernelSelector()
+    assert timings(selector, H200, noise) == H200 | {"Hopper": math.inf}
     assert timings(KernelSelector(), H200) == H200
     selector.begin_run()
     assert fastest(timings(selector, H200)) == "Hopper"
