@@ -164,7 +164,7 @@ class Bench:
             unload(server)
             report("cancel while loading, and while sampling", seconds=[cancel(s) for s in (0.3, 0.6, 2, 3.1, 4.2)])
 
-    def rungs(self) -> None:
+    def backends(self) -> None:
         """Every side is `auto`, and only the machine differs."""
         folder = Path(tempfile.mkdtemp(dir=self.work))
         nothing = without_programs(folder / "eager", EVERY_COMPILER) | without_libraries(folder, ("triton",))
@@ -181,13 +181,13 @@ class Bench:
                 for name, side in sides.items():
                     if not (self.tiny and side is stock_on_cudnn):
                         seconds, _, result = self.step(server, side, "480p")
-                        rung = lines(result, "AOTInductor:", "torch.compile:", "Eager")[:1]
+                        backend = lines(result, "AOTInductor:", "torch.compile:", "Not compiled")[:1]
                         compiled = said(result, r"compiled in ([\d.]+) s")
-                        report(f"{machine}, {name}", step_s=seconds, compile_s=compiled, said=rung)
+                        report(f"{machine}, {name}", step_s=seconds, compile_s=compiled, said=backend)
 
 
 def main() -> None:
-    parser, parts = argparse.ArgumentParser(description=__doc__), ["memory", "rungs", "cancels"]
+    parser, parts = argparse.ArgumentParser(description=__doc__), ["memory", "backends", "cancels"]
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
     parser.add_argument("--caps", nargs="+", type=int, help="only these of the caps, in GiB")
     parser.add_argument("--tiny", action="store_true", help="a tiny model on the CPU, to try the benchmark itself")
