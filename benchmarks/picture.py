@@ -1,4 +1,4 @@
-"""PSNR and SSIM of every setting against stock in 16 bits, on the small trained Wan and its hard twin.
+"""PSNR and SSIM of every setting against stock in 16 bits, on the small trained Wan and its variant with outliers.
 
 Prints one JSON line for each figure as it comes, then the table. It runs on the GPU if there is one.
 """
@@ -14,7 +14,7 @@ import torch
 
 from harness.client import PromptError
 from harness.server import Server, with_optional_libraries
-from harness.small_wan.files import TWINS, write_files
+from harness.small_wan.files import VARIANTS, write_files
 from harness.small_wan.scenes import CPU_CLIP, GPU_CLIP, Scene
 from harness.small_wan.yardstick import REFERENCE, SETTINGS, Figures, measure
 
@@ -23,22 +23,23 @@ GPU_FLAGS = ["--fp32-vae", "--use-pytorch-cross-attention"]
 NO_TF32 = {"NVIDIA_TF32_OVERRIDE": "0"}
 
 
-def measure_twin(server: Server, twin: str, args: argparse.Namespace, scenes: list[Scene]) -> dict[str, Figures]:
+def measure_variant(server: Server, variant: str, args: argparse.Namespace, scenes: list[Scene]) -> dict[str, Figures]:
     def printed(name: str, figures: Figures) -> Figures:
         print(
-            json.dumps({"twin": twin, "setting": name, "psnr": round(figures.psnr, 2), **asdict(figures)}), flush=True
+            json.dumps({"variant": variant, "setting": name, "psnr": round(figures.psnr, 2), **asdict(figures)}),
+            flush=True,
         )
         return figures
 
     reference, rows = replace(REFERENCE, lora=args.lora), {}
-    cases = [(twin, scene) for scene in scenes]
+    cases = [(variant, scene) for scene in scenes]
     with server:
         printed("Stock against the true scenes", measure(server, reference, cases, None))
         for name in args.settings:
             try:
                 rows[name] = printed(name, measure(server, replace(SETTINGS[name], lora=args.lora), cases, reference))
             except PromptError as error:  # such as a kernel for another card
-                print(json.dumps({"twin": twin, "setting": name, "error": str(error)}), flush=True)
+                print(json.dumps({"variant": variant, "setting": name, "error": str(error)}), flush=True)
     return rows
 
 
@@ -53,7 +54,7 @@ def cell(figures: Figures | None) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--settings", nargs="+", choices=SETTINGS, default=list(SETTINGS), metavar="NAME")
-    parser.add_argument("--twins", nargs="+", choices=TWINS, default=list(TWINS))
+    parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=list(VARIANTS))
     parser.add_argument("--scenes", type=int, default=8)
     parser.add_argument("--no-lora", dest="lora", action="store_const", const=0.0, default=1.0)
     args = parser.parse_args()
@@ -61,17 +62,19 @@ def main() -> None:
     scenes = [Scene(seed, GPU_CLIP if on_gpu else CPU_CLIP) for seed in range(args.scenes)]
     print(torch.cuda.get_device_name() if on_gpu else "CPU", "torch", torch.__version__, scenes[0].clip, flush=True)
 
-    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(len(TWINS) if on_gpu else 1) as threads:
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(len(VARIANTS) if on_gpu else 1) as threads:
         write_files(models := Path(folder, "models"))
 
-        def on_own_server(twin: str) -> dict[str, Figures]:
+        def on_own_server(variant: str) -> dict[str, Figures]:
             flags = GPU_FLAGS if on_gpu else ["--cpu"]
-            server = Server(Path(folder, twin), models, flags, with_optional_libraries() | NO_TF32)
-            return measure_twin(server, twin, args, scenes)
+            server = Server(Path(folder, variant), models, flags, with_optional_libraries() | NO_TF32)
+            return measure_variant(server, variant, args, scenes)
 
-        columns = list(threads.map(on_own_server, args.twins))
+        columns = list(threads.map(on_own_server, args.variants))
     print("\nIn brackets: the share of heads that the guard computed again.\n")
-    print("| |" + "".join(f" {twin}, dB | SSIM |" for twin in args.twins) + "\n|---|" + "---|---|" * len(columns))
+    print(
+        "| |" + "".join(f" {variant}, dB | SSIM |" for variant in args.variants) + "\n|---|" + "---|---|" * len(columns)
+    )
     for name in args.settings:
         print(f"| {name} | {' | '.join(cell(column.get(name)) for column in columns)} |")
 

@@ -94,7 +94,7 @@ def test_prepare_centres_rotates_and_rounds_each_head_and_pads_it_with_zeros(run
 @pytest.mark.parametrize(
     ("tokens", "dtype"), [(1, torch.float16), (128, torch.bfloat16), (257, torch.float16)], ids=str
 )
-def test_the_portable_kernel_matches_its_twin_in_every_row(run, variant, tokens, dtype):
+def test_the_portable_kernel_matches_its_variant_in_every_row(run, variant, tokens, dtype):
     qkv = stress.stress_set("logits of deviation 4", tokens, 2, "cpu").to(dtype)
     out, expected = (
         run(interpreter.attended, *qkv, 2, variant.values),

@@ -12,11 +12,11 @@ from test_examples import frames
 
 from harness.demo import demo
 from harness.small_wan.files import WEIGHTS, model_name
+from harness.small_wan.outliers import FACTORS, with_outliers
 from harness.small_wan.scenes import CPU_CLIP, GPU_CLIP, PROMPTS, Clip, Scene, at_evening
 from harness.small_wan.text import embedding
 from harness.small_wan.training import __main__ as training
 from harness.small_wan.training import transformer
-from harness.small_wan.twin import FACTORS, hard_twin
 from harness.small_wan.yardstick import LINE, REFERENCE, SETTINGS, measure
 from wansprint.util.quality import relative_error, score
 
@@ -67,10 +67,10 @@ def test_a_setting_holds_its_floor(cpu_with_libraries, name):
 
 @pytest.mark.parametrize("name", cases(["Quantize fp8", "Quantize int8"], in_ci=["Quantize fp8"]))
 def test_a_scale_that_is_wrong_by_a_tenth_in_one_layer_fails_the_floor(cpu_with_libraries, models, name):
-    for twin, _ in CASES:
-        weights = load_file(models / "diffusion_models" / model_name(twin))
+    for variant, _ in CASES:
+        weights = load_file(models / "diffusion_models" / model_name(variant))
         weights["blocks.1.self_attn.o.weight"] = 1.1 * weights["blocks.1.self_attn.o.weight"]
-        save_file(weights, models / "diffusion_models" / model_name(twin, f"wrong for {name}"))
+        save_file(weights, models / "diffusion_models" / model_name(variant, f"wrong for {name}"))
     wrong = replace(SETTINGS[name], file=f"wrong for {name}")
     assert not holds_its_floor(name, measure(cpu_with_libraries, wrong, CASES))
 
@@ -95,7 +95,7 @@ def test_stock_comfyui_carries_the_first_frame_through_the_clip_as_the_prompt_sa
     assert all(score(true, true[:1].expand_as(true)).psnr < 19 for true in (scene.frames() for scene in scenes))
 
 
-def test_the_hard_twin_is_the_same_function_with_outliers(monkeypatch):
+def test_the_variant_with_outliers_is_the_same_function(monkeypatch):
     plain = load_file(WEIGHTS / "transformer.safetensors"), load_file(WEIGHTS / "lora.safetensors")
     noisy, image = torch.randn(2, 1, 16, 2, 8, 8, generator=torch.Generator().manual_seed(0))
     prompt, linear = embedding(PROMPTS[0])[None, : transformer.PROMPT_TOKENS], transformer._linear
@@ -111,7 +111,7 @@ def test_the_hard_twin_is_the_same_function_with_outliers(monkeypatch):
         with torch.no_grad():
             return transformer.velocity(weights, noisy, image, torch.tensor([0.9]), prompt), inputs
 
-    (expected, usual), (actual, hard) = run(*plain), run(*hard_twin(*plain))
+    (expected, usual), (actual, hard) = run(*plain), run(*with_outliers(*plain))
     assert relative_error(actual, expected) < 2e-3
     for layer in [layer for layer in usual if "attn" in layer or layer == "ffn.0"]:
         gain = hard[layer] / usual[layer]

@@ -16,7 +16,7 @@ def test_stays_close_to_stock_and_is_not_identical(studio, model):
     video = studio.sample([quantize()], model=model)
     assert 0.004 < video.distance(studio.sample([], model=model)) < 0.05
     assert mentions(video.text("quantize"), "FP8", "3 of 3") and mentions(video.text("quantize"), 30, "layers")
-    assert "Eager, not compiled" in video.text("quantize")
+    assert video.graphs("quantize").backend is None
 
 
 def test_auto_takes_fp8_and_says_so(studio):

@@ -8,9 +8,9 @@ import numpy
 import torch
 from PIL import Image, ImageDraw, ImageFont
 
-from wansprint.quality import DIFFERENCE_GAIN, Scores
-from wansprint.save.new_file import numbered
-from wansprint.save.video import write_video
+from wansprint.util.new_file import numbered
+from wansprint.util.quality import DIFFERENCE_GAIN, Scores
+from wansprint.util.video import write_video
 
 from .environment import DEV
 from .examples import FIRST, VIDEOS, load_example, run_and_report

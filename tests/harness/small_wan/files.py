@@ -10,31 +10,31 @@ from safetensors.torch import load_file, save_file
 
 from ..random_wan import fp8_scaled
 from ..tokenizer import train_tokenizer
+from .outliers import with_outliers
 from .scenes import PROMPTS
 from .text import WIDTH, word_vector
-from .twin import hard_twin
 
 WEIGHTS = Path(__file__).with_name("weights")
-TWINS = ("plain", "hard")
+VARIANTS = ("plain", "hard")
 VAE, TEXT_ENCODER = "small_wan_vae.safetensors", "small_wan_umt5.safetensors"
 
 
-def model_name(twin: str, file: str = "fp16") -> str:
-    return f"small_wan_{twin}_{file}.safetensors"
+def model_name(variant: str, file: str = "fp16") -> str:
+    return f"small_wan_{variant}_{file}.safetensors"
 
 
-def lora_name(twin: str) -> str:
-    return f"small_wan_{twin}_evening.safetensors"
+def lora_name(variant: str) -> str:
+    return f"small_wan_{variant}_evening.safetensors"
 
 
 def write_files(models: Path) -> None:
     for folder in ("diffusion_models", "loras", "vae", "text_encoders"):
         (models / folder).mkdir(parents=True, exist_ok=True)
     plain = load_file(WEIGHTS / "transformer.safetensors"), load_file(WEIGHTS / "lora.safetensors")
-    for twin, (weights, lora) in zip(TWINS, (plain, hard_twin(*plain)), strict=True):
-        save_file(weights, models / "diffusion_models" / model_name(twin))
-        save_file(fp8_scaled(weights), models / "diffusion_models" / model_name(twin, "fp8_scaled"))
-        save_file(lora, models / "loras" / lora_name(twin))
+    for variant, (weights, lora) in zip(VARIANTS, (plain, with_outliers(*plain)), strict=True):
+        save_file(weights, models / "diffusion_models" / model_name(variant))
+        save_file(fp8_scaled(weights), models / "diffusion_models" / model_name(variant, "fp8_scaled"))
+        save_file(lora, models / "loras" / lora_name(variant))
     shutil.copyfile(WEIGHTS / "vae.safetensors", models / "vae" / VAE)
     _write_text_encoder(models / "text_encoders" / TEXT_ENCODER)
 

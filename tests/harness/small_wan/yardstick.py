@@ -16,7 +16,7 @@ from .scenes import Scene, at_evening
 STRENGTHS, SHIFT, STEPS = (3.0, 1.0), 5.0, 4
 
 Case = tuple[str, Scene]
-"""A twin and a scene."""
+"""A variant and a scene."""
 
 
 @dataclass(frozen=True)
@@ -34,10 +34,10 @@ class Setting:
     kernel: str | None = None
     """The only 8-bit kernel that may run, by its name in `backends`. A CPU runs its arithmetic in PyTorch."""
 
-    def model(self, graph: Graph, twin: str, strength: float) -> Link:
-        model = graph.load(model_name(twin, self.file))
+    def model(self, graph: Graph, variant: str, strength: float) -> Link:
+        model = graph.load(model_name(variant, self.file))
         if self.lora:
-            model = (graph.stock_lora if self.stock else graph.fuse)(model, lora_name(twin), self.lora * strength)
+            model = (graph.stock_lora if self.stock else graph.fuse)(model, lora_name(variant), self.lora * strength)
         if self.quantize:
             model = graph.quantize(model, format=self.quantize, keep_blocks=self.keep_blocks)
         if self.compiled and not self.stock:
@@ -100,9 +100,9 @@ def measure(server: Server, setting: Setting, cases: Sequence[Case], reference: 
         if side is None:
             true = (at_evening(scene.frames()) if setting.lora else scene.frames() for _, scene in cases)
             return [graph.add("HarnessLoadFrames", name=server.put_frames(frames)) for frames in true]
-        twins = dict.fromkeys(twin for twin, _ in cases)
-        experts = {twin: [side.model(graph, twin, strength) for strength in STRENGTHS] for twin in twins}
-        latents = [_sampled(graph, experts[twin], conditions[scene], scene.seed) for twin, scene in cases]
+        variants = dict.fromkeys(variant for variant, _ in cases)
+        experts = {variant: [side.model(graph, variant, strength) for strength in STRENGTHS] for variant in variants}
+        latents = [_sampled(graph, experts[variant], conditions[scene], scene.seed) for variant, scene in cases]
         return _decoded(graph, latents, vae, cases[0][1].clip.length)
 
     pairs = zip(videos(reference), videos(setting), strict=True)

@@ -78,7 +78,7 @@ def _requantize(
         x = tl.dot((x * (1 / peak)).to(tl.float16), tl.load(rotation + square))
         scale = _peak(x) / INT8_MAX
         # Adding 1.5 × 2^23 rounds to nearest, and leaves the integer in the low bits.
-        tl.store(qdata + places, (x * (1 / scale) + 12582912.0).to(tl.int32, bitcast=True).to(tl.quantize), live)
+        tl.store(qdata + places, (x * (1 / scale) + 12582912.0).to(tl.int32, bitcast=True).to(tl.int8), live)
         scale *= peak
     else:
         scale = peak / FP8_MAX

@@ -1,4 +1,4 @@
-"""The hard twin: the same function, with the outliers that large models have and this one lacks.
+"""The hard variant: the same function, with the outliers that large models have and this one lacks.
 
 A few channels of V and of the linear layers' inputs are made many times the rest, and the next matrix undoes that. The
 input of the feed-forward's second layer stays as it is, since no factor passes through GELU.
@@ -13,7 +13,7 @@ from ..random_wan import Tensors
 FACTORS = {7: 12.0, 90: 50.0, 141: 20.0, 230: 35.0}
 
 
-def hard_twin(weights: Tensors, lora: Tensors) -> tuple[Tensors, Tensors]:
+def with_outliers(weights: Tensors, lora: Tensors) -> tuple[Tensors, Tensors]:
     """The transformer, and the LoRA that does to it what `lora` does to the plain one."""
     gain = torch.ones(len(weights["patch_embedding.bias"]))
     gain[list(FACTORS)] = torch.tensor(list(FACTORS.values()))
@@ -35,7 +35,7 @@ def hard_twin(weights: Tensors, lora: Tensors) -> tuple[Tensors, Tensors]:
             tensor = tensor / gain
         return tensor
 
-    twin, twin_lora = (
+    variant, variant_lora = (
         {name: changed(name, tensor).half() for name, tensor in file.items()} for file in (weights, lora)
     )
-    return twin, twin_lora
+    return variant, variant_lora
