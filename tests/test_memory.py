@@ -15,7 +15,7 @@ CHAINS = {
     "eager": [quantize()],
     "INT8": [quantize(format="int8")],
     "compiled": [quantize(), compile_()],
-    "open": [quantize(), patch("guide")],
+    "split": [quantize(), patch("guide")],
     "skipping": [quantize(), patch("skip a block")],
 }
 
@@ -29,7 +29,7 @@ def test_streamed_weights_give_the_same_latents(studio, chain):
 
 
 @pytest.mark.smoke
-@pytest.mark.parametrize("patches", [[], [patch("attn2_patch")]], ids=["whole", "open"])
+@pytest.mark.parametrize("patches", [[], [patch("attn2_patch")]], ids=["whole", "split"])
 def test_with_no_room_blocks_run_in_chunks_and_groups_and_say_so(studio, patches):
     chain, size = [quantize(keep_blocks="0-2"), attention("exact"), *patches], (448, 448, 9)
     lean = studio.sample([*chain, patch("no room")], size=size)

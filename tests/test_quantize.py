@@ -44,7 +44,7 @@ def test_int8_is_closer_to_stock_than_fp8(studio, model):
 
 
 @pytest.mark.parametrize(
-    "chain", [[patch("attn2_patch")], [patch("halve ffn")], [executor("streams")]], ids=["open", "stock", "traced"]
+    "chain", [[patch("attn2_patch")], [patch("halve ffn")], [executor("streams")]], ids=["split", "stock", "traced"]
 )
 def test_int8_also_runs_under_patches_and_executors(studio, chain):
     for settings in ({}, {"size": (16, 16, 1), "prompt_tokens": 3}):

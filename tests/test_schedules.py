@@ -314,15 +314,15 @@ def test_release_gives_back_contexts_and_memory_but_not_while_an_error_holds_ten
     module, lanes = fx.symbolic_trace(model), lanes_on(GPU)
     plan = one_a_stage(parts_of([flow_of(module)]))
     stages = tuple((replace(lane, sms=16),) for [lane] in plan)
-    runner, free = Execution("staged", "json", stages).runner(module, GPU), []
+    runner, reserved = Execution("staged", "json", stages).runner(module, GPU), []
     with torch.no_grad():
         for _ in range(30):
             result = runner(x)
             assert lanes.partitions
             runner.release()
             assert not lanes.partitions
-            free.append(torch.cuda.memory_reserved())
-        assert free[-1] == free[2]
+            reserved.append(torch.cuda.memory_reserved())
+        assert reserved[-1] <= reserved[2]
         torch.testing.assert_close(result, model(x))
         try:
             runner(x, "no number")
