@@ -114,7 +114,7 @@ def cpu(tmp_path_factory, models):
 @pytest.fixture(scope="session")
 def gpu(tmp_path_factory, models):
     with Studio(tmp_path_factory.mktemp("gpu"), models, [], {}) as studio:
-        # On Hopper, a process's first SDPA call takes cuDNN whatever is asked for, so stock's first video differs.
+        # On Hopper, a process's first SDPA call takes cuDNN whatever is asked for, so stock's first video may differ.
         studio.sample([])
         yield studio
 
