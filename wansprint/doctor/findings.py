@@ -22,6 +22,7 @@ from ..util import cache
 from ..util.cache import why_unwritable
 from ..util.errors import size_text
 from ..util.libraries import features, installed_versions, own_version
+from ..wan.config import HEAD_SIZE
 from ..weights.convert import TARGETS, why_not_fused
 from ..weights.formats import choose_matmul
 
@@ -29,7 +30,6 @@ LIBRARIES = (
     *("torchao", "triton", "triton-windows", "safetensors", "diffusers"),
     *("xformers", "sageattention", "flash-attn", "comfy-kitchen"),
 )
-HEAD_SIZE = 128
 Check = Callable[[], None]
 """Cancels by raising."""
 
