@@ -4,10 +4,10 @@ from comfy_api.latest import ComfyExtension, io
 
 from ..wansprint.util.libraries import features
 from .files import LoadDiffusersNode, SaveNode
-from .host import stock_prompt
-from .host.ui import templates
+from .host import speed_up, stock_prompt
+from .host.ui import routes, templates
 from .lora import FuseLightx2vNode, FuseLoraNode
-from .optimize import AttentionNode, CompileNode, QuantizeNode, QuantizeTextEncoderNode, XformersNode
+from .optimize import AttentionNode, CompileNode, OptimizeNode, QuantizeNode, QuantizeTextEncoderNode, XformersNode
 from .tools import CompareNode, DoctorNode, ExecutorNode, ProfileNode, StepTimerNode
 
 
@@ -20,10 +20,13 @@ class WanSprint(ComfyExtension):
         with features.using("Listing the examples among the templates"):
             templates.serve_examples()
         with features.using("Compare with stock"):
-            stock_prompt.serve_route()
+            routes.serve(stock_prompt.ROUTE, stock_prompt.comparison)
+        with features.using("Speed up this workflow"):
+            routes.serve(speed_up.ROUTE, speed_up.plan)
 
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
         return [
+            OptimizeNode,
             FuseLoraNode,
             FuseLightx2vNode,
             QuantizeNode,

@@ -3,7 +3,7 @@
 from comfy_api.latest import io
 
 from .host import loading
-from .host.ui import status
+from .host.prompt import current_node
 
 CATEGORY = "WanSprint"
 
@@ -13,7 +13,7 @@ class RecipeNode(io.ComfyNode):
     def fingerprint_inputs(cls, **inputs: object) -> str:
         """A MODEL remembers the id of the node that made it, and a LoRA may change under its name."""
         loras = [loading.lora_stamp(value) for name, value in inputs.items() if name.startswith("lora_")]
-        return repr((status.current_node(), loras))
+        return repr((current_node(), loras))
 
 
 def lora_input(name: str, tooltip: str) -> io.Combo.Input:

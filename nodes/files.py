@@ -46,7 +46,11 @@ class LoadDiffusersNode(io.ComfyNode):
             category=CATEGORY,
             description="Loads the transformers of a diffusers Wan folder as stock models.",
             inputs=[
-                io.Combo.Input("folder", options=list(loading.diffusers_folders()), tooltip="Under models/diffusers."),
+                io.Combo.Input(
+                    "folder",
+                    options=list(loading.diffusers_folders()) or [loading.NO_FOLDERS],
+                    tooltip="Under models/diffusers.",
+                ),
             ],
             outputs=[
                 io.Model.Output("high", display_name="high", tooltip="The high-noise expert, or the only model."),

@@ -1,16 +1,66 @@
 """The nodes that make a model faster or smaller."""
 
 from comfy.model_patcher import ModelPatcher
-from comfy.sd import CLIP
+from comfy.sd import CLIP, VAE
 from comfy_api.latest import io
 
 from ..wansprint.attention.choice import DENSE_TOLERANCE, MODES, SPARSE_TOLERANCE
 from ..wansprint.compile.options import BACKENDS, PRESETS
+from ..wansprint.engine.recipe import QUALITIES
 from ..wansprint.weights.formats import FORMATS
 from .base import CATEGORY, RecipeNode
 from .host import recipe
 from .host.compat.xformers import toggle_xformers
 from .host.model.text_encoder import quantize_text_encoder
+from .host.optimizing import Unwired, optimize
+
+
+class OptimizeNode(RecipeNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="WanSprintOptimize",
+            display_name="WanSprint Optimize",
+            category=CATEGORY,
+            description="Makes a Wan model, or both Wan 2.2 experts, faster. LoRA loaders go before it or after.",
+            inputs=[
+                io.Model.Input("model", tooltip="A Wan model from any loader. Of two experts, the high-noise one."),
+                io.Combo.Input(
+                    "quality",
+                    options=list(QUALITIES),
+                    default="balanced",
+                    tooltip="exact gives stock's video. balanced loses about what an FP8 file does, fastest more.",
+                ),
+                io.Model.Input("model_low", optional=True, tooltip="Wan 2.2's low-noise expert."),
+                io.Boolean.Input(
+                    "strict",
+                    default=False,
+                    optional=True,
+                    tooltip="Stops the job where a speed-up cannot run, in place of going on without it.",
+                ),
+                io.Vae.Input("vae", optional=True, tooltip="It is passed on unchanged."),
+            ],
+            outputs=[
+                io.Model.Output("model", display_name="model", tooltip="For the first sampler, or the only one."),
+                io.Model.Output("model_low", display_name="model_low", tooltip="For the second sampler."),
+                io.Vae.Output("vae", display_name="vae", tooltip="The same VAE."),
+            ],
+        )
+
+    @classmethod
+    def execute(
+        cls,
+        model: ModelPatcher,
+        quality: str,
+        model_low: ModelPatcher | None = None,
+        strict: bool = False,
+        vae: VAE | None = None,
+    ) -> io.NodeOutput:
+        return io.NodeOutput(
+            optimize(model, "model", quality, strict, None if model_low is None else "high"),
+            Unwired("model_low") if model_low is None else optimize(model_low, "model_low", quality, strict, "low"),
+            Unwired("vae") if vae is None else vae,
+        )
 
 
 class QuantizeNode(RecipeNode):

@@ -26,6 +26,10 @@ def stock_lora(name, strength=1.0):
     return lambda graph, model: graph.stock_lora(model, f"{name}.safetensors", strength)
 
 
+def optimize(quality="balanced", node="optimize", **inputs):
+    return lambda graph, model: graph.optimize(model, node, quality=quality, **inputs)
+
+
 def quantize(node="quantize", **inputs):
     return lambda graph, model: graph.quantize(model, node, **inputs)
 
@@ -108,6 +112,10 @@ class Video:
     def warnings(self, node):
         return "\n".join(line["text"] for line in self.report(node)["lines"] if line["level"] == "warning")
 
+    @property
+    def codes(self):
+        return [warning["code"] for warning in self.result.entry["wansprint"]["warnings"]]
+
     def graphs(self, node="compile"):
         [facts] = self.report(node)["compile"]
         return Graphs(**facts)
@@ -146,6 +154,14 @@ class Studio(Server):
         latent = graph.sampler(link, conditions, range(steps), steps, seed=1, cfg=cfg, node="sampler")
         # The sampler stops at the last step anyway. A new value keeps ComfyUI from answering out of its cache.
         graph["sampler"]["inputs"]["end_at_step"] += next(RUNS)
+        graph.add("SaveLatent", "saved", samples=latent, filename_prefix="latents")
+        return graph
+
+    def in_stages(self, graph, links, ends=(2, 4)):
+        """Adds the samplers `stage 0` and so on, each with one of these MODELs and up to its step in `ends`."""
+        *prompts, latent = graph.random_inputs((32, 32, 1))
+        for stage, (link, steps) in enumerate(zip(links, itertools.pairwise([0, *ends]), strict=True)):
+            latent = graph.sampler(link, (*prompts, latent), range(*steps), ends[-1], next(RUNS), node=f"stage {stage}")
         graph.add("SaveLatent", "saved", samples=latent, filename_prefix="latents")
         return graph
 

@@ -100,8 +100,8 @@ def test_a_cache_that_cannot_be_written_costs_only_the_keeping(package, folder, 
             subprocess.run(["mount", "-o", "remount,ro", folder], check=True)
         before, result = list(folder.iterdir()), compiled()
         assert list(folder.iterdir()) == before
-    assert cause in result.warnings[0]
-    assert "set WANSPRINT_CACHE" in result.warnings[0]
+    assert cause in result.warnings[0].text
+    assert "set WANSPRINT_CACHE" in result.warnings[0].text
     video = torch.randn(1, 36, 2, 6, 4)
     [actual], [expected] = (graph(WEIGHTS, video) for graph in (result.graphs[JOB.spec], JOB.spec.eager))
     assert (result.backend, result.is_kept) == ("aoti", False)

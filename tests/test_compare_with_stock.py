@@ -95,14 +95,13 @@ def test_in_an_example_stocks_side_has_no_speed_up_and_ours_is_as_wired(cpu, nam
     allowed = {"WanSprintStepTimer", *(["WanSprintFuseLightx2v"] if answer["notes"] else [])}
     assert {kind for kind in kinds(stock) if kind.startswith("WanSprint")} == allowed
     assert {node for node in ours if node in prompt} == set(ancestors(prompt, compare["candidate"]))
-    assert "WanSprintQuantize" in kinds(ours)
+    assert "WanSprintOptimize" in kinds(ours)
 
 
 def test_a_lora_that_stock_reads_in_part_stays_with_our_node_and_that_is_said(cpu):
     write_start_image(cpu.base / "input")
     prompt = shrink(load_example(FIRST))
-    for node in ("6", "8"):
-        prompt[node]["inputs"]["keep_blocks"] = "0-2"
+    next(entry for entry in prompt.values() if "quality" in entry["inputs"])["inputs"]["quality"] = "exact"
     figures, _, answer = compared(cpu, prompt)
     assert figures["psnr"] > 90
     assert answer["notes"] == [

@@ -77,7 +77,7 @@ def test_a_compiler_that_fails_gives_one_line_and_is_not_tried_again(broken_comp
     for _ in range(2):
         result = compile_graphs([graph], Compilation("auto"), torch.device("cpu"))
         assert result.backend is None
-        assert mentions(result.warnings[0], "a.cpp:1: error: out of order")
+        assert mentions(result.warnings[0].text, "a.cpp:1: error: out of order")
     assert caplog.text.count("the compiler's output") == 2  # once for each backend
     assert main(["doctor", "--device", "cpu"]) == 0
     assert "earlier in this server: compiling" in capsys.readouterr().out

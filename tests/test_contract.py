@@ -54,6 +54,17 @@ RELEASES = [Release(path.parent) for path in sorted(Path(__file__).parent.glob("
 # What no record has yet. The next release's record takes its place.
 UNRELEASED = {
     "nodes": {
+        "WanSprintOptimize": {
+            "inputs": [
+                {"name": "model"},
+                {"name": "quality", "default": "balanced"},
+                {"name": "model_low"},
+                {"name": "strict", "default": False},
+                {"name": "vae"},
+            ],
+            "required": ["model", "quality"],
+            "outputs": ["MODEL", "MODEL", "VAE"],
+        },
         "WanSprintCompare": {
             "inputs": [{"name": "reference"}, {"name": "candidate"}, {"name": "fps", "default": 16}],
             "required": ["reference", "candidate"],
@@ -66,6 +77,10 @@ UNRELEASED = {
         },
     },
     "api": {
+        "history.wansprint.outcome": "text",
+        "history.wansprint.warnings[].code": "text",
+        "history.wansprint.warnings[].node": "text",
+        "history.wansprint.warnings[].text": "text",
         "POST /wansprint/compare_with_stock.prompt": "object",
         "POST /wansprint/compare_with_stock.videos": "list",
         "POST /wansprint/compare_with_stock.notes": "list",

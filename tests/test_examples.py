@@ -16,9 +16,12 @@ from harness.tiny_files import FILE_INPUTS, SIZES, shrink, write_start_image
 NAMES = [
     "wan22_5b",
     "wan22_bake",
+    "wan22_flf2v_4step",
     "wan22_i2v_12gb",
     "wan22_i2v_4step",
     "wan22_i2v_lightx2v",
+    "wan22_i2v_long",
+    "wan22_i2v_separate_nodes",
     "wan22_i2v_stock_vs_wansprint",
     "wan22_profile",
     "wan22_t2v_4step",
@@ -46,16 +49,22 @@ def test_runs_on_the_tiny_model_and_every_node_of_ours_reports(cpu, name):
     write_start_image(cpu.base / "input")
     prompt = shrink(load_example(name))
     result = cpu.run(prompt)
+    assert {warning["code"] for warning in result.entry["wansprint"]["warnings"]} <= {
+        "profile_limited",
+        "videos_differ",
+    }
     for node, entry in prompt.items():
         if entry["class_type"] == "SaveVideo":
             video = frames(cpu.file(result.output(node)["images"][0]))
-            assert [frame.shape for frame in video] == [(SIZES["height"], SIZES["width"], 3)] * SIZES["length"]
+            length = 3 * SIZES["length"] - 2 if name == "wan22_i2v_long" else SIZES["length"]
+            assert [frame.shape for frame in video] == [(SIZES["height"], SIZES["width"], 3)] * length
             assert video[-1].std() > 1
         said = {
+            "WanSprintOptimize": "8-bit weights, compiled",
             "WanSprintFuseLightx2v": "layers changed",
             "WanSprintQuantize": "FP8",
             "WanSprintCompile": "AOTInductor: ",
-            "WanSprintAttention": "Self-attention: " if name == "wan22_profile" else "Guard: worst error",
+            "WanSprintAttention": "Guard: worst error",
             "WanSprintQuantizeTextEncoder": "INT8 weights",
             "WanSprintSave": "layers are FP8",
             "WanSprintFuseLora": "layers changed",

@@ -1,8 +1,9 @@
 """What API clients find in `/history`."""
 
 import pytest
-from studio import attention, compile_, fuse, mentions, patch, quantize
+from studio import attention, compile_, eager, fuse, mentions, patch, quantize
 
+from harness.graph import Graph
 from harness.random_wan import TINY
 
 
@@ -35,6 +36,38 @@ def test_a_fallback_is_a_warning_and_a_failure_an_error(cpu):
     job = cpu.wait(cpu.queue(prompt)).entry["wansprint"]
     assert job["nodes"]["x"]["lines"][-1]["level"] == "error"
     assert job["times"][-1]["node"] == "sampler"
+
+
+def test_a_node_that_fails_has_the_cause_as_its_only_line_and_the_job_says_so(cpu):
+    job = cpu.wait(cpu.queue(cpu.prompt([fuse("lightx2v", node="fuse"), quantize(keep_blocks="99")]))).entry[
+        "wansprint"
+    ]
+    [line] = job["nodes"]["quantize"]["lines"]
+    assert line["level"] == "error" and "'99' is not among" in line["text"]
+    assert (job["outcome"], job["error"]) == ("error", {"node": "quantize", "text": line["text"]})
+    assert cpu.wait(cpu.queue(cpu.prompt([quantize(), patch("cancel")]))).entry["wansprint"]["outcome"] == "cancelled"
+
+
+@pytest.mark.core
+def test_what_a_cached_sampler_said_still_holds_and_is_marked(cpu):
+    graph = Graph()
+    files = {"lora_high": "lightning.safetensors", "lora_low": "lightx2v.safetensors"}
+    experts = {"model_high": graph.load("fp16.safetensors"), "model_low": graph.load("fp8_scaled.safetensors")}
+    graph.add("WanSprintFuseLightx2v", "fuse", **experts, **files, strength_high=3.0, strength_low=1.0)
+    cpu.in_stages(graph, [patch("halve ffn")(graph, eager("high")(graph, ["fuse", 0])), ["fuse", 1]])
+    first = cpu.run(graph).entry["wansprint"]
+    assert [warning["code"] for warning in first["warnings"]] == ["lora_too_strong", "stock_blocks"]
+
+    graph["stage 1"]["inputs"]["noise_seed"] += 1
+    second = cpu.run(graph).entry["wansprint"]
+    assert second["warnings"] == first["warnings"]
+    cached = {line["text"][:10]: line["cached"] for line in second["nodes"]["fuse"]["lines"]}
+    assert (cached["High noise"], cached["Low noise:"]) == (True, False)
+    assert "samplers" not in second["nodes"]["high"]
+
+    graph["fuse"]["inputs"]["strength_high"] = 1.0
+    graph["stage 0"]["inputs"]["model"] = ["fuse", 0]
+    assert cpu.run(graph).entry["wansprint"]["warnings"] == []
 
 
 def test_a_prompt_without_our_nodes_is_left_alone(cpu):

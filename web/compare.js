@@ -1,7 +1,7 @@
 // The command Compare with stock. The server writes its prompt; this queues it, follows it and shows the result.
 import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
-import { element, figure } from "./dom.js";
+import { element, figure, post } from "./dom.js";
 import { player } from "./player.js";
 
 const COMMAND = "WanSprint.CompareWithStock";
@@ -13,7 +13,7 @@ const POLL_MS = 500;
 const body = element("div");
 const button = element("button", { type: "button", onclick: () => (running ? running.abort() : panel.remove()) });
 const head = element("header", {}, element("b", {}, TITLE), button);
-const panel = element("section", { className: "wansprint-compare", ariaLabel: TITLE }, head, body);
+const panel = element("section", { className: "wansprint-command", ariaLabel: TITLE }, head, body);
 let running = null;
 
 const line = (text, className = "") => element("div", { className }, text);
@@ -57,11 +57,6 @@ async function run(signal) {
       ...(entry.outputs[node] ? videoView(entry.outputs[node]) : [line(refusal(prompt, queued), "error")]),
     ]),
   ];
-}
-
-function post(route, data) {
-  const headers = { "Content-Type": "application/json" };
-  return api.fetchApi(route, { method: "POST", headers, body: JSON.stringify(data) });
 }
 
 function refusal(prompt, { error, node_errors }) {

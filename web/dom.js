@@ -1,4 +1,5 @@
 // What the boxes and the panel are built from. Text only ever goes in as text.
+import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
 
 export function element(tag, properties = {}, ...children) {
@@ -17,15 +18,39 @@ export function rootGraph() {
   return app.rootGraph ?? app.graph;
 }
 
-// Inside a subgraph, an id is the path to the node: "12:7".
-export function findNode(id) {
-  let graph = rootGraph();
-  let node;
+// Inside a subgraph, an id is the path to the node: "12:7". Empty if that node is gone.
+export function nodesOnPath(id) {
+  const nodes = [];
   for (const part of String(id).split(":")) {
-    node = graph?.getNodeById(part);
-    graph = node?.subgraph;
+    nodes.push((nodes.length ? nodes.at(-1)?.subgraph : rootGraph())?.getNodeById(part));
   }
-  return node;
+  return nodes.at(-1) ? nodes : [];
+}
+
+export const findNode = (id) => nodesOnPath(id).at(-1);
+export const nameOf = (id) => `${findNode(id)?.title ?? "Node"} #${id}`;
+// Neither bypassed nor muted.
+export const isActive = (id) => nodesOnPath(id).every((node) => node.mode === LiteGraph.ALWAYS);
+
+// Shows the node at full size, high enough to clear the panel.
+export async function goTo(id) {
+  const [{ canvas }, path] = [app, nodesOnPath(id)];
+  const node = path.at(-1);
+  if (!node) return;
+  if (canvas.graph !== node.graph) {
+    path.length > 1 ? canvas.openSubgraph(node.graph, path.at(-2)) : canvas.setGraph(node.graph);
+    // ComfyUI sets the view of a graph that it has opened, a frame or two later.
+    for (let frame = 0; frame < 3; frame++) await new Promise(requestAnimationFrame);
+  }
+  const { width, height } = canvas.canvas.getBoundingClientRect();
+  Object.assign(canvas.ds, { scale: 1, offset: [(width - node.size[0]) / 2 - node.pos[0], height / 5 - node.pos[1]] });
+  canvas.selectNode(node);
+  canvas.setDirty(true, true);
+}
+
+export function post(route, data) {
+  const headers = { "Content-Type": "application/json" };
+  return api.fetchApi(route, { method: "POST", headers, body: JSON.stringify(data) });
 }
 
 document.head.append(element("link", { rel: "stylesheet", href: new URL("wansprint.css", import.meta.url).href }));

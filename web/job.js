@@ -1,39 +1,68 @@
-// After a prompt that holds a WanSprint node, a panel with the time of each of its nodes.
-import { api } from "../../scripts/api.js";
+// The job panel of the open tab: how its last prompt went, what needs attention, and the time of each node.
 import { app } from "../../scripts/app.js";
 import { element, figure } from "./dom.js";
+import { noticesOf, showNotices } from "./notices.js";
 import { numberColumn, shareColumn, sortableTable, textColumn } from "./table.js";
+import { activeTab, onChange } from "./tabs.js";
 
 const SETTING = "WanSprint.Job.ShowTimes";
 const COMMAND = "WanSprint.ShowTimes";
+const NAME = "Status and time of each node";
 const COLUMNS = [
   textColumn("Node", "name"),
   numberColumn("Seconds", "seconds", (seconds, row) => (row.cached ? "cached" : seconds.toFixed(2))),
   shareColumn,
 ];
+const TITLES = {
+  running: () => "the job is running",
+  success: (seconds) => `the job took ${figure(seconds)} s`,
+  error: (seconds) => `the job failed after ${figure(seconds)} s`,
+  cancelled: (seconds) => `the job was cancelled after ${figure(seconds)} s`,
+  disconnected: () => "no connection to the server",
+  lost: () => "the server restarted, and the job did not finish",
+};
 
 const order = { key: "seconds", descending: true };
-const title = element("summary", {}, "No prompt with a WanSprint node has run yet.");
+// Each job that the user has closed, or has called up. Its end is a new job object, and so shows again.
+const wishes = new WeakMap();
+const title = element("summary");
+const notices = element("div", { className: "wansprint-notices" });
 const holder = element("div");
-const close = element("button", { type: "button", ariaLabel: "Close", onclick: () => panel.remove() }, "×");
 const note = element("p", {}, "A sampler's time includes loading and compiling its model.");
-const details = element("details", { open: true }, title, holder, note);
-const panel = element("section", { className: "wansprint-job", ariaLabel: "Time of each node" }, details, close);
+const close = element("button", { type: "button", ariaLabel: "Close", onclick: () => wish(false) }, "×");
+const details = element("details", { open: true }, title, notices, holder, note);
+const panel = element("section", { className: "wansprint-job", ariaLabel: NAME }, details, close);
+let timesShown;
 
-function onJob({ seconds, times, against_stock }) {
+function wish(isOpen) {
+  wishes.set(activeTab().job ?? activeTab().nodes, isOpen);
+  update();
+}
+
+function showTimes({ seconds, times = [] }) {
   const rows = times.map((row) => ({ ...row, name: `${row.title} #${row.node}`, share: row.seconds / seconds }));
-  title.textContent = `WanSprint: the job took ${figure(seconds)} s`;
-  holder.replaceChildren(sortableTable(COLUMNS, rows, order));
+  holder.replaceChildren(...(rows.length ? [sortableTable(COLUMNS, rows, order)] : []));
+  note.hidden = holder.hidden = !rows.length;
+}
+
+function update() {
+  const tab = activeTab();
+  const [job, found] = [tab.job, noticesOf(tab)];
   // A comparison with stock has a panel of its own.
-  if (app.extensionManager.setting.get(SETTING) && !against_stock) document.body.append(panel);
+  const hasNews = found.length > 0 || (job?.outcome !== "running" && !job?.against_stock);
+  const opensItself = job && hasNews && app.extensionManager.setting.get(SETTING);
+  if (!(wishes.get(job ?? tab.nodes) ?? opensItself)) return panel.remove();
+  const text = `WanSprint: ${job ? TITLES[job.outcome](job.seconds) : "no job of this tab has reported"}`;
+  if (title.textContent !== text) title.textContent = text;
+  showNotices(notices, found);
+  if (timesShown !== job) showTimes((timesShown = job) ?? {});
+  if (!panel.isConnected) document.body.append(panel);
 }
 
 app.registerExtension({
   name: "WanSprint.job",
-  settings: [{ id: SETTING, name: "Show each node's time after a prompt", type: "boolean", defaultValue: true }],
-  commands: [{ id: COMMAND, label: "Time of each node", function: () => document.body.append(panel) }],
+  settings: [{ id: SETTING, name: "Show the panel with a job's warnings and times", type: "boolean", defaultValue: true }],
+  commands: [{ id: COMMAND, label: NAME, function: () => wish(true) }],
   menuCommands: [{ path: ["WanSprint"], commands: [COMMAND] }],
-  setup() {
-    api.addEventListener("wansprint.job", ({ detail }) => onJob(detail));
-  },
+  setup: () => onChange(update),
 });

@@ -1,36 +1,38 @@
 // Shows in each WanSprint node what it did. None of it is saved with the workflow.
-import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
-import { element, findNode, rootGraph } from "./dom.js";
+import { element, findNode, isActive } from "./dom.js";
 import { player } from "./player.js";
 import { profileView } from "./profile.js";
+import { activeTab, onChange } from "./tabs.js";
 
-const PROFILE = "WanSprintProfile";
-const COMPARE = "WanSprintCompare";
 const DOCTOR = "WanSprintDoctor";
+// The width and the box's height of a new node, with room for its usual text and a warning.
+const USUAL_SIZE = [460, 210];
+const SIZES = { WanSprintProfile: [560, 500], WanSprintCompare: [560, 500], [DOCTOR]: [720, 760] };
 // What needs attention comes first, where it is seen without scrolling.
 const LEVELS = ["progress", "error", "warning", "result", "info", "detail"];
-
-const CONTROLS = "button, select, input, canvas";
+const CONTROLS = "button, select, input, canvas, summary";
 
 const boxes = new WeakMap();
-// By workflow and node. A workflow's nodes are made anew each time that its tab is opened.
-const states = new Map();
+const views = new WeakMap();
+let filled = new Set();
 
 function addBox(node) {
-  const [lines, table] = [element("div", { className: "wansprint-status" }), element("div")];
-  const box = element("div", { className: "wansprint-box" }, element("div", {}, lines, table));
+  const [lines, more, table] = [element("div", { className: "wansprint-status" }), element("div"), element("div")];
+  const details = element("details", { hidden: true }, element("summary", {}, "Details"), more);
+  const box = element("div", { className: "wansprint-box" }, element("div", {}, lines, details, table));
   // In the Vue renderer, a drag or the wheel would otherwise move the canvas.
   box.addEventListener("pointerdown", (event) => event.target.closest(CONTROLS) && event.stopPropagation());
   box.dataset.captureWheel = "true";
   box.tabIndex = -1;
-  const large = [PROFILE, DOCTOR, COMPARE].includes(node.comfyClass);
-  const height = large ? 300 : 90;
-  box.style.setProperty("--height", `${height - 20}px`);
-  const widget = node.addDOMWidget("status", "wansprint-status", box, { serialize: false, getMinHeight: () => height });
+  // Low enough for the sizes in saved workflows, which would otherwise grow into their neighbours.
+  const least = node.comfyClass in SIZES ? 300 : 90;
+  box.style.setProperty("--height", `${least - 20}px`);
+  const widget = node.addDOMWidget("status", "wansprint-status", box, { serialize: false, getMinHeight: () => least });
   widget.serialize = false;
-  boxes.set(node, { lines, table });
-  if (large) node.setSize([560, node.computeSize()[1] + 200]);
+  boxes.set(node, { lines, details, more, table });
+  const [width, height] = SIZES[node.comfyClass] ?? USUAL_SIZE;
+  node.setSize([width, node.computeSize()[1] - least + height]);
   if (node.comfyClass === DOCTOR) lines.before(copyButton(lines));
 }
 
@@ -44,36 +46,50 @@ function copyButton(lines) {
   return button;
 }
 
-function stateOf(workflow, id) {
-  const key = workflow ?? rootGraph().id;
-  if (!states.has(key)) states.set(key, new Map());
-  if (!states.get(key).has(id)) states.get(key).set(id, { lines: [] });
-  return states.get(key).get(id);
+// A warning about a result that was used again still holds.
+function inOrder(lines) {
+  const unique = [...new Map(lines.map((line) => [line.text, line])).values()];
+  const sorted = LEVELS.flatMap((level) => unique.filter((line) => line.level === level));
+  const earlier = sorted.filter(({ cached, level }) => cached && level !== "warning");
+  const heading = earlier.length ? [{ text: "From an earlier run:", level: "earlier" }] : [];
+  return [...sorted.filter((line) => !earlier.includes(line)), ...heading, ...earlier];
 }
 
-function show(id) {
-  const [box, state] = [boxes.get(findNode(id)), states.get(rootGraph().id)?.get(id)];
-  if (!box || !state) return;
-  const lines = LEVELS.flatMap((level) => state.lines.filter((line) => line.level === level));
-  box.lines.replaceChildren(...lines.map(({ text, level }) => element("div", { className: level }, text)));
-  box.table.replaceChildren(state.table ?? "");
+// Text that stays the same is left alone, so that it can be selected.
+function fill(holder, lines) {
+  const key = JSON.stringify(lines);
+  if (holder.wansprintKey === key) return;
+  holder.wansprintKey = key;
+  holder.replaceChildren(...lines.map(({ text, level }) => element("div", { className: level }, text)));
 }
 
-function onStatus({ workflow, node, lines, prompt_id }) {
-  const state = stateOf(workflow, node);
-  Object.assign(state, { lines, prompt_id, table: state.prompt_id === prompt_id ? state.table : undefined });
-  show(node);
+function viewOf(output) {
+  const file = output?.files?.find(({ filename }) => filename === "profile.json");
+  if (!file && !output?.comparison) return null;
+  if (!views.has(output)) {
+    views.set(output, file ? element("div") : player(output.comparison[0]));
+    if (file) profileView(file).then((view) => views.get(output).append(view));
+  }
+  return views.get(output);
 }
 
-// A cached node says nothing, but its output is there. That fills a box that a reload has emptied.
-async function onOutput(workflow, node, output) {
-  const state = stateOf(workflow, node);
-  const line = (text) => ({ text, level: output.warnings?.includes(text) ? "warning" : "info" });
-  if (!state.lines.length) state.lines = output.text?.[0].split("\n").map(line) ?? [];
-  const file = output.files?.find(({ filename }) => filename === "profile.json");
-  if (file) state.table = await profileView(file);
-  if (output.comparison) state.table = player(output.comparison[0]);
-  show(node);
+// A node in a subgraph that is used several times has a state for each use.
+function show(box, states) {
+  fill(box.lines, inOrder(states.flatMap(({ lines }) => lines)));
+  fill(box.more, inOrder(states.flatMap(({ details }) => details ?? [])));
+  box.details.hidden = !box.more.children.length;
+  const view = viewOf(states.at(-1)?.output);
+  if (box.table.firstChild !== view) box.table.replaceChildren(...(view ? [view] : []));
+}
+
+function update() {
+  const states = new Map([...filled].map((box) => [box, []]));
+  for (const [id, state] of activeTab().nodes) {
+    const box = boxes.get(findNode(id));
+    if (box && isActive(id)) states.set(box, [...(states.get(box) ?? []), state]);
+  }
+  for (const [box, some] of states) show(box, some);
+  filled = new Set([...states].filter(([, some]) => some.length).map(([box]) => box));
 }
 
 app.registerExtension({
@@ -81,13 +97,5 @@ app.registerExtension({
   nodeCreated(node) {
     if (node.comfyClass?.startsWith("WanSprint")) addBox(node);
   },
-  afterConfigureGraph() {
-    for (const id of states.get(rootGraph().id)?.keys() ?? []) show(id);
-  },
-  setup() {
-    api.addEventListener("wansprint.status", ({ detail }) => onStatus(detail));
-    api.addEventListener("wansprint.job", ({ detail: { workflow, outputs } }) => {
-      for (const [node, output] of Object.entries(outputs)) onOutput(workflow, node, output);
-    });
-  },
+  setup: () => onChange(update),
 });

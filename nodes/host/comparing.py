@@ -14,7 +14,8 @@ import torch.nn.functional as F
 from comfy_api.latest import io
 from torch import Tensor
 
-from ...wansprint.engine.reporter import RESULT
+from ...wansprint.engine.reporter import RESULT, Level
+from ...wansprint.util.codes import Code
 from ...wansprint.util.quality import DIFFERENCE_GAIN, score, side_by_side
 from ...wansprint.util.video import write_video
 from .ui import status
@@ -29,7 +30,7 @@ PLAYER_ENCODING = {"crf": "8", "preset": "veryfast"}
 def compare(reference: Tensor, candidate: Tensor, fps: float) -> io.NodeOutput:
     manager = comfy.model_management
     scores = score(reference, candidate, manager.get_torch_device(), manager.throw_exception_if_processing_interrupted)
-    verdict = (scores.verdict, RESULT if scores.is_close else logging.WARNING)
+    verdict: tuple[str, Level] = (scores.verdict, RESULT if scores.is_close else Code.VIDEOS_DIFFER)
     ui = status.say_as_output([verdict, *((line, logging.INFO) for line in scores.describe())])
     video = side_by_side(reference, candidate)
     ui["comparison"] = [{**asdict(scores), **_for_player(video, min(max(fps, LEAST_FPS), MOST_FPS))}]

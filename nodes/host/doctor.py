@@ -15,13 +15,14 @@ from ...wansprint.util.errors import size_text
 from .compat.patches import compute_dtype
 from .model.meta_model import wrap
 from .model.patcher import SprintPatcher
+from .prompt import current_node
 from .ui import status
 
 SIZES = {"832×480×81": (1, 16, 21, 60, 104), "1280×720×81": (1, 16, 21, 90, 160)}
 
 
 def diagnose(model: ModelPatcher | None, retime: bool) -> str:
-    device, node = model.load_device if model else manager.get_torch_device(), status.current_node()
+    device, node = model.load_device if model else manager.get_torch_device(), current_node()
     dtype = torch.float16 if device.type != "cpu" and manager.should_use_fp16(device) else torch.float32
     sections = {"ComfyUI": _comfyui(), "Model": _model(model) if model else ()}
     with status.progress(node) as update:

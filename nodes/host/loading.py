@@ -9,11 +9,15 @@ import comfy.utils
 import folder_paths
 from comfy.model_patcher import ModelPatcher
 
+from ...wansprint.engine.metadata import Origin
 from ...wansprint.lora.file import LoraConfig, LoraFile, config_beside, read_lora
+from ...wansprint.lora.match import EXPERTS
 from ...wansprint.util.errors import WanSprintError
 from ...wansprint.util.tensor_file import stamp_of
 from ...wansprint.wan.names import to_diffusers
 from ...wansprint.weights.model_file import Transformer, describe, find_folders, read_folder
+from .model.origin import ORIGIN
+from .prompt import current_node
 from .ui import status
 
 # The keys that stock's loader is known to apply as we do: Wan's own layer names, in the two usual spellings.
@@ -25,14 +29,18 @@ KOHYA_LAYER = WAN_LAYER.replace("\\.", "_")
 STOCK_KEY = re.compile(
     rf"(diffusion_model\.({WAN_LAYER})|lora_unet_({KOHYA_LAYER}))\.(lora_(up|down|A|B)\.weight|alpha|diff|diff_b)"
 )
+# The canvas shows a list with no entries as "undefined".
+NO_LORAS, NO_FOLDERS = "(none in models/loras)", "(none in models/diffusers)"
 
 
 def lora_names() -> list[str]:
-    return folder_paths.get_filename_list("loras")
+    return folder_paths.get_filename_list("loras") or [NO_LORAS]
 
 
 def read_lora_named(name: str) -> LoraFile:
     path = folder_paths.get_full_path("loras", name)
+    if name == NO_LORAS:
+        raise WanSprintError("No LoRA is chosen. Put one in models/loras, refresh the page and choose it.")
     if path is None:
         raise WanSprintError(f"{name} is not in models/loras. Put it there and refresh the page.")
     return read_lora(Path(path), name)
@@ -66,11 +74,17 @@ def folder_stamp(name: object) -> object:
 
 def load_folder(name: str) -> tuple[ModelPatcher, ModelPatcher]:
     path = diffusers_folders().get(name)
+    if name == NO_FOLDERS:
+        raise WanSprintError(
+            "No folder is chosen. Put a Wan folder in models/diffusers, refresh the page and choose it."
+        )
     if path is None:
         raise WanSprintError(f"{name} is no Wan folder in models/diffusers. Put it there and refresh the page.")
     transformers = read_folder(path, name)
     models = [_load(transformer) for transformer in transformers]
-    status.say(status.current_node(), describe(path, transformers))
+    for model, transformer, expert in zip(models, transformers, EXPERTS, strict=True) if len(models) > 1 else ():
+        model.set_attachments(ORIGIN, Origin(transformer.name, expert))
+    status.say(current_node(), describe(path, transformers))
     return models[0], models[-1]
 
 

@@ -21,7 +21,7 @@ from torch import Tensor
 
 from ...wansprint.attention.backends import AttentionSpec, ignoring_context
 from ...wansprint.attention.choice import fastest_kernels
-from ...wansprint.engine.reporter import DETAIL, RESULT
+from ...wansprint.engine.reporter import DETAIL, RESULT, Level
 from ...wansprint.engine.runner import NO_CONTEXT
 from ...wansprint.engine.specs import block_specs
 from ...wansprint.graph.green import sm_count
@@ -33,6 +33,7 @@ from ...wansprint.graph.profile.summary import fault_texts, headline_texts, plai
 from ...wansprint.graph.profile.wan import ON_GRAPHS, SIZES, HostLayer, block_inputs, block_programs
 from ...wansprint.kernels.sdpa import AttentionKernel
 from ...wansprint.util.cache import key_of
+from ...wansprint.util.codes import Code
 from ...wansprint.util.errors import WanSprintError
 from ...wansprint.weights.formats import WeightFormat
 from .compat.xformers import OVERRIDE, router_for
@@ -42,6 +43,7 @@ from .model.memory import STOCK_COPIES
 from .model.meta_model import wrap
 from .model.patcher import SprintPatcher
 from .model.runtime import Runtime
+from .prompt import current_node
 from .ui import status
 
 WARNING = "Warning:"
@@ -207,7 +209,7 @@ class ProfiledBlock:
 def profile(
     model: ModelPatcher, token_counts: str, sm_counts: str, warmup: int, runs: int, seconds: float
 ) -> io.NodeOutput:
-    block, node = ProfiledBlock.of(model), status.current_node()
+    block, node = ProfiledBlock.of(model), current_node()
     tokens = parse_tokens(token_counts, 2 * model.model.latent_format.spacial_downscale_ratio)
     grid = Grid(tokens, parse_sms(sm_counts, sm_count(model.load_device)), warmup, runs, seconds)
     check_charts()
@@ -236,15 +238,15 @@ def profile(
     return io.NodeOutput(torch.stack([_pixels(chart) for chart in charts]), json.dumps(found), ui=ui)
 
 
-def _lines(found: Profile) -> list[tuple[str, int]]:
-    lines = [(text, RESULT) for text in headline_texts(found)]
+def _lines(found: Profile) -> list[tuple[str, Level]]:
+    lines: list[tuple[str, Level]] = [(text, RESULT) for text in headline_texts(found)]
     if not found["no_partitions"]:
         counts = ", ".join(f"{row['granted']} (asked for {row['asked']})" for row in found["partitions"])
         lines.append((f"SMs: {counts}.", logging.INFO))
-    lines += [(text, logging.WARNING) for text in fault_texts(found)]
+    lines += [(text, Code.PROFILE_LIMITED) for text in fault_texts(found)]
     return [
         *lines,
-        *((note, logging.WARNING if note.startswith(WARNING) else DETAIL) for note in found["notes"]),
+        *((note, Code.PROFILE_LIMITED if note.startswith(WARNING) else DETAIL) for note in found["notes"]),
     ]
 
 

@@ -1,9 +1,7 @@
 """What the nodes do: check the input at once, and return a clone with one more entry in its recipe."""
 
-import logging
 import uuid
 from dataclasses import replace
-from pathlib import Path
 
 from comfy.model_patcher import ModelPatcher
 from comfy.patcher_extension import WrappersMP
@@ -15,7 +13,8 @@ from ...wansprint.engine.recipe import plan_quantization
 from ...wansprint.engine.reporter import Reporter, Topic
 from ...wansprint.graph.run.execution import PLANS, Execution
 from ...wansprint.lora.file import LoraFile
-from ...wansprint.lora.match import expert_of, lora_warnings, match_lora
+from ...wansprint.lora.match import lora_warnings, match_lora
+from ...wansprint.util.codes import Code, CodedWarning
 from ...wansprint.util.errors import WanSprintError, size_text
 from ...wansprint.weights.formats import Quantization, WeightFormat
 from .compat.patches import Fused, compute_dtype
@@ -24,6 +23,7 @@ from .model.blocks import why_no_graph_in
 from .model.meta_model import wrap
 from .model.patcher import RECIPE, SprintPatcher
 from .model.source import PREFIX
+from .prompt import current_node
 
 
 def quantize(model: ModelPatcher, format: str, keep_blocks: str) -> SprintPatcher:
@@ -56,16 +56,28 @@ def compile_blocks(model: ModelPatcher, backend: str, preset: str, options: str)
 def set_attention(model: ModelPatcher, mode: str, tolerance: float) -> SprintPatcher:
     plan, out = AttentionPlan.of(mode, tolerance), wrap(model)
     _refuse_second(out, Topic.ATTENTION, out.recipe.attention, plan)
-    layer = out.model.diffusion_model.blocks[0].self_attn
-    if not isinstance(layer, SelfAttention):
-        raise WanSprintError(f"WanSprint Attention cannot replace this model's {type(layer).__name__}. Take it out.")
-    spec = AttentionSpec(out.load_device, compute_dtype(out), layer.head_dim)
-    if mode == "sparse" and (failure := probe(SPARSE, spec).failure):
+    if layer := why_no_attention(out):
+        raise WanSprintError(f"WanSprint Attention cannot replace this model's {layer}. Take it out.")
+    if mode == "sparse" and (failure := why_not_sparse(out)):
         raise WanSprintError(f"Sparse attention cannot run: {failure}. Or choose another mode.")
-    if out.recipe.attention is None:
-        out.add_wrapper(WrappersMP.OUTER_SAMPLE, sample_and_report)
-    out.set_attachments(RECIPE, replace(out.recipe, attention=plan))
+    with_attention(out, plan)
     return _noted(out, Topic.ATTENTION, f"Mode {mode}, tolerance {plan.tolerance:g}.")
+
+
+def why_no_attention(model: SprintPatcher) -> str | None:
+    """The class of a self-attention that is the model's own."""
+    layer = model.model.diffusion_model.blocks[0].self_attn
+    return None if isinstance(layer, SelfAttention) else type(layer).__name__
+
+
+def why_not_sparse(model: SprintPatcher) -> str | None:
+    return probe(SPARSE, AttentionSpec(model.load_device, compute_dtype(model), model.model.config.head_size)).failure
+
+
+def with_attention(model: SprintPatcher, plan: AttentionPlan) -> None:
+    if model.recipe.attention is None:
+        model.add_wrapper(WrappersMP.OUTER_SAMPLE, sample_and_report)
+    model.set_attachments(RECIPE, replace(model.recipe, attention=plan))
 
 
 def set_executor(model: ModelPatcher, mode: str, plan: str, plan_json: str, profile: str) -> SprintPatcher:
@@ -78,7 +90,7 @@ def set_executor(model: ModelPatcher, mode: str, plan: str, plan_json: str, prof
     out.note(Topic.EXECUTOR, f"Mode {mode}" + f", {PLANS[execution.plan]}" * (mode == "staged") + ".")
     for name, text, used in (("plan_json", plan_json, execution.stages), ("profile", profile, execution.costs)):
         if text.strip() and not used:
-            out.note(Topic.EXECUTOR, f"{name} is not used with this mode and plan.", logging.WARNING)
+            out.note(Topic.EXECUTOR, f"{name} is not used with this mode and plan.", Code.INPUT_NOT_USED)
     return out
 
 
@@ -97,8 +109,8 @@ def _sizes_text(model: SprintPatcher, quantization: Quantization) -> str:
 
 
 def _refuse_second(model: SprintPatcher, topic: Topic, earlier: object, wanted: object) -> None:
-    """Whichever of two nodes won, the other would be ignored."""
-    if earlier not in (None, wanted):
+    """Whichever of two nodes won, the other would be ignored. What Optimize chose gives way."""
+    if model.reporter.own_node(topic) and earlier not in (None, wanted):
         raise WanSprintError(
             f"This model has passed WanSprint {topic.value} (node {model.reporter.node(topic)}) with other settings. "
             "Keep one of the two nodes, or branch off before the first."
@@ -112,26 +124,24 @@ def _noted(model: SprintPatcher, topic: Topic, text: str) -> SprintPatcher:
 
 def fuse(model: ModelPatcher, lora: LoraFile, strength: float, expert: str | None = None) -> SprintPatcher:
     """`expert` is `high` or `low`, where the node's input says which one this is."""
-    out = wrap(model)
+    out = wrap(model, f"model_{expert}" if expert else "model")
     match = match_lora(lora, out.shapes())
     # add_patches takes one patch a weight, and a weight may have both a pair and a diff.
     for turn in range(max(map(len, match.deltas.values())) if strength else 0):
         deltas = {name: found[turn] for name, found in match.deltas.items() if turn < len(found)}
         out.add_patches({PREFIX + name: Fused(set(), (delta,)) for name, delta in deltas.items()}, strength)
-    out.set_attachments(RECIPE, replace(out.recipe, loras=(*out.recipe.loras, (lora.name, strength))))
+    if strength:
+        out.set_attachments(RECIPE, replace(out.recipe, loras=(*out.recipe.loras, match.added(strength))))
     out.note(Topic.FUSE, match.describe(strength, expert))
 
-    model_file = _file_of(out.runtime.source.patcher)
-    named_for = expert_of(model_file)
-    warnings = list(lora_warnings(lora, match, strength, expert or named_for))
-    if expert and named_for not in (None, expert):
-        warnings.append(f"{model_file} is named as the {named_for}-noise expert, and is on model_{expert}. Swapped?")
-    for warning in warnings:
-        out.note(Topic.FUSE, f"Warning: {warning}", logging.WARNING)
+    origin = out.origin
+    warnings = list(lora_warnings(lora, match, strength, expert or origin.expert))
+    if expert:
+        out.wire_as(expert, f"node {current_node()}'s input model_{expert}")
+        if origin.expert not in (None, expert):
+            text = f"{origin.file} is named as the {origin.expert}-noise expert, and is on model_{expert}. Swapped?"
+            warnings.append(CodedWarning(Code.WRONG_EXPERT, text))
+    for code, text in warnings:
+        out.note(Topic.FUSE, f"Warning: {text}", code)
+    out.check_loras()
     return out
-
-
-def _file_of(loaded: ModelPatcher) -> str:
-    """The stock loader notes how to load the model again. Other loaders leave no name."""
-    _, (path, *_), *_ = getattr(loaded, "cached_patcher_init", None) or (None, [None])
-    return Path(path).name if isinstance(path, str) else ""

@@ -2,13 +2,14 @@
 
 import os
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path, PureWindowsPath
 
 import comfy.model_management
 import folder_paths
 from comfy.model_patcher import ModelPatcher
 
-from ...wansprint.engine.recipe import metadata_of
+from ...wansprint.engine.metadata import metadata_of
 from ...wansprint.util.errors import WanSprintError, first_line
 from ...wansprint.util.new_file import new_file, numbered
 from ...wansprint.weights.checkpoint import Checkpoint, describe_errors
@@ -17,6 +18,8 @@ from .compat.patches import Fused
 from .compat.refusals import check_loadable
 from .model.meta_model import wrap
 from .model.patcher import SprintPatcher
+from .model.summary import say_loras
+from .prompt import current_node
 from .ui import status
 
 MAX_PREFIX = 200
@@ -29,10 +32,11 @@ def save(model: ModelPatcher, prefix: str, metadata: Mapping[str, str]) -> dict[
     if model.injections:
         key = next(iter(model.injections))
         raise WanSprintError(f"The patch '{key}' changes no weight, so it cannot be saved. Use a plain LoRA loader.")
-    model, node = wrap(model), status.current_node()
+    model, node = wrap(model), current_node()
     check_loadable(model)
     folder, names = _place(prefix)
     model.reporter.repeat()
+    say_loras(model)
     model.report_left_out()
     if model.load_device.type != "cpu":  # before the specs are made, which would hold a loaded source on the card
         comfy.model_management.free_memory(WORK_VRAM, model.load_device)
@@ -85,7 +89,7 @@ def _metadata(model: SprintPatcher) -> dict[str, str]:
     config = model.model.model_config
     settings = {**{name: config.unet_config[name] for name in ("eps", "num_heads")}, **type(config).unet_config}
     by_others = sum(any(not isinstance(patch[1], Fused) for patch in patches) for patches in model.patches.values())
-    return metadata_of(model.recipe, settings, by_others)
+    return metadata_of(model.recipe, replace(model.origin, expert=model.expert), settings, by_others)
 
 
 def _remarks(model: SprintPatcher, errors: Mapping[str, float], formats: Mapping[str, WeightFormat]) -> list[str]:

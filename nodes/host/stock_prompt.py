@@ -4,26 +4,32 @@ Both sides share what comes before our nodes, seeds included. WanSprint's side k
 they show their status as in any run. Nodes that do not lead to the video, such as those that save it, are left out.
 """
 
-import asyncio
-import graphlib
-import importlib
 import uuid
-from collections.abc import Iterable
 from typing import Any
 
-from aiohttp import web
 from comfy_execution.graph_utils import is_link
-from server import PromptServer
 
 from ...wansprint.util.errors import WanSprintError
 from . import loading
 from .comparing import LEAST_FPS, MOST_FPS
-from .ui.status import title_of
+from .prompt import (
+    Link,
+    Prompt,
+    class_of,
+    in_order,
+    input_types,
+    links_into,
+    output_nodes,
+    output_types,
+    title_of,
+    with_ancestors,
+)
 from .ui.step_time import STOCK, WANSPRINT
 
 COMPARE, TIMER = "WanSprintCompare", "WanSprintStepTimer"
 # For each output, the input that takes its place on stock's side.
 SPEED_UPS = {
+    "WanSprintOptimize": ("model", "model_low", "vae"),
     "WanSprintQuantize": ("model",),
     "WanSprintCompile": ("model",),
     "WanSprintAttention": ("model",),
@@ -38,19 +44,18 @@ FUSES = {
 }
 SHOW_STILLS = ("SaveImage", "PreviewImage")
 
-Node = dict[str, Any]
-Prompt = dict[str, Node]
-Link = list[Any]
-
 ROUTE = "/wansprint/compare_with_stock"
 
 
 def comparison(prompt: Any) -> dict[str, Any]:
     """The `prompt` to queue, the ids of its Compare nodes as `videos`, and `notes` for the user."""
-    order = _in_order(prompt)
+    order = in_order(prompt)
+    _check_installed(prompt)
     doubled: set[str] = set()  # our nodes, and all that depend on them
     for node in order:
-        if prompt[node]["class_type"] in SPEED_UPS | FUSES or doubled.intersection(_sources(prompt, node)):
+        if prompt[node]["class_type"] in SPEED_UPS | FUSES or doubled.intersection(
+            link[0] for link in links_into(prompt, node).values()
+        ):
             doubled.add(node)
     if not doubled:
         raise WanSprintError("This workflow has no active WanSprint speed-up. Add one, or take it out of bypass.")
@@ -59,7 +64,7 @@ def comparison(prompt: Any) -> dict[str, Any]:
             "No video in this workflow comes from a WanSprint speed-up. Wire it to a sampler, decode the result, and "
             "save or preview it."
         )
-    needed = _with_ancestors(prompt, (source for (source, _), _ in videos))
+    needed = with_ancestors(prompt, (source for (source, _), _ in videos))
     sides = BothSides(prompt, {node: prompt[node] for node in order if node in needed})
     for node in order:
         if node in needed and node in doubled:
@@ -100,7 +105,9 @@ class BothSides:
 
         kind = self.prompt[node]["class_type"]
         if kind in SPEED_UPS:
-            return [wired(name) for name in SPEED_UPS[kind]]
+            first, *optional = SPEED_UPS[kind]
+            # An output with no input stays ours, which says what is wrong if it is used.
+            return [wired(first), *(inputs.get(name, [node, output]) for output, name in enumerate(optional, 1))]
         if kind in FUSES:
             loaders = [
                 {"model": wired(model), "lora_name": wired(lora), "strength_model": wired(strength)}
@@ -113,14 +120,14 @@ class BothSides:
                 f"{self._name(node)} runs on stock's side too, since stock's loader may leave out part of its LoRA."
             )
         copy = self._new(f"{STOCK}_{node}", kind, self._timed(node, inputs, STOCK), f"{self._name(node)}, on stock")
-        return [[copy, output] for output in range(len(_class_of(kind).RETURN_TYPES))]
+        return [[copy, output] for output in range(len(class_of(kind).RETURN_TYPES))]
 
     def _timed(self, node: str, inputs: dict[str, Any], side: str) -> dict[str, Any]:
         """With a timer on each model that the node may sample with."""
         kind, timed = self.prompt[node]["class_type"], dict(inputs)
-        if not kind.startswith("WanSprint") and set(_output_types(kind)) - {"MODEL", "CLIP"}:
+        if not kind.startswith("WanSprint") and set(output_types(kind)) - {"MODEL", "CLIP"}:
             for name, value in inputs.items():
-                if is_link(value) and _input_types(kind).get(name) == "MODEL":
+                if is_link(value) and input_types(kind).get(name) == "MODEL":
                     timer = {"model": value, "side": side, "run": self.run}
                     timed[name] = [self._new(f"timer_{side}_{node}", TIMER, timer), 0]
         return timed
@@ -139,31 +146,23 @@ class BothSides:
         return f"{title_of(self.prompt[node])} #{node}"
 
 
-def _in_order(prompt: Any) -> list[str]:
-    if not isinstance(prompt, dict):
-        raise WanSprintError('Send {"prompt": ...}, with a workflow in API format.')
+def _check_installed(prompt: Prompt) -> None:
     for node, entry in prompt.items():
-        if not isinstance(entry, dict) or not isinstance(entry.get("inputs"), dict):
-            raise WanSprintError(f"{node} is no node with inputs. The workflow must be in API format.")
-        if not isinstance(kind := entry.get("class_type"), str) or _class_of(kind) is None:
+        if class_of(entry.get("class_type")) is None:
             raise WanSprintError(f"{title_of(entry)} #{node} is not installed. Install its node pack, or remove it.")
-    try:
-        return list(graphlib.TopologicalSorter({node: _sources(prompt, node) for node in prompt}).static_order())
-    except graphlib.CycleError as error:
-        raise WanSprintError(f"The nodes {', '.join(error.args[1][1:])} are wired in a circle.") from None
 
 
 def _videos(prompt: Prompt, doubled: set[str]) -> list[tuple[Link, str]]:
     """The frames that our speed-ups have a part in, each with a node that shows them or makes a video of them."""
-    outputs = [node for node, entry in prompt.items() if getattr(_class_of(entry["class_type"]), "OUTPUT_NODE", False)]
-    used = _with_ancestors(prompt, outputs)
+    outputs = output_nodes(prompt)
+    used = with_ancestors(prompt, outputs)
     videos: dict[tuple[str, int], str] = {}
     stills: dict[tuple[str, int], str] = {}
     for node, entry in prompt.items():
         kind = entry["class_type"]
-        if node in used and (node in outputs or "VIDEO" in _output_types(kind)):
+        if node in used and (node in outputs or "VIDEO" in output_types(kind)):
             for name, link in entry["inputs"].items():
-                if is_link(link) and link[0] in doubled and _carries_frames(prompt, link, _input_types(kind).get(name)):
+                if is_link(link) and link[0] in doubled and _carries_frames(prompt, link, input_types(kind).get(name)):
                     (stills if kind in (*SHOW_STILLS, COMPARE) else videos).setdefault(tuple(link), node)
     return [(list(link), node) for link, node in (videos or stills).items()]
 
@@ -171,49 +170,5 @@ def _videos(prompt: Prompt, doubled: set[str]) -> list[tuple[Link, str]]:
 def _carries_frames(prompt: Prompt, link: Link, wanted: str | None) -> bool:
     """A switch's output has no type of its own, and some video nodes also take latents. Our own images are charts."""
     kind = prompt[link[0]]["class_type"]
-    given = dict(enumerate(_output_types(kind))).get(link[1])
+    given = dict(enumerate(output_types(kind))).get(link[1])
     return "IMAGE" in (given, wanted) and given != "LATENT" and not kind.startswith("WanSprint")
-
-
-def _with_ancestors(prompt: Prompt, nodes: Iterable[str]) -> set[str]:
-    found, waiting = set(), list(nodes)
-    while waiting:
-        if (node := waiting.pop()) not in found:
-            found.add(node)
-            waiting += _sources(prompt, node)
-    return found
-
-
-def _sources(prompt: Prompt, node: str) -> list[str]:
-    return [value[0] for value in prompt[node]["inputs"].values() if is_link(value) and value[0] in prompt]
-
-
-def _class_of(kind: str) -> Any:
-    """By name, since a type checker takes ComfyUI's `nodes` for our folder."""
-    return importlib.import_module("nodes").NODE_CLASS_MAPPINGS.get(kind)
-
-
-def _input_types(kind: str) -> dict[str, str]:
-    """As plain text: some packs' types claim to equal every other."""
-    groups = _class_of(kind).INPUT_TYPES()
-    return {name: f"{spec[0]}" for group in ("required", "optional") for name, spec in groups.get(group, {}).items()}
-
-
-def _output_types(kind: str) -> list[str]:
-    return [f"{output}" for output in _class_of(kind).RETURN_TYPES]
-
-
-def serve_route() -> None:
-    PromptServer.instance.routes.post(ROUTE)(_answer)
-
-
-async def _answer(request: web.Request) -> web.Response:
-    try:
-        body = await request.json()
-    except ValueError as error:
-        return web.json_response({"error": f"The request is not JSON: {error}."}, status=400)
-    try:
-        prompt = body.get("prompt") if isinstance(body, dict) else None
-        return web.json_response(await asyncio.to_thread(comparison, prompt))  # it reads the LoRAs
-    except WanSprintError as error:
-        return web.json_response({"error": str(error)}, status=400)

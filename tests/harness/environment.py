@@ -28,8 +28,8 @@ TORCHES = {
     "2.11": ("torch==2.11.0", "torchvision==0.26.0", "torchaudio==2.11.0"),
     "2.14": ("torch==2.14.1", "torchvision==0.29.1", "torchaudio==2.11.1"),
 }
-# Large, and only pictures and workflows.
-UNWANTED = "comfyui-workflow-templates"
+# Large, and mostly pictures. The tests take its workflows from a package of their own.
+UNWANTED = "comfyui-workflow-templates=="
 UV = "uv==0.13.15"
 # uv does not read pip's settings. These say where packages come from.
 UV_VARIABLES = {"index-url": "UV_DEFAULT_INDEX", "cert": "SSL_CERT_FILE"}

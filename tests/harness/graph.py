@@ -21,6 +21,9 @@ class Graph(dict[str, dict[str, Any]]):
     def fuse(self, model: Link, name: str, strength: float = 1.0, node: str | None = None) -> Link:
         return self.add("WanSprintFuseLora", node, model=model, lora_name=name, strength=strength)
 
+    def optimize(self, model: Link, node: str | None = None, **inputs: Any) -> Link:
+        return self.add("WanSprintOptimize", node, model=model, **{"quality": "balanced", **inputs})
+
     def quantize(self, model: Link, node: str | None = None, **inputs: Any) -> Link:
         return self.add("WanSprintQuantize", node, model=model, **{"format": "fp8", **inputs})
 

@@ -43,7 +43,9 @@ class GuardStats:
     @property
     def advice(self) -> list[str]:
         wasteful = self.recomputed > WASTEFUL_SHARE * self.heads
-        return ["With so many heads computed twice, mode exact is likely to be faster."] if wasteful else []
+        return (
+            ["With so many heads computed twice, attention in mode exact is likely to be faster."] if wasteful else []
+        )
 
     def as_dict(self) -> dict[str, float]:
         return {"heads": self.heads, "recomputed": self.recomputed, "worst_kept": self.worst_kept}

@@ -7,11 +7,12 @@ from pathlib import Path
 
 import torch
 
-from ..engine.recipe import Recipe, metadata_of, report_fusion
+from ..engine.metadata import Origin, metadata_of
+from ..engine.recipe import Recipe, report_fusion
 from ..engine.reporter import Reporter, Topic
 from ..kernels.matmul import SCALED_MM
 from ..kernels.quantize import FP8, FP8_DTYPES
-from ..lora.match import EXPERTS, expert_of
+from ..lora.match import EXPERTS
 from ..lora.request import Fusion, as_loras, fusion_for
 from ..util.devices import device_named
 from ..util.errors import WanSprintError, size_text
@@ -31,14 +32,17 @@ def run(args: Namespace, console: Console) -> CommandResult:
         raise WanSprintError(f"The output's name has to end in {SUFFIX}, which {output} does not.")
     check_writable(output.parent)
     loras, models = [(lora, lora.read()) for lora in as_loras(args.lora)], read_models(args.model)
-    experts = EXPERTS if len(models) > 1 else [expert_of(models[0].name)]
-    paths = [output.with_stem(f"{output.stem}_{expert}_noise") if len(models) > 1 else output for expert in experts]
+    if len(models) > 1:
+        origins = [Origin(model.name, expert) for model, expert in zip(models, EXPERTS, strict=True)]
+        paths = [output.with_stem(f"{output.stem}_{expert}_noise") for expert in EXPERTS]
+    else:
+        origins, paths = [Origin.of(models[0].name, models[0].metadata)], [output]
     checkpoints = []
-    for model, expert, path in zip(models, experts, paths, strict=True):
+    for model, origin, path in zip(models, origins, paths, strict=True):
         check_new(path)
         shapes = {name: spec.shape for name, spec in model.specs.items()}
-        fusion = report_fusion(fusion_for(loras, shapes, expert), reporter)
-        checkpoints.append(_checkpoint(model, fusion, args))
+        fusion = report_fusion(fusion_for(loras, shapes, origin.expert, origin.baked, origin.file), reporter)
+        checkpoints.append(_checkpoint(model, origin, fusion, args))
 
     files = []
     for checkpoint, path in zip(checkpoints, paths, strict=True):
@@ -53,7 +57,7 @@ def run(args: Namespace, console: Console) -> CommandResult:
     return CommandResult({"files": files, "lines": reporter.lines, "warnings": reporter.warnings}, str(reporter))
 
 
-def _checkpoint(model: StoredModel, fusion: Fusion, args: Namespace) -> Checkpoint:
+def _checkpoint(model: StoredModel, origin: Origin, fusion: Fusion, args: Namespace) -> Checkpoint:
     kept = parse_blocks(args.keep_blocks, model.config.blocks)
     quantization = Quantization.of(SCALED_MM, kept, model.config) if args.quantize == "fp8" else None
     specs = []
@@ -70,4 +74,4 @@ def _checkpoint(model: StoredModel, fusion: Fusion, args: Namespace) -> Checkpoi
                 spec, dtype=plain if weight_format is WeightFormat.PLAIN else FP8, deltas=fusion.deltas.get(name, ())
             )
         )
-    return Checkpoint(specs, metadata_of(Recipe(quantization, loras=fusion.loras), model.settings))
+    return Checkpoint(specs, metadata_of(Recipe(quantization, loras=fusion.loras), origin, model.settings))

@@ -6,6 +6,7 @@ from ..engine.builder import build
 from ..engine.reporter import Reporter, Topic
 from ..engine.specs import patch_embed_spec
 from ..util.cache import cache_folder, why_unwritable
+from ..util.codes import Code
 from ..util.devices import device_named
 from ..util.errors import WanSprintError
 from ..weights.model_file import read_wan_configs
@@ -21,14 +22,15 @@ def run(args: Namespace, console: Console) -> CommandResult:
     if cause := why_unwritable():
         raise WanSprintError(f"The cache, {cache_folder()}, is {cause}. Set WANSPRINT_CACHE to another folder.")
     if device.type == "cpu" and not args.device:
-        reporter.warn(Topic.COMPILE, "There is no card here, so this is compiled for the CPU, and no card will use it.")
+        text = "There is no card here, so this is compiled for the CPU, and no card will use it."
+        reporter.warn(Topic.COMPILE, Code.COMPILED_FOR_CPU, text)
     packages = []
     for config in dict.fromkeys(configs):
         recipe = settings_of(args).recipe(config, device, dtype, reporter)
         patch_embed = patch_embed_spec(config.width, config.channels)
         compiled = build(recipe, config, device, dtype, reporter=reporter, more_graphs=[patch_embed]).compiled
         if not compiled.is_kept:  # in a sampler a fallback is better than no video, but here it is a failure
-            raise WanSprintError("\n".join(["The cache was not filled.", *compiled.warnings]))
+            raise WanSprintError("\n".join(["The cache was not filled.", *(text for _, text in compiled.warnings)]))
         packages += [path.name for path in compiled.packages]
     dtype_name = str(dtype).removeprefix("torch.")
     reporter.say(Topic.COMPILE, f"{len(packages)} packages for {dtype_name} on {device} are in {cache_folder()}.")

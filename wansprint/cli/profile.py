@@ -18,6 +18,7 @@ from ..graph.profile.results import FILE
 from ..graph.profile.summary import fault_texts, headline_texts, plain_table
 from ..graph.profile.wan import SIZES, block_inputs, block_programs
 from ..util.cache import key_of
+from ..util.codes import Code
 from ..util.devices import device_named
 from ..weights.convert import WeightSpec
 from ..weights.model_file import read_wan_configs
@@ -41,7 +42,8 @@ def run(args: Namespace, console: Console) -> CommandResult:
     files = [profiler.folder / FILE, *save_charts(found, profiler.folder)]
     for line in (plain_table(found), *headline_texts(found), *found["notes"], f"Results: {profiler.folder}"):
         reporter.say(Topic.GENERAL, line)
-    reporter.warn(Topic.GENERAL, *fault_texts(found))
+    for text in fault_texts(found):
+        reporter.warn(Topic.GENERAL, Code.PROFILE_LIMITED, text)
     return CommandResult(
         {"files": list(map(str, files)), "profile": found, "warnings": reporter.warnings}, str(reporter)
     )
@@ -74,6 +76,7 @@ def _subject(engine: Engine) -> Subject:
         notes.append("The nodes are those of the uncompiled block. Compiling fuses most memory-bound ones.")
     precision = engine.recipe.quantization.format if engine.recipe.quantization else str(dtype).removeprefix("torch.")
     facts = [f"Wan block, {config.width} wide", precision.upper()]
-    facts += ["compiled" if engine.compiled.backend else "uncompiled", *filter(None, [engine.attention_name])]
+    facts += ["compiled" if engine.compiled.backend else "uncompiled"]
+    facts += [engine.attention_backend.name] if engine.attention_backend else []
     about = {"title": "; ".join(facts), "block": index, "blocks": config.blocks, "recipe": key_of(engine.recipe)}
     return Subject(block_programs(runner.specs, weights, attend, SIZES, {}), wholes, about, notes, runner.kernels)

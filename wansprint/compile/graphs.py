@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..util.cache import cache_folder, discard, find_package, size_limit, store_package, trim
+from ..util.codes import Code, CodedWarning
 from ..util.errors import WanSprintError, first_line, may_pass
 from ..wan.block import Weights
 from .children import CompileError, Progress, build_packages
@@ -63,7 +64,7 @@ class CompiledGraphs:
     """One of BACKENDS, or None for eager."""
     text: str
     """What runs and why, for the user."""
-    warnings: tuple[str, ...] = ()
+    warnings: tuple[CodedWarning, ...] = ()
     compiled: int = 0
     """Packages that were built just now."""
     cached: int = 0
@@ -98,7 +99,7 @@ class PackageStore:
         started = time.perf_counter()
         new = [job for job in jobs if job not in self.loaded]
         unbuilt = [job for job in new if not self._open_cached(job)]
-        warnings: tuple[str, ...] = ()
+        warnings: tuple[CodedWarning, ...] = ()
         if unbuilt:
             if missing := missing_tool(backend, jobs[0].device):
                 raise WanSprintError(str(missing))
@@ -122,18 +123,19 @@ class PackageStore:
             loaded=len(jobs) - len(new),
         )
 
-    def _build(self, jobs: list[Job], on_progress: Callable[[Progress], None]) -> tuple[str, ...]:
-        warnings = []
+    def _build(self, jobs: list[Job], on_progress: Callable[[Progress], None]) -> tuple[CodedWarning, ...]:
+        warnings: list[CodedWarning] = []
 
         def keep(job: Job, built: Path, of_build: list[str]) -> None:
-            warnings.extend(of_build)
+            warnings.extend(CodedWarning(Code.COMPILE_UNTUNED, text) for text in of_build)
             try:
                 store_package(job.key, built)
             except OSError as error:
-                warnings.append(
+                text = (
                     f"The compiled code cannot be kept in {cache_folder()} ({error.strerror}), so it is compiled again "
                     "after a restart. Free some space there, or set WANSPRINT_CACHE to another folder."
                 )
+                warnings.append(CodedWarning(Code.CACHE_NOT_WRITTEN, text))
             if not self._open_cached(job):
                 self._open(job, built)
 
@@ -193,7 +195,7 @@ def compile_graphs(
             lines = [found.text, *_passed_over(causes), *filter(None, [why_not_tuned(device)])]
             return replace(found, graphs=eager | found.graphs, text="\n".join(lines))
     warning = "\n".join(["The blocks cannot be compiled, so they run uncompiled.", *_passed_over(causes)])
-    return CompiledGraphs(eager, None, "Not compiled.", (warning,))
+    return CompiledGraphs(eager, None, "Not compiled.", (CodedWarning(Code.NOT_COMPILED, warning),))
 
 
 def _passed_over(causes: dict[str, str]) -> list[str]:

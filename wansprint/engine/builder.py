@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from ..attention.backends import Attention, AttentionSpec, ignoring_context
+from ..attention.backends import Attention, AttentionSpec, Backend, ignoring_context
 from ..attention.choice import AttentionPlan, choose_attention, fastest_kernels, working_kernels
 from ..attention.guard import GuardStats
 from ..compile.children import MAX_CHILDREN, VRAM_PER_CHILD, Progress
@@ -16,6 +16,7 @@ from ..compile.graphs import CompiledGraphs, compile_graphs
 from ..compile.spec import GraphSpec
 from ..kernels.sdpa import on_kernels
 from ..kernels.select import selector
+from ..util.codes import Code
 from ..util.devices import default_dtype
 from ..wan.config import WanConfig
 from ..weights.convert import FlatWeights
@@ -52,8 +53,8 @@ class Engine:
     stats: GuardStats
     runners: dict[BlockKind, BlockRunner] = field(default_factory=dict)
     compiled: CompiledGraphs = field(default_factory=lambda: CompiledGraphs({}, None, ""))
-    attention_name: str | None = None
-    """Of the backend that the recipe's mode came to."""
+    attention_backend: Backend | None = None
+    """What the recipe's mode came to."""
     _attentions: dict[AttentionSpec, Attention] = field(default_factory=dict)
 
     def kind(self, block: int) -> BlockKind:
@@ -83,11 +84,11 @@ class Engine:
         reporter, topic = self.reporter, Topic.ATTENTION
         with reporter.failing_on(topic), reporter.progress(topic, "Trying the attention kernels") as update:
             choice = choose_attention(plan, spec, self.stats, self.host.allows_xformers(spec), lambda: update(0, ""))
-        reporter.say(topic, choice.text, logging.WARNING if choice.fell_back else logging.INFO)
+        reporter.say(topic, choice.text, Code.NO_8BIT_ATTENTION if choice.fell_back else logging.INFO)
         if choice.reasons:
             reporter.say(topic, "\n".join(choice.reasons), DETAIL)
         reporter.record(topic, "attention", {"backend": choice.backend.name, "kind": choice.backend.kind.value})
-        self.attention_name = choice.backend.name
+        self.attention_backend = choice.backend
         return choice.attend
 
     def _plain_attention(self, spec: AttentionSpec) -> Attention:
@@ -163,6 +164,6 @@ def _compile(engine: Engine, specs: Sequence[GraphSpec]) -> CompiledGraphs:
 
         compiled = compile_graphs(specs, engine.recipe.compilation, device, kernels, on_progress)
     reporter.say(Topic.COMPILE, compiled.text)
-    reporter.warn(Topic.COMPILE, *compiled.warnings)
+    reporter.warn_all(Topic.COMPILE, compiled.warnings)
     reporter.record(Topic.COMPILE, "compile", compiled.as_dict())
     return compiled

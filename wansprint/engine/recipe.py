@@ -2,22 +2,21 @@
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass
-from typing import Any, Protocol
+from dataclasses import dataclass
+from typing import Protocol
 
 import torch
 
 from ..attention.choice import MODES, AttentionPlan
 from ..compile.options import BACKENDS, Compilation, resolve_options
 from ..lora.request import Fusion
+from ..lora.stack import AddedLora
 from ..util.errors import WanSprintError
 from ..wan.block import BlockConfig
 from ..wan.config import WanConfig
 from ..weights.formats import FORMATS, Quantization, choose_matmul, parse_blocks
 from .reporter import Reporter, Topic
 from .runner import BlockRunner
-
-SAVED_FORMAT = 1
 
 
 class Scheduler(Protocol):
@@ -34,8 +33,8 @@ class Recipe:
     quantization: Quantization | None = None
     compilation: Compilation | None = None
     attention: AttentionPlan | None = None
-    loras: tuple[tuple[str, float], ...] = ()
-    """The name and strength of each fused file, for the record. The host holds their tensors."""
+    loras: tuple[AddedLora, ...] = ()
+    """From any loader, for the record. The host holds their tensors."""
     execution: Scheduler | None = None
 
     @property
@@ -54,7 +53,7 @@ def plan_quantization(
     """None where `auto` finds nothing worth using."""
     kept = parse_blocks(keep_blocks, config.blocks)
     choice = choose_matmul(format, device, dtype, frozenset((config.width, config.feed_forward)))
-    reporter.warn(Topic.QUANTIZE, *choice.warnings(device))
+    reporter.warn_all(Topic.QUANTIZE, choice.warnings(device))
     if choice.kernel is None:
         return None
     quantization = Quantization.of(choice.kernel, kept, config)
@@ -120,21 +119,15 @@ class Settings:
         return Recipe(quantization, compilation, attention)
 
 
-def metadata_of(recipe: Recipe, settings: Mapping[str, Any], patched_by_others: int = 0) -> dict[str, str]:
-    """For a saved model, as docs/architecture.md has it. `settings` are what ComfyUI cannot tell from the shapes."""
-    record = {
-        "format": SAVED_FORMAT,
-        "loras": [{"name": name, "strength": strength} for name, strength in sorted(recipe.loras)],
-        "weights_patched_by_other_nodes": patched_by_others,
-        "quantize": recipe.quantization and {"format": "fp8", "keep_blocks": sorted(recipe.quantization.keep_blocks)},
-        "compile": recipe.compilation and {**asdict(recipe.compilation), "options": dict(recipe.compilation.options)},
-        "attention": recipe.attention and asdict(recipe.attention),
-    }
-    return {"wansprint": json.dumps(record), "config": json.dumps({"transformer": dict(settings)})}
+QUALITIES = {
+    "exact": Settings(None, "auto", "exact"),
+    "balanced": Settings("auto", "auto", "auto"),
+    "fastest": Settings("auto", "auto", "sparse"),
+}
 
 
 def report_fusion(fusion: Fusion, reporter: Reporter) -> Fusion:
     for line in fusion.lines:
         reporter.say(Topic.FUSE, line)
-    reporter.warn(Topic.FUSE, *fusion.warnings)
+    reporter.warn_all(Topic.FUSE, fusion.warnings)
     return fusion

@@ -1,15 +1,19 @@
 """What the user is told: choices, warnings and progress."""
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from enum import Enum
 from typing import NamedTuple
+
+from ..util.codes import Code, CodedWarning
 
 log = logging.getLogger(__name__)
 
 # Two more kinds of information: a result stands before the rest, and a detail after it.
 RESULT, DETAIL = logging.INFO + 1, logging.INFO - 1
+Level = int | Code
+"""A warning has its code in place of a level."""
 
 OnProgress = Callable[[str, float, str], None]
 """Gets a stage's name, the share of it that is done, and a detail. It cancels by raising."""
@@ -29,15 +33,20 @@ class Topic(Enum):
 class Message(NamedTuple):
     topic: Topic
     text: str
-    level: int
+    level: Level
+
+    @property
+    def is_information(self) -> bool:
+        return isinstance(self.level, int) and self.level < logging.WARNING
 
 
 def no_progress(stage: str, done: float, detail: str) -> None:
     pass
 
 
-def log_message(text: str, level: int) -> None:
-    log.log(logging.INFO if level in (DETAIL, RESULT) else level, "WanSprint: %s", text)
+def log_message(text: str, level: Level) -> None:
+    number = logging.WARNING if isinstance(level, Code) else logging.INFO if level in (DETAIL, RESULT) else level
+    log.log(number, "WanSprint: %s", text)
 
 
 class Reporter:
@@ -50,21 +59,24 @@ class Reporter:
 
     @property
     def lines(self) -> list[str]:
-        return [message.text for message in self.messages if message.level < logging.WARNING]
+        return [message.text for message in self.messages if message.is_information]
 
     @property
     def warnings(self) -> list[str]:
-        return [message.text for message in self.messages if message.level >= logging.WARNING]
+        return [message.text for message in self.messages if not message.is_information]
 
-    def say(self, topic: Topic, text: str, level: int = logging.INFO) -> None:
+    def say(self, topic: Topic, text: str, level: Level = logging.INFO) -> None:
         if (message := Message(topic, text, level)) not in self.messages:
             self.messages.append(message)
             if self.logged:
                 log_message(text, level)
 
-    def warn(self, topic: Topic, *texts: str) -> None:
-        for text in texts:
-            self.say(topic, text, logging.WARNING)
+    def warn(self, topic: Topic, code: Code, text: str) -> None:
+        self.say(topic, text, code)
+
+    def warn_all(self, topic: Topic, warnings: Iterable[CodedWarning]) -> None:
+        for code, text in warnings:
+            self.warn(topic, code, text)
 
     def record(self, topic: Topic, kind: str, fact: object) -> None:
         """The same as data, for a host whose clients cannot ask the engine."""

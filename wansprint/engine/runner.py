@@ -15,6 +15,7 @@ from ..attention.choice import heads_within
 from ..compile.graphs import PackageError
 from ..compile.spec import Graph
 from ..kernels.sdpa import AttentionKernel, preferring
+from ..util.codes import Code
 from ..util.errors import size_text
 from ..wan.block import Weights
 from .host import Host
@@ -134,7 +135,7 @@ class BlockRunner:
                     raise
             del splits[0]
             self.host.empty_cache()
-            self.reporter.warn(Topic.QUANTIZE, f"{cause}, so {_describe(splits[0])}.")
+            self.reporter.warn(Topic.QUANTIZE, Code.SMALLER_PIECES, f"{cause}, so {_describe(splits[0])}.")
 
     def __call__(
         self,
@@ -195,7 +196,7 @@ class BlockRunner:
             text = (
                 f"Even so, memory is {size_text(int(short))} short. This may fail, or crawl in Windows' shared memory."
             )
-            self.reporter.warn(Topic.QUANTIZE, f"{text} {ADVICE}")
+            self.reporter.warn(Topic.QUANTIZE, Code.MEMORY_SHORT, f"{text} {ADVICE}")
         ranks, length = (call.ranks.size, call.tokens) if call.ranks else (1, tokens)
         within = partial(heads_within, LONGEST_PIECE, self.attention_spec, length)
         return [split._replace(group=within(-(-split.group // ranks))) for split in splits]

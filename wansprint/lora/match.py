@@ -8,10 +8,12 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from ..util.codes import Code, CodedWarning
 from ..util.errors import WanSprintError, shape_text
 from .delta import Delta
 from .dialects import Layers, LoraLayer, Part, layer_of, parameter_of, parse_key, without_prefix
 from .file import LoraFile
+from .stack import AddedLora, digest_of
 
 Shapes = Mapping[str, Sequence[int]]
 
@@ -35,6 +37,8 @@ WAN_22 = re.compile(r"wan[ _-]?2[._-]?2|a14b", re.IGNORECASE)
 EXPERTS = ("high", "low")
 # From here on, a strength looks like the 3.0 that Wan 2.1's Lightx2v file needs.
 TOO_STRONG = 2.0
+# Sigmas. Wan 2.2 changes experts at 0.875 for text to video, and at 0.9 for image to video.
+PURE_NOISE, BOUNDARY, NEARLY_CLEAN = 0.99, 0.875, 0.3
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,6 +53,10 @@ class Match:
     def unexpected(self) -> list[str]:
         """Without Wan 2.1's image layers, which the classic Lightx2v file has and Wan 2.2 does not."""
         return [key for key in self.skipped if not IMAGE_LAYERS.search(key)]
+
+    def added(self, strength: float) -> AddedLora:
+        tensors = {name: [t for delta in found for t in delta.tensors] for name, found in self.deltas.items()}
+        return AddedLora(self.name, strength, digest_of(tensors))
 
     def describe(self, strength: float, expert: str | None = None) -> str:
         layers = len({layer_of(parameter) for parameter in self.deltas}) if strength else 0
@@ -148,21 +156,38 @@ def expert_of(file: str) -> str | None:
     return next(filter(None, map(_expert_in, [name.rpartition(".")[0] or name, *folders[-1:]])), None)
 
 
-def lora_warnings(file: LoraFile, match: Match, strength: float, expert: str | None) -> Iterator[str]:
+def lora_warnings(file: LoraFile, match: Match, strength: float, expert: str | None) -> Iterator[CodedWarning]:
     """`expert` is the one that it is added to, if known. Mostly names tell, since the experts have the same shapes."""
     lora, made_for = file.name, expert_of(file.name)
     if strength and match.unexpected:
         log.info("WanSprint: skipped in %s: %s", lora, ", ".join(match.unexpected))
-        yield f"Part of {lora} has no place in this model, such as {match.unexpected[0][:120]}."
-    if strength and expert and made_for not in (None, expert):
-        yield f"{lora} is named for the {made_for}-noise expert, and is added to the {expert}-noise one. Swapped?"
+        text = f"Part of {lora} has no place in this model, such as {match.unexpected[0][:120]}."
+        yield CodedWarning(Code.LORA_KEYS_SKIPPED, text)
+    if strength:
+        yield from crossed_lora(lora, expert)
     if abs(strength) >= TOO_STRONG and (made_for or WAN_22.search(re.split(r"[/\\]", lora)[-1]) or _is_lightning(file)):
-        yield (
-            f"{lora} seems to be made for Wan 2.2, whose LoRAs want strength 1.0, not {strength:g}. "
-            "Only the Wan 2.1 Lightx2v file needs 3.0."
-        )
+        text = f"{lora} seems to be made for Wan 2.2, whose LoRAs want strength 1.0, not {strength:g}."
+        yield CodedWarning(Code.LORA_TOO_STRONG, f"{text} Only the Wan 2.1 Lightx2v file needs 3.0.")
     if file.config.alpha.default is None and all(key.startswith("base_model.") for key in file.tensors):
-        yield f"{lora} is from PEFT and has no alpha, so the factor is 1. Put it back beside its adapter_config.json."
+        text = f"{lora} is from PEFT and has no alpha, so the factor is 1. Put it back beside its adapter_config.json."
+        yield CodedWarning(Code.LORA_NO_ALPHA, text)
+
+
+def crossed_lora(lora: str, expert: str | None) -> Iterator[CodedWarning]:
+    if expert and (made_for := expert_of(lora)) not in (None, expert):
+        text = f"{lora} is named for the {made_for}-noise expert, and is added to the {expert}-noise one. Swapped?"
+        yield CodedWarning(Code.LORA_WRONG_EXPERT, text)
+
+
+def expert_wanted(first: float, last: float, adds_noise: bool) -> str | None:
+    """For a sampler that goes from the sigma `first` to `last`. None where either expert may be meant.
+
+    Workflows hand over anywhere from 0.96 to 0.5, so only the two ends tell: the sampler that starts a video and leaves
+    it unfinished, and the one that finishes what another began, or what was never noisy enough for the first expert.
+    """
+    if last > NEARLY_CLEAN:
+        return "high" if first >= PURE_NOISE else None
+    return "low" if first < (BOUNDARY if adds_noise else PURE_NOISE) else None
 
 
 def _is_lightning(file: LoraFile) -> bool:

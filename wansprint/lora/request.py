@@ -9,11 +9,13 @@ from numbers import Real
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from ..util.codes import CodedWarning
 from ..util.errors import WanSprintError
 from ..util.hub import REPOSITORY, fetch_file, fetch_if_there
 from .delta import Delta, in_fixed_order
 from .file import LoraFile, read_lora
 from .match import Shapes, lora_warnings, match_lora
+from .stack import AddedLora, stack_warnings
 
 MOST_STRENGTH = 100
 ON_HUB = re.compile(r"hf://([^/@]+/[^/@]+)(?:@([^/]+))?/(.+)")
@@ -67,9 +69,9 @@ class Lora:
 class Fusion:
     deltas: Mapping[str, tuple[Delta, ...]]
     """By parameter name, at their strengths."""
-    loras: tuple[tuple[str, float], ...]
+    loras: tuple[AddedLora, ...]
     lines: tuple[str, ...]
-    warnings: tuple[str, ...]
+    warnings: tuple[CodedWarning, ...]
 
 
 def as_loras(loras: object) -> list[Lora]:
@@ -83,19 +85,25 @@ def as_loras(loras: object) -> list[Lora]:
     return [_as_lora(item) for item in loras]
 
 
-def fusion_for(files: Sequence[tuple[Lora, LoraFile]], shapes: Shapes, expert: str | None) -> Fusion:
+def fusion_for(
+    files: Sequence[tuple[Lora, LoraFile]],
+    shapes: Shapes,
+    expert: str | None,
+    baked: Sequence[AddedLora] = (),
+    model_file: str = "",
+) -> Fusion:
     deltas: dict[str, list[Delta]] = defaultdict(list)
-    loras, lines, warnings = [], [], list[str]()
+    loras, lines, warnings = [], [], list[CodedWarning]()
     for lora, file in files:
         if strength := lora.strength_for(expert):
             match = match_lora(file, shapes)
             for name, found in match.deltas.items():
                 deltas[name] += [replace(delta, strength=strength) for delta in found if delta.scale]
-            loras.append((file.name, strength))
+            loras.append(match.added(strength))
             lines.append(match.describe(strength, expert))
             warnings += lora_warnings(file, match, strength, expert)
     ordered = {name: tuple(in_fixed_order(found)) for name, found in deltas.items()}
-    return Fusion(ordered, tuple(loras), tuple(lines), tuple(warnings))
+    return Fusion(ordered, tuple(loras), tuple(lines), (*warnings, *stack_warnings(loras, baked, model_file)))
 
 
 def _is_pair(item: object) -> bool:

@@ -13,6 +13,7 @@ from ..engine.recipe import Settings, report_fusion, step
 from ..engine.reporter import OnProgress, Reporter, Topic, no_progress
 from ..engine.ulysses import Ranks, check_shares
 from ..lora.request import as_loras, fusion_for
+from ..util.codes import Code
 from ..util.errors import WanSprintError, size_text
 from ..util.libraries import torchao
 from ..wan.config import WanConfig
@@ -138,10 +139,10 @@ def optimize(
     reporter.say(Topic.GENERAL, f"{sizes} Set up for {place} in {seconds:.1f} s.")
     return Report(
         device=str(place),
-        loras={expert.name: list(expert.fusion.loras) for expert in experts},
+        loras={expert.name: [(str(lora.name), lora.strength) for lora in expert.fusion.loras] for expert in experts},
         quantize=first.recipe.quantization.format if first and first.recipe.quantization else None,
         compile=first.compiled.backend if first else None,
-        attention=first.attention_name if first else None,
+        attention=first.attention_backend.name if first and first.attention_backend else None,
         text_encoder="int8" if with_encoder else None,
         ranks=ranks.size if ranks else 1,
         bytes_before=before,
@@ -164,9 +165,8 @@ def _engines(
         config, _ = configs[expert.name]
         check_blocks(expert.model, expert.name, config)
         if any(block.attn1.processor._attention_backend for block in expert.model.blocks):
-            reporter.warn(
-                Topic.ATTENTION, "WanSprint's attention takes the place of the one from set_attention_backend."
-            )
+            text = "WanSprint's attention takes the place of the one from set_attention_backend."
+            reporter.warn(Topic.ATTENTION, Code.ATTENTION_BACKEND_REPLACED, text)
         if ranks:
             check_shares(ranks, config.heads, "heads")
     device = experts[0].device
@@ -174,7 +174,7 @@ def _engines(
     for config, dtype in dict.fromkeys(configs.values()):
         if dtype == torch.float32 and device.type == "cuda":
             text = "The transformer is in float32, which is slow. Load it with dtype=torch.bfloat16."
-            reporter.warn(Topic.GENERAL, text)
+            reporter.warn(Topic.GENERAL, Code.FLOAT32, text)
         recipe = settings.recipe(config, device, dtype, reporter)
         built[config, dtype] = build(recipe, config, device, dtype, reporter=reporter, stats=stats)
     return {name: built[key] for name, key in configs.items()}

@@ -19,6 +19,7 @@ from ..engine.reporter import Topic
 from ..engine.runner import ModelCall
 from ..engine.specs import PROMPT, TIMESTEPS
 from ..engine.ulysses import Ranks, check_shares
+from ..util.codes import Code
 from ..util.errors import WanSprintError
 from ..wan.block import rotations_of
 
@@ -71,7 +72,7 @@ class TransformerState:
     def engine_on(self, device: torch.device) -> Engine:
         if device not in self._engines:
             text = f"optimized for {self.engine.device}, and now set up again for {device}."
-            self.engine.reporter.warn(Topic.GENERAL, text)
+            self.engine.reporter.warn(Topic.GENERAL, Code.DEVICE_CHANGED, text)
             self._engines[device] = self.engine.moved(device)
         self.engine = self._engines[device]
         return self._engines[device]

@@ -16,6 +16,7 @@ from ..kernels.matmul import (
 )
 from ..kernels.quantize import FP8
 from ..kernels.select import selector
+from ..util.codes import Code, CodedWarning
 from ..util.errors import WanSprintError
 from ..wan.config import WanConfig
 
@@ -108,11 +109,12 @@ class MatmulChoice:
     why: str
     """What `auto` chose or passed over."""
 
-    def warnings(self, device: torch.device) -> list[str]:
+    def warnings(self, device: torch.device) -> list[CodedWarning]:
         if self.kernel is None:
-            return [self.why]
+            return [CodedWarning(Code.NOT_QUANTIZED, self.why)]
         saves_time = self.kernel.native or device.type == "cpu"
-        return [] if saves_time else [f"This card does better with {self.kernel.text}, so INT8 saves no time."]
+        text = f"This card does better with {self.kernel.text}, so INT8 saves no time."
+        return [] if saves_time else [CodedWarning(Code.INT8_NO_FASTER, text)]
 
 
 def choose_matmul(

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -163,6 +163,7 @@ class StoredModel:
     """What ComfyUI's loader cannot tell from the shapes."""
     specs: Mapping[str, WeightSpec]
     """Under Wan's own names, with no LoRA, each to its source's dtype."""
+    metadata: Mapping[str, str] = field(default_factory=dict)
 
 
 def read_wan_configs(model: str) -> list[WanConfig]:
@@ -179,7 +180,7 @@ def read_models(model: str) -> list[StoredModel]:
     path = local_model(model, WEIGHTS)
     if not path.is_dir():
         tensors, metadata = read_tensors(path, path.name)
-        return [_stored(path.name, _native(tensors), _settings(metadata, path.name))]
+        return [replace(_stored(path.name, _native(tensors), _settings(metadata, path.name)), metadata=metadata)]
     return [
         _stored(each.name, each.native_tensors(lambda shard: read_tensors(shard, shard.name)[0]), each.settings)
         for each in read_folder(path, model)

@@ -1,6 +1,6 @@
 """Between the engine's deltas and ComfyUI's patch list, where our LoRAs stand beside those of stock loaders."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -49,6 +49,21 @@ def as_delta(patch: Patch) -> Delta | None:
     if isinstance(content, tuple) and len(content) == 2 and content[0] == "diff" and len(content[1]) == 1:
         return Delta((content[1][0],), strength=strength)
     return None
+
+
+def lora_tensors(patch: Patch) -> list[Tensor]:
+    """Empty unless it is part of another loader's LoRA, and has a strength."""
+    strength, content, *_ = patch
+    if not strength or isinstance(content, Fused):
+        return []
+    if isinstance(content, WeightAdapterBase):
+        return [part for part in content.weights if isinstance(part, Tensor)]
+    return [content[1][0]] if isinstance(content, tuple) and len(content) == 2 and content[0] == "diff" else []
+
+
+def is_merged(patches: Mapping[str, Sequence[Patch]]) -> bool:
+    """A merge's patch holds the other model's weight and its patches, as a list."""
+    return any(isinstance(patch[1], list) for of_weight in patches.values() for patch in of_weight)
 
 
 def misfits(patch: Patch, shape: Sequence[int]) -> bool:

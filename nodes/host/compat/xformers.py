@@ -18,6 +18,9 @@ from torch import Tensor
 
 from ....wansprint.attention.backends import AttentionSpec
 from ....wansprint.attention.toggle import attention_layers, describe, why_no_xformers
+from ....wansprint.engine.reporter import Level
+from ....wansprint.util.codes import Code
+from ..prompt import current_node
 from ..ui import status
 from .patches import compute_dtype
 
@@ -32,26 +35,27 @@ class Toggle:
     head_sizes: frozenset[int]
     node: str
     text: str
-    level: int
+    level: Level
 
     def allows(self, spec: AttentionSpec) -> bool:
         return self.enabled and why_no_xformers(spec, self.backward) is None
 
 
 def toggle_xformers(model: ModelPatcher, enabled: bool, backward: bool) -> tuple[ModelPatcher, str]:
-    sizes, level = list(attention_layers(model.model).values()), logging.INFO
+    sizes = list(attention_layers(model.model).values())
+    level: Level = logging.INFO
     if enabled:
         spec = partial(AttentionSpec, model.load_device, compute_dtype(model))
         verdicts = [(size, why_no_xformers(spec(size), backward)) for size in sizes]
         text = describe(verdicts, backward)
-        level = logging.INFO if verdicts and not any(reason for _, reason in verdicts) else logging.WARNING
+        level = logging.INFO if verdicts and not any(reason for _, reason in verdicts) else Code.XFORMERS_NOT_USED
     elif _is_xformers(attention.optimized_attention):
         text = "xformers is off for this model, which takes PyTorch's attention in its place."
     else:
         text = "xformers is off for this model."
     if earlier := model.attachments.get(TOGGLE):
         text += f"\nThis replaces the setting of node {earlier.node}."
-    toggle, out = Toggle(enabled, backward, frozenset(sizes), status.current_node(), text, level), model.clone()
+    toggle, out = Toggle(enabled, backward, frozenset(sizes), current_node(), text, level), model.clone()
     out.set_attachments(TOGGLE, toggle)
     out.remove_wrappers_with_key(WrappersMP.APPLY_MODEL, TOGGLE)
     out.add_wrapper_with_key(WrappersMP.APPLY_MODEL, TOGGLE, partial(_apply_model, toggle))
@@ -127,10 +131,12 @@ def _apply_model(toggle: Toggle, run: WrapperExecutor, x: Tensor, *args: Any, **
         return run(x, *args, **kwargs)
     result = run(x, *inputs, {**options, OVERRIDE: router}, **kwargs)
     if router.foreign:
-        status.say(toggle.node, "Another node overrides attention too, and has the last word.", logging.WARNING)
+        status.say(toggle.node, "Another node overrides attention too, and has the last word.", Code.XFORMERS_NOT_USED)
     # WanSprint's own blocks read the toggle themselves.
     if not router.reached and not hasattr(model, "runtime"):
-        status.say(toggle.node, "No effect: this model does not let nodes override its attention.", logging.WARNING)
+        status.say(
+            toggle.node, "No effect: this model does not let nodes override its attention.", Code.XFORMERS_NOT_USED
+        )
     return result
 
 

@@ -12,6 +12,7 @@ from ....wansprint.attention.backends import AttentionSpec
 from ....wansprint.engine.reporter import Topic
 from ....wansprint.engine.runner import by_sample
 from ....wansprint.kernels.sdpa import AttentionKernel
+from ....wansprint.util.codes import Code
 from ..compat.xformers import Function, foreign_override, with_override
 from .runtime import Runtime
 
@@ -66,10 +67,15 @@ def sample_and_report(run: WrapperExecutor, *args: Any, **kwargs: Any) -> Any:
     stats.clear()
     result = run(*args, **kwargs)
     if stats.heads:
-        reporter.say(Topic.ATTENTION, stats.describe(), logging.WARNING if stats.recomputed else logging.INFO)
-        reporter.warn(Topic.ATTENTION, *stats.advice)
+        # A few such heads are the guard at work, and nothing that a user of Optimize could act on.
+        stands_out = stats.recomputed and not reporter.is_optimize(reporter.node(Topic.ATTENTION))
+        reporter.say(Topic.ATTENTION, stats.describe(), Code.HEADS_RECOMPUTED if stands_out else logging.INFO)
+        for text in stats.advice:
+            reporter.warn(Topic.ATTENTION, Code.MANY_HEADS_RECOMPUTED, text)
         reporter.record(Topic.ATTENTION, "guard", stats.as_dict())
     elif not stats.short_calls:
-        text = "Not used: another node's patch computes self-attention itself. Keep one of the two."
-        reporter.warn(Topic.ATTENTION, text)
+        text = (
+            "Not used: another node's patch computes self-attention itself, in place of WanSprint. Keep one of the two."
+        )
+        reporter.warn(Topic.ATTENTION, Code.ATTENTION_NOT_USED, text)
     return result

@@ -16,9 +16,10 @@ from torch import Tensor
 from ....wansprint.compile.spec import Graph, GraphSpec
 from ....wansprint.engine.builder import BlockKind, build
 from ....wansprint.engine.recipe import Recipe
-from ....wansprint.engine.reporter import Topic
+from ....wansprint.engine.reporter import Level, Topic
 from ....wansprint.engine.runner import HostAttention
 from ....wansprint.engine.specs import patch_embed_spec
+from ....wansprint.util.codes import Code
 from ..compat.xformers import foreign_override
 from ..ui import status
 from .linear import Linear, fetch, layer_weights
@@ -121,7 +122,8 @@ class Block(wan.WanAttentionBlock):
             lacks_image = "the lack of a CLIP vision output" if has_image and image_tokens == 0 else None
             reason = reason or self.why_split(options) or lacks_image
         if reason:
-            runtime.reporter.warn(Topic.COMPILE, f"Blocks run on stock code, uncompiled, where {reason} needs it.")
+            text = f"Blocks run on stock code, uncompiled, where {reason} needs it."
+            runtime.reporter.warn(Topic.COMPILE, Code.STOCK_BLOCKS, text)
             return None
 
         layers = [name for name in self.linears if not (self.kind.split and name.startswith("cross_attn"))]
@@ -259,16 +261,16 @@ def build_engine(meta_model: MetaModel, options: Options) -> None:
                 layer.graph = engine.runners[block.kind].graphs.get("matmul")
 
 
-def _on_stock_code(meta_model: MetaModel, options: Options) -> Iterator[tuple[str, int]]:
+def _on_stock_code(meta_model: MetaModel, options: Options) -> Iterator[tuple[str, Level]]:
     """What the graphs leave out, and how loudly to say it."""
     others = Counter(why_no_graph(block) for block in meta_model.blocks if not isinstance(block, Block))
     for reason, count in others.items():
-        yield f"{count} blocks run on stock code, uncompiled: WanSprint has no graph for {reason}.", logging.WARNING
+        yield f"{count} blocks run on stock code, uncompiled: WanSprint has no graph for {reason}.", Code.STOCK_BLOCKS
     blocks = [block for block in meta_model.blocks if isinstance(block, Block)]
     if count := sum(map(is_intercepted, blocks)):
         yield (
             f"Another node has patched {count} whole blocks. What its code does itself is uncompiled.",
-            logging.WARNING,
+            Code.STOCK_BLOCKS,
         )
     for reason, count in Counter(block.why_split(options) for block in blocks if not block.why_stock()).items():
         if reason:

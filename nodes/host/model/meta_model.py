@@ -1,7 +1,7 @@
 """From a stock MODEL to one of ours, over a private, weightless copy of its structure. The loader's is only read."""
 
-import logging
 from collections.abc import Callable
+from dataclasses import replace
 from typing import TypeVar
 
 import torch
@@ -13,15 +13,18 @@ from comfy.patcher_extension import WrappersMP
 from torch import Tensor
 
 from ....wansprint.engine.reporter import Topic
+from ....wansprint.util.codes import Code
 from ....wansprint.wan.config import WanConfig
 from ....wansprint.weights.convert import convert_all
 from ..compat.refusals import check_wrappable, rebound_patches, tied_functions
 from ..ui.step_time import time_steps
 from .attention import SelfAttention
 from .blocks import PatchEmbed, attach_block
+from .experts import check_expert
 from .linear import Linear, Operations
 from .memory import prepare_sampling
-from .patcher import MetaPatcher, SprintPatcher, attach
+from .origin import ORIGIN, origin_of, patches_by_loader, texts_before, with_loras
+from .patcher import RECIPE, MetaPatcher, SprintPatcher, attach
 from .runtime import Runtime
 from .source import SourceWeights
 
@@ -44,18 +47,24 @@ MODULE_STATE = {
 }
 
 
-def wrap(model: ModelPatcher) -> SprintPatcher:
-    """A clone that is safe to change."""
+def wrap(model: ModelPatcher, wired_to: str = "model") -> SprintPatcher:
+    """A clone that is safe to change. `wired_to` is the running node's input that it came in by."""
     if isinstance(model, SprintPatcher):
         return model.clone()
     check_wrappable(model)
     wrapped = over_meta_model(model, SprintPatcher, lambda: make_meta_model(SourceWeights(model)))
     wrapped.object_patches = rebound_patches(model, wrapped.model)
+    texts = texts_before(wired_to)
+    wrapped.set_attachments(ORIGIN, origin_of(wrapped.runtime.source.patcher, texts))
+    loras = with_loras((), patches_by_loader(model), wrapped.shapes(), texts)
+    wrapped.set_attachments(RECIPE, replace(wrapped.recipe, loras=loras))
+    wrapped.add_wrapper(WrappersMP.OUTER_SAMPLE, check_expert)
     wrapped.add_wrapper(WrappersMP.PREPARE_SAMPLING, prepare_sampling)
     wrapped.add_wrapper(WrappersMP.SAMPLER_SAMPLE, time_steps)
     for name in tied_functions(model):
         text = f"Another node's {name} holds the original layers, and may have no effect here."
-        wrapped.note(Topic.GENERAL, f"Warning: {text} Put that node after WanSprint's nodes.", logging.WARNING)
+        wrapped.note(Topic.GENERAL, f"Warning: {text} Put that node after WanSprint's nodes.", Code.PATCH_MAY_NOT_APPLY)
+    wrapped.check_loras()
     return wrapped
 
 

@@ -5,6 +5,7 @@ import time
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import closing
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import comfy.model_management
@@ -13,23 +14,29 @@ from comfy.model_patcher import ModelPatcher
 from comfy.patcher_extension import CallbacksMP
 from torch import Tensor
 
+from ....wansprint.engine.metadata import Origin
 from ....wansprint.engine.recipe import Recipe
-from ....wansprint.engine.reporter import Message, Topic
+from ....wansprint.engine.reporter import Level, Message, Topic
 from ....wansprint.graph.run.lanes import lanes_on
 from ....wansprint.kernels.matmul import MATMUL_KERNELS, kernels_for
+from ....wansprint.lora.match import crossed_lora
+from ....wansprint.lora.stack import stack_warnings
+from ....wansprint.util.codes import Code
 from ....wansprint.util.errors import WanSprintError
 from ....wansprint.weights.streaming import Residency, keeping_rank, plan_residency
 from ....wansprint.weights.upload import upload_ahead
-from ..compat.patches import compute_dtype, misfits, stock_skips
+from ..compat.patches import compute_dtype, is_merged, lora_tensors, misfits, stock_skips
 from ..compat.refusals import HOOK_LORAS, NO_CFG_SPLIT, SELECT_FIRST, check_loadable
 from ..compat.xformers import TOGGLE
-from ..ui.status import NodeReporter
+from ..ui.node_reporter import NodeReporter
 from .blocks import build_engine
 from .linear import Linear
 from .memory import SamplerMemory
+from .origin import ORIGIN, texts_before, with_loras
 from .runtime import MetaModel, Runtime
+from .summary import say_loras, say_setup
 
-RECIPE, REPORTER = "wansprint.recipe", "wansprint.reporter"
+RECIPE, REPORTER, WIRED_AS = "wansprint.recipe", "wansprint.reporter", "wansprint.wired_as"
 
 
 def attach(meta_model: MetaModel, net: torch.nn.Module, runtime: Runtime) -> None:
@@ -76,7 +83,7 @@ class MetaPatcher(ModelPatcher):
     def runtime(self) -> Runtime:
         return self.model.runtime
 
-    def note(self, topic: Topic, text: str, level: int = logging.INFO) -> None:
+    def note(self, topic: Topic, text: str, level: Level = logging.INFO) -> None:
         """On the node that is running, now and whenever this model is used."""
         self.set_attachments(REPORTER, self.reporter.with_note(Message(topic, text, level)))
 
@@ -201,7 +208,7 @@ class MetaPatcher(ModelPatcher):
         for start, names in kinds.items():
             if names:
                 text = f"{start} {len(names)} weights, such as {min(names)}. They are left out, as in stock ComfyUI."
-                self.reporter.say(Topic.FUSE, text, logging.WARNING)
+                self.reporter.say(Topic.FUSE, text, Code.PATCH_LEFT_OUT)
 
     def _small_size(self) -> int:
         return sum(table[key].nbytes for _, table, key in self.model.small_tensors)
@@ -259,6 +266,45 @@ class MetaPatcher(ModelPatcher):
 
 
 class SprintPatcher(MetaPatcher):
+    @property
+    def origin(self) -> Origin:
+        """A merge is no longer the expert that its first file is named for."""
+        origin = self.attachments.get(ORIGIN, Origin())
+        return replace(origin, expert=None) if is_merged(self.patches) else origin
+
+    @property
+    def wired_as(self) -> tuple[str, str] | None:
+        """The expert that it was given as to a node that takes both, and where."""
+        return self.attachments.get(WIRED_AS)
+
+    def wire_as(self, expert: str, where: str) -> None:
+        self.set_attachments(WIRED_AS, (expert, where))
+
+    @property
+    def expert(self) -> str | None:
+        return self.origin.expert or (self.wired_as[0] if self.wired_as else None)
+
+    def add_patches(self, patches: Any, strength_patch: float = 1.0, strength_model: float = 1.0) -> list[Any]:
+        """This is how a LoRA loader after our nodes is seen."""
+        taken = super().add_patches(patches, strength_patch, strength_model)
+        added = {key: self.patches[key][-1] for key in taken if isinstance(key, str)}
+        if any(map(lora_tensors, added.values())):
+            loras = with_loras(self.recipe.loras, [added], self.shapes(), texts_before(None))
+            self.set_attachments(RECIPE, replace(self.recipe, loras=loras))
+            self.check_loras(self.reporter.node())
+        return taken
+
+    def check_loras(self, node: str | None = None) -> None:
+        """Says what no node before has said, by default on the one that is running."""
+        loras, origin = self.recipe.loras, self.origin
+        # If the model itself is in the wrong place, its LoRAs may be right.
+        is_misplaced = any(message.level is Code.WRONG_EXPERT for _, message in self.reporter.notes)
+        expert = None if is_misplaced else origin.expert
+        crossed = (warning for lora in loras for warning in crossed_lora(lora.name or "", expert))
+        for code, text in (*stack_warnings(loras, origin.baked, origin.file), *crossed):
+            if not self.reporter.has_noted(text := f"Warning: {text}"):
+                self.set_attachments(REPORTER, self.reporter.with_note(Message(Topic.FUSE, text, code), node))
+
     def patch_model(
         self,
         device_to: torch.device | None = None,
@@ -268,7 +314,9 @@ class SprintPatcher(MetaPatcher):
     ) -> torch.nn.Module:
         """The engine is built after the object patches, which it depends on, and before the weights fill the card."""
         model = super().patch_model(load_weights=False)
+        say_loras(self)
         build_engine(model, self.model_options.get("transformer_options", {}))
+        say_setup(self)
         model.model_sampling.to(self.load_device)
         return (
             super().patch_model(device_to, lowvram_model_memory, True, force_patch_weights) if load_weights else model

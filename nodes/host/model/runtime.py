@@ -24,7 +24,7 @@ from ....wansprint.weights.streaming import Prefetcher
 from ....wansprint.weights.upload import PINNED_BYTES
 from ..compat.patches import Patch, with_patches
 from ..compat.xformers import Toggle
-from ..ui.status import NodeReporter
+from ..ui.node_reporter import NodeReporter
 from .source import SourceWeights
 
 MetaModel = Any

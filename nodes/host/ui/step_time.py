@@ -13,28 +13,31 @@ from comfy.patcher_extension import WrapperExecutor, WrappersMP
 
 from ....wansprint.engine.reporter import RESULT
 from ....wansprint.util.errors import figure
+from ..prompt import current_node
 from . import status
-from .status import Report
+from .reports import NodeReport
 
 TIMER_KEY = "wansprint.timer"
 STOCK, WANSPRINT = SIDES = ("stock", "wansprint")
 
 
 def time_steps(run: WrapperExecutor, guider: Any, *args: Any) -> Any:
-    return _timed(guider.model_patcher.reporter.node(), {}, run, guider, *args)
+    reporter = guider.model_patcher.reporter
+    return _timed(reporter.node(), reporter.optimize is not None, {}, run, guider, *args)
 
 
 def with_timer(model: ModelPatcher, side: str) -> ModelPatcher:
     """A clone of any model. Of several timers on the way to a sampler, the last one counts."""
     timed = model.clone()
     timed.remove_wrappers_with_key(WrappersMP.SAMPLER_SAMPLE, TIMER_KEY)
-    wrapper = partial(_timed, status.current_node(), {"side": side})
+    wrapper = partial(_timed, current_node(), False, {"side": side})
     timed.add_wrapper_with_key(WrappersMP.SAMPLER_SAMPLE, TIMER_KEY, wrapper)
     return timed
 
 
 def _timed(
     node: str,
+    folded: bool,
     facts: dict[str, str],
     run: WrapperExecutor,
     guider: Any,
@@ -54,18 +57,18 @@ def _timed(
 
     result = run(guider, sigmas, extra, on_step, *args)
     if steps := [end - start for start, end in pairwise(marks)]:
-        sampler, usual = status.current_node(), statistics.median(steps[1:] or steps)
+        sampler, usual = current_node(), statistics.median(steps[1:] or steps)
         first = f"; the first took {figure(steps[0])} s" * (len(steps) > 1)
-        status.say(node, f"{figure(usual)} s a step in node {sampler}{first}.", RESULT)
+        status.say(node, f"{figure(usual)} s a step in node {sampler}{first}.", RESULT, folded=folded)
         status.record(node, "samplers", {"node": sampler, "step_s": usual, "steps_s": steps, **facts})
     return result
 
 
 def speed(
-    reports: Mapping[str, Report], seconds: Mapping[str, float], real_node: Callable[[str], str]
+    reports: Mapping[str, NodeReport], seconds: Mapping[str, float], real_node: Callable[[str], str]
 ) -> dict[str, Any]:
     """For Compare with stock, and empty unless both sides have sampled. `seconds` are by `real_node`."""
-    timed = [run for report in reports.values() for run in report.get("samplers", ())]
+    timed = [run for report in reports.values() for run in report.facts.get("samplers", ())]
     samplers = {side: [run for run in timed if run.get("side") == side] for side in SIDES}
     if not all(samplers.values()):
         return {}

@@ -8,7 +8,7 @@ from comfy_api.latest import ComfyExtension, io
 from torch import Tensor
 
 from .attention import CountXformers, LogContexts, OnlyKernel, Sabotage, TinyFlux
-from .files import Encode, LoadFrames, LoadGguf, TinyTextEncoder, TinyVae, WeightDigests
+from .files import Encode, LoadFrames, LoadGguf, LoraText, TinyTextEncoder, TinyVae, WeightDigests
 from .patches import STEPS, Patch
 
 
@@ -86,7 +86,7 @@ class LoadedBytes(io.ComfyNode):
 
 class Helpers(ComfyExtension):
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
-        sources = [RandomInputs, RandomMedia, LoadFrames, TinyTextEncoder, TinyVae, LoadGguf, TinyFlux]
+        sources = [RandomInputs, RandomMedia, LoadFrames, TinyTextEncoder, TinyVae, LoadGguf, LoraText, TinyFlux]
         patches = [Patch, Sabotage, OnlyKernel, LogContexts, CountXformers]
         return [*sources, *patches, Report, LoadedBytes, WeightDigests, Encode]
 

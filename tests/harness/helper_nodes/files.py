@@ -2,11 +2,14 @@
 
 import hashlib
 import json
+import re
 from functools import partial
+from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
 import comfy.ldm.wan.vae2_2
+import comfy.lora
 import comfy.model_management
 import comfy.ops
 import comfy.sd
@@ -101,6 +104,25 @@ class LoadGguf(io.ComfyNode):
         operations = type("Operations", (comfy.ops.manual_cast,), {"Linear": GgufLinear})
         load = partial(comfy.sd.load_diffusion_model_state_dict, model_options={"custom_operations": operations})
         return io.NodeOutput(load(tensors, disable_dynamic=True))
+
+
+class LoraText(io.ComfyNode):
+    """Loads each <lora:name:strength> in a text, as some packs do, and all of them into one clone."""
+
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        inputs = [io.Model.Input("model"), io.String.Input("text")]
+        return io.Schema(node_id="HarnessLoraText", inputs=inputs, outputs=[io.Model.Output()])
+
+    @classmethod
+    def execute(cls, model: ModelPatcher, text: str) -> io.NodeOutput:
+        model, names = model.clone(), {Path(name).stem: name for name in folder_paths.get_filename_list("loras")}
+        for stem, strength in re.findall(r"<lora:([^:]+):([^>]+)>", text):
+            lora = comfy.utils.load_torch_file(folder_paths.get_full_path_or_raise("loras", names[stem]))
+            model.add_patches(
+                comfy.lora.load_lora(lora, comfy.lora.model_lora_keys_unet(model.model, {})), float(strength)
+            )
+        return io.NodeOutput(model)
 
 
 class WeightDigests(io.ComfyNode):

@@ -1,6 +1,5 @@
 """From a mode and a choice of plan to runners."""
 
-import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -11,6 +10,7 @@ from torch import fx
 
 from ...engine.reporter import Reporter, Topic
 from ...engine.runner import BlockRunner
+from ...util.codes import Code
 from ...util.errors import WanSprintError
 from ..green import sm_count, why_no_partitions
 from ..profile.results import read_profile
@@ -86,7 +86,8 @@ class Execution:
         specs = [spec for spec in runner.specs.needed(is_split) if spec is not runner.specs.matmul]
         modules = [module_of(spec, runner.graphs[spec.name] if compiled else None, device) for spec in specs]
         if is_split:
-            runner.reporter.warn(Topic.EXECUTOR, "Attention that runs on stock code is outside the schedule.")
+            text = "Attention that runs on stock code is outside the schedule."
+            runner.reporter.warn(Topic.EXECUTOR, Code.SCHEDULE_LIMITED, text)
         else:
             modules.insert(1, single_node(SELF_ATTENTION, runner.self_attention, 5))
         with runner.reporter.failing_on(Topic.EXECUTOR):
@@ -120,6 +121,6 @@ class Execution:
         if compiled and self.mode != "raw":
             say("Each compiled part needs the one before it, so none run side by side.")
         if self.mode != "raw" and device.type != "cuda":
-            say(f"On {device} the schedule runs in order.", logging.WARNING)
+            say(f"On {device} the schedule runs in order.", Code.SCHEDULE_LIMITED)
         elif self.plan == "profile" and (reason := why_no_partitions(device)):
-            say(f"The lanes share all SMs: {reason}.", logging.WARNING)
+            say(f"The lanes share all SMs: {reason}.", Code.SCHEDULE_LIMITED)

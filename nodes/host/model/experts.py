@@ -1,0 +1,39 @@
+"""Warns of a model or a LoRA that is on the sampler of the other noise level, before that sampler loads anything."""
+
+from typing import Any
+
+from comfy.patcher_extension import WrapperExecutor
+from torch import Tensor
+
+from ....wansprint.engine.reporter import Topic
+from ....wansprint.lora.match import crossed_lora, expert_wanted
+from ....wansprint.util.codes import Code
+from ..prompt import current_node
+from .patcher import SprintPatcher
+
+WORK = {"high": "starts the video", "low": "finishes the video"}
+
+
+def check_expert(
+    run: WrapperExecutor, noise: Tensor, latent: Tensor, sampler: object, sigmas: Tensor, *args: Any, **kwargs: Any
+) -> Any:
+    """Wraps a sampler's whole run."""
+    if len(sigmas) > 1:
+        _check(run.class_obj.model_patcher, float(sigmas[0]), float(sigmas[-1]), bool(noise.any()))
+    return run(noise, latent, sampler, sigmas, *args, **kwargs)
+
+
+def _check(model: SprintPatcher, first: float, last: float, adds_noise: bool) -> None:
+    wanted, expert, reporter = expert_wanted(first, last, adds_noise), model.expert, model.reporter
+    if wanted and expert not in (None, wanted):
+        given = model.origin.file if model.origin.expert else f"the model at {model.wired_as[1]}"  # type: ignore[index]
+        text = (
+            f"Sampler {current_node()} {WORK[wanted]} (noise {first:.2f} to {last:.2f}) and needs the {wanted}-noise "
+            f"expert. It gets the {expert}-noise one, {given}. Are the wires or the files crossed?"
+        )
+        reporter.warn(Topic.GENERAL, Code.WRONG_EXPERT, text)
+    elif not model.origin.expert:  # where the file tells, the LoRAs were held against it as they were added
+        for lora in model.recipe.loras:
+            for code, text in crossed_lora(lora.name or "", wanted):
+                if not reporter.has_noted(f"Warning: {text}"):
+                    reporter.warn(Topic.FUSE, code, f"Warning: {text}")

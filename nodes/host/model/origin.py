@@ -1,0 +1,124 @@
+"""Which file a MODEL is from, and which LoRAs other loaders gave it.
+
+ComfyUI keeps no LoRA's name, and not every loader keeps its model's. So names are taken from the prompt. A LoRA's
+counts only if that file holds the tensors in the patches, which leaves out rows that are off and branches not taken.
+"""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path, PureWindowsPath
+
+import folder_paths
+from comfy.model_patcher import ModelPatcher
+from torch import Tensor
+
+from ....wansprint.engine.metadata import Origin
+from ....wansprint.lora.match import BLOCK_NUMBER, expert_of
+from ....wansprint.lora.stack import AddedLora, digest_of, sample_of, telling_layers
+from ....wansprint.util.errors import WanSprintError
+from ....wansprint.util.libraries import features
+from ....wansprint.util.tensor_file import open_tensors, read_header
+from ..compat.patches import Patch, lora_tensors, misfits
+from ..prompt import current_node, links_into, running_prompt, texts_in, with_ancestors
+from .source import PREFIX
+
+ORIGIN = "wansprint.origin"
+MODEL_SUFFIXES = (".gguf", ".safetensors", ".sft", ".pt", ".pth", ".ckpt")
+# A LoRA loader's CLIP may have passed the other expert's loaders.
+OTHER_WIRES = ("CLIP", "CONDITIONING", "LATENT", "IMAGE", "VAE")
+
+
+def texts_before(wired_to: str | None) -> list[str]:
+    """The settings of the nodes that lead to this input of the running node, the nearest first.
+
+    With None, those of the running node itself and of all before it.
+    """
+    with features.using("Naming other loaders' files"):
+        prompt, node = running_prompt(), current_node()
+        if wired_to is not None:
+            node = links_into(prompt, node).get(wired_to, [node])[0]
+        nodes = with_ancestors(prompt, [node], lambda wire: wire not in OTHER_WIRES)
+        return [text for each in nodes for text in texts_in(prompt[each]["inputs"])]
+    return []
+
+
+def origin_of(loaded: ModelPatcher, texts: Sequence[str]) -> Origin:
+    if origin := loaded.attachments.get(ORIGIN):
+        return origin
+    # The stock loader notes how to load the model again.
+    _, (path, *_), *_ = getattr(loaded, "cached_patcher_init", None) or (None, [None])
+    if isinstance(path, str):
+        return _of_file(path)
+    loras = set(folder_paths.get_filename_list("loras"))
+    files = [text for text in texts if text.lower().endswith(MODEL_SUFFIXES) and text not in loras]
+    if len({expert_of(file) for file in files}) != 1:  # none, or a switch between loaders
+        return Origin()
+    if len(files) == 1 and (path := folder_paths.get_full_path("diffusion_models", files[0])):
+        return _of_file(path)
+    return Origin(files[0], expert_of(files[0]))
+
+
+def _of_file(path: str) -> Origin:
+    metadata: Mapping[str, str] = {}
+    with suppress(WanSprintError):  # GGUF, a pickle, or a file that has gone since
+        _, metadata = read_header(Path(path), path)
+    return Origin.of(Path(path).name, metadata)
+
+
+def patches_by_loader(model: ModelPatcher) -> list[dict[str, Patch]]:
+    """A loader adds to a clone, and adds one patch for each weight that its LoRA changes. The last comes first."""
+    found = []
+    while model is not None:
+        parent = model.parent if model.parent is not None and model.parent.model is model.model else None
+        before = {} if parent is None else parent.patches
+        added = {key: patches[len(before.get(key, ())) :] for key, patches in model.patches.items()}
+        for turn in range(max(map(len, added.values()), default=0)):
+            found.append({key: patches[turn] for key, patches in added.items() if turn < len(patches)})
+        model = parent
+    return found
+
+
+def with_loras(
+    known: Sequence[AddedLora],
+    added: Iterable[Mapping[str, Patch]],
+    shapes: Mapping[str, Sequence[int]],
+    texts: Sequence[str],
+) -> tuple[AddedLora, ...]:
+    """`known`, and those in `added` that are another loader's LoRA and change the model."""
+    loras = list(known)
+    with features.using("Listing other loaders' LoRAs"):
+        for patches in added:
+            by_name = {key.removeprefix(PREFIX): patch for key, patch in patches.items()}
+            fitting = {name: p for name, p in by_name.items() if name in shapes and not misfits(p, shapes[name])}
+            if tensors := {name: found for name, patch in fitting.items() if (found := lora_tensors(patch))}:
+                # A copy of a file under another name is told from it only by the order.
+                names = sorted(_lora_names(texts), key=lambda name: any(lora.name == name for lora in loras))
+                name = next((name for name in names if _holds(name, telling_layers(tensors))), None)
+                strength = float(fitting[next(iter(tensors))][0])
+                loras.append(AddedLora(name, strength, digest_of(tensors), by_other_node=True))
+    return tuple(loras)
+
+
+def _lora_names(texts: Sequence[str]) -> Iterator[str]:
+    """Those that a text names outright, then those that stand somewhere in one, as in <lora:name:1>."""
+    names, joined = set(folder_paths.get_filename_list("loras")), "\n".join(texts)
+    yield from dict.fromkeys(text for text in texts if text in names)
+    loose = [name for name in sorted(names.difference(texts)) if PureWindowsPath(name).stem in joined]
+    yield from sorted(loose, key=lambda name: -len(PureWindowsPath(name).stem))
+
+
+def _holds(name: str, layers: Mapping[str, Sequence[Tensor]]) -> bool:
+    """Only the layers' own blocks are read, which a file numbers alike in every dialect."""
+
+    def block_of(key: str) -> str | None:
+        found: re.Match[str] | None = BLOCK_NUMBER.search(key)
+        return found and found[0]
+
+    blocks = set(map(block_of, layers))
+    if path := folder_paths.get_full_path("loras", name):
+        with suppress(WanSprintError), open_tensors(Path(path), name) as file:
+            keys = file.keys()
+            samples = {sample_of(file.get_tensor(key)) for key in keys if block_of(key) in blocks}
+            return all(sample_of(tensor) in samples for tensors in layers.values() for tensor in tensors)
+    return False

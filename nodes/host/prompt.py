@@ -1,0 +1,106 @@
+"""Reads prompts in API format: what a node is, and what leads to it."""
+
+import graphlib
+import importlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+from comfy_execution.graph_utils import is_link
+from comfy_execution.utils import get_executing_context
+
+from ...wansprint.util.errors import WanSprintError
+
+Node = dict[str, Any]
+Prompt = dict[str, Node]
+Link = list[Any]
+"""A node's id and the number of its output."""
+
+# What switches give, and nodes that are not installed.
+ANY_TYPE = ("*", "COMFY_MATCHTYPE_V3")
+
+
+def current_node() -> str:
+    context = get_executing_context()
+    return "" if context is None else context.node_id
+
+
+def running_prompt() -> Prompt:
+    """With the nodes that others have expanded to. It rests on a private part of ComfyUI."""
+    from comfy_execution.progress import get_progress_state
+
+    running = get_progress_state().dynprompt
+    return {node: running.get_node(node) for node in running.all_node_ids()}
+
+
+def title_of(entry: Mapping[str, Any]) -> str:
+    kind, meta = entry.get("class_type"), entry.get("_meta")
+    return str(meta.get("title", kind) if isinstance(meta, dict) else kind)
+
+
+def is_ours(entry: Mapping[str, Any]) -> bool:
+    return str(entry.get("class_type")).startswith("WanSprint")
+
+
+def class_of(kind: object) -> Any:
+    """By name, since a type checker takes ComfyUI's `nodes` for our folder."""
+    return importlib.import_module("nodes").NODE_CLASS_MAPPINGS.get(kind) if isinstance(kind, str) else None
+
+
+def input_types(kind: str) -> dict[str, str]:
+    """As plain text: some packs' types claim to equal every other."""
+    groups = class_of(kind).INPUT_TYPES()
+    return {name: f"{spec[0]}" for group in ("required", "optional") for name, spec in groups.get(group, {}).items()}
+
+
+def output_types(kind: object) -> list[str]:
+    return [f"{output}" for output in getattr(class_of(kind), "RETURN_TYPES", ())]
+
+
+def type_of(prompt: Prompt, link: Link) -> str:
+    return dict(enumerate(output_types(prompt[link[0]].get("class_type")))).get(link[1], "*")
+
+
+def links_into(prompt: Prompt, node: str) -> dict[str, Link]:
+    """By the input's name."""
+    return {
+        name: value for name, value in prompt[node].get("inputs", {}).items() if is_link(value) and value[0] in prompt
+    }
+
+
+def output_nodes(prompt: Prompt) -> list[str]:
+    return [node for node, entry in prompt.items() if getattr(class_of(entry.get("class_type")), "OUTPUT_NODE", False)]
+
+
+def with_ancestors(prompt: Prompt, nodes: Iterable[str], follow: Callable[[str], bool] | None = None) -> list[str]:
+    """The nearest first. `follow` picks the wires by their type."""
+    found = list(dict.fromkeys(nodes))
+    seen = set(found)
+    for node in found:
+        for link in links_into(prompt, node).values():
+            if link[0] not in seen and (follow is None or follow(type_of(prompt, link))):
+                seen.add(link[0])
+                found.append(link[0])
+    return found
+
+
+def texts_in(value: object) -> Iterator[str]:
+    """Of a node's inputs, at any depth: some loaders take rows of settings."""
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list) and not is_link(value):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from texts_in(item)
+
+
+def in_order(prompt: Any) -> list[str]:
+    """For a prompt that a client sent. Each node comes after those that it depends on."""
+    if not isinstance(prompt, dict):
+        raise WanSprintError('Send {"prompt": ...}, with a workflow in API format.')
+    for node, entry in prompt.items():
+        if not isinstance(entry, dict) or not isinstance(entry.get("inputs"), dict):
+            raise WanSprintError(f"{node} is no node with inputs. The workflow must be in API format.")
+    sources = {node: [link[0] for link in links_into(prompt, node).values()] for node in prompt}
+    try:
+        return list(graphlib.TopologicalSorter(sources).static_order())
+    except graphlib.CycleError as error:
+        raise WanSprintError(f"The nodes {', '.join(error.args[1][1:])} are wired in a circle.") from None

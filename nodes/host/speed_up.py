@@ -1,0 +1,202 @@
+"""For Speed up this workflow: where a prompt needs an Optimize node. The canvas adds them.
+
+The place is right after the loader. There, one node serves every sampler and both sides of a switch, a changed LoRA
+leaves the other expert's result cached, and the patches that must follow our nodes do.
+"""
+
+import re
+from collections import defaultdict
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import folder_paths
+
+from ...wansprint.lora.match import EXPERTS, expert_of
+from ...wansprint.util.errors import WanSprintError
+from ...wansprint.util.tensor_file import read_header
+from .model.origin import MODEL_SUFFIXES
+from .prompt import (
+    ANY_TYPE,
+    Prompt,
+    in_order,
+    is_ours,
+    links_into,
+    output_types,
+    texts_in,
+    title_of,
+    with_ancestors,
+)
+
+ROUTE = "/wansprint/speed_up"
+
+PARTS = frozenset({"WanSprintQuantize", "WanSprintCompile", "WanSprintAttention"})
+# For each output, the input that it comes from.
+TWO_EXPERTS = {"WanSprintOptimize": ("model", "model_low"), "WanSprintFuseLightx2v": ("model_high", "model_low")}
+COMES_FIRST = re.compile(r"SelectModelDevice|ModelMerge")
+REFUSED = re.compile(r"TorchCompile|MultiGPU_WorkUnits")
+WAN_NAME = re.compile(r"(?<![a-z])wan(video|(?![a-z]))", re.IGNORECASE)
+# A node that gives nothing else only passes a model on, or reads its schedule.
+NOT_SAMPLED = {"MODEL", "CLIP", "SIGMAS", *ANY_TYPE}
+
+Output = tuple[str, int]
+
+
+@dataclass(frozen=True)
+class ModelPath:
+    """From a loader to some output, as far as it matters here. Paths that differ in nothing else count as one."""
+
+    loader: Output
+    place: Output
+    """What Optimize would take."""
+    first: str | None = None
+    """The node that takes `place` now."""
+    parts: frozenset[str] = frozenset()
+    obstacle: str | None = None
+
+
+@dataclass
+class Place:
+    file: str
+    takers: set[str] = field(default_factory=set)
+    """The nodes that are to take Optimize's output in its stead."""
+    samplers: set[str] = field(default_factory=set)
+    is_needed_always: bool = True
+    """False behind a switch between loaders, where a shared node would load both."""
+
+
+def plan(prompt: Any) -> dict[str, Any]:
+    """The `nodes` to add, each as its inputs, and `notes` on what is left as it is."""
+    paths: dict[Output, set[ModelPath]] = {}
+    places: dict[Output, Place] = {}
+    notes: list[str] = []
+    for node in in_order(prompt):
+        inputs = {name: link for name, link in links_into(prompt, node).items() if tuple(link) in paths}
+        arriving = {name: {_taken(path, node) for path in paths[link[0], link[1]]} for name, link in inputs.items()}
+        if not is_ours(prompt[node]) and set(output_types(prompt[node].get("class_type"))) - NOT_SAMPLED:
+            for found in arriving.values():
+                notes += _add_sampler(prompt, node, found, places)
+        paths |= _passed_on(prompt, node, arriving)
+    if any(str(entry.get("class_type")).startswith("WanVideoModelLoader") for entry in prompt.values()):
+        notes.append("WanVideoWrapper's loader has a model type of its own, which WanSprint cannot take.")
+    if not places and not notes:
+        notes.append("No Wan model goes to a sampler here. Nodes that are bypassed or muted do not count.")
+    nodes = [
+        {
+            name: _described(prompt, output, places[output])
+            for name, output in zip(("model", "model_low"), group, strict=False)
+        }
+        for group in _grouped(prompt, places)
+    ]
+    return {"nodes": nodes, "notes": list(dict.fromkeys(notes))}
+
+
+def _taken(path: ModelPath, node: str) -> ModelPath:
+    return replace(path, first=path.first or node)
+
+
+def _passed_on(prompt: Prompt, node: str, arriving: dict[str, set[ModelPath]]) -> dict[Output, set[ModelPath]]:
+    kind = str(prompt[node].get("class_type"))
+    types = output_types(kind) or ["*"]  # a node that is not installed may well pass the model on
+    outputs = [(node, number) for number, wire in enumerate(types) if wire in ("MODEL", *ANY_TYPE)]
+    if not arriving:
+        return {output: {ModelPath(output, output)} for output in outputs if types[output[1]] == "MODEL"}
+    passed = {}
+    for output in outputs:
+        if kind in TWO_EXPERTS:
+            found = arriving.get(TWO_EXPERTS[kind][output[1]], set())
+        else:  # a merge takes all but the weights from its first model
+            found = arriving.get("model1") or set().union(*arriving.values())
+        if COMES_FIRST.match(kind):
+            found = {replace(path, place=output, first=None) for path in found}
+        parts = PARTS if kind == "WanSprintOptimize" else PARTS & {kind}
+        obstacle = node if REFUSED.search(kind) else None
+        passed[output] = {replace(path, parts=path.parts | parts, obstacle=path.obstacle or obstacle) for path in found}
+    return passed
+
+
+def _add_sampler(prompt: Prompt, node: str, paths: set[ModelPath], places: dict[Output, Place]) -> list[str]:
+    """Gives the notes for paths that are left as they are."""
+    notes = []
+    for path in sorted(paths, key=repr):
+        file = _file_of(prompt, path.loader[0])
+        if not _is_wan(prompt, path.loader[0], file, node):
+            continue
+        if path.parts == PARTS:
+            notes.append(f"{file} is sped up already.")
+        elif path.obstacle:
+            name = f"{title_of(prompt[path.obstacle])} #{path.obstacle}"
+            notes.append(f"{file} goes through {name}, which WanSprint cannot be used with. Bypass it, and try again.")
+        else:
+            place = places.setdefault(path.place, Place(file))
+            place.takers.add(path.first or node)
+            place.samplers.add(node)
+            place.is_needed_always &= len({other.place for other in paths}) == 1
+    return notes
+
+
+def _file_of(prompt: Prompt, loader: str) -> str:
+    """Its name may come by a wire."""
+    nodes = with_ancestors(prompt, [loader])
+    texts = (text for node in nodes for text in texts_in(prompt[node]["inputs"]))
+    return next((text for text in texts if text.lower().endswith(MODEL_SUFFIXES)), title_of(prompt[loader]))
+
+
+def _is_wan(prompt: Prompt, loader: str, file: str, sampler: str) -> bool:
+    """The file tells. If it is not there yet, or is GGUF, its name does, or the text encoder of the sampler."""
+    if is_ours(prompt[loader]):
+        return True
+    for folder in ("diffusion_models", "checkpoints"):
+        if path := folder_paths.get_full_path(folder, file):
+            try:
+                return any(key.endswith("head.modulation") for key in read_header(Path(path), file)[0])
+            except WanSprintError:
+                break
+    encoders = with_ancestors(prompt, [sampler], lambda wire: wire in ("CONDITIONING", "CLIP"))
+    return bool(WAN_NAME.search(file)) or any(prompt[node]["inputs"].get("type") == "wan" for node in encoders)
+
+
+def _grouped(prompt: Prompt, places: dict[Output, Place]) -> list[list[Output]]:
+    """Two models share a node, the high-noise one first, if they are in one graph and work on one latent."""
+    users = defaultdict(set)
+    for node in prompt:
+        for link in links_into(prompt, node).values():
+            users[link[0]].add(node)
+    stages, earlier = {}, {}
+    for output, place in places.items():
+        guiders = {node for node in place.samplers if "GUIDER" in output_types(prompt[node].get("class_type"))}
+        stages[output] = place.samplers.union(*(users[node] for node in guiders))
+        earlier[output] = set(with_ancestors(prompt, stages[output], lambda wire: wire in ("LATENT", *ANY_TYPE)))
+
+    def is_pair(first: Output, second: Output) -> bool:
+        experts = [expert_of(places[output].file) for output in (first, second)]
+        return (
+            bool(stages[first] & earlier[second])
+            and first[0].rpartition(":")[0] == second[0].rpartition(":")[0]
+            and (experts[0] != experts[1] or experts[0] is None)
+            and all(places[output].is_needed_always for output in (first, second))
+            and first[0] not in with_ancestors(prompt, [second[0]])[1:]
+            and second[0] not in with_ancestors(prompt, [first[0]])[1:]
+        )
+
+    groups, waiting = [], list(places)
+    while waiting:
+        group = [waiting.pop(0)]
+        if other := next((other for other in waiting if is_pair(group[0], other)), None):
+            waiting.remove(other)
+            group.append(other)
+            if tuple(expert_of(places[output].file) for output in group) == EXPERTS[::-1]:
+                group.reverse()
+        groups.append(group)
+    return groups
+
+
+def _described(prompt: Prompt, output: Output, place: Place) -> dict[str, Any]:
+    """`others` take this output too, and are not to get Optimize's."""
+    takers = {node for node in prompt if list(output) in links_into(prompt, node).values()}
+    return {
+        "source": list(output),
+        "file": place.file,
+        "samplers": sorted(place.samplers),
+        "others": sorted(takers - place.takers),
+    }

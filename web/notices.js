@@ -1,0 +1,25 @@
+// What needs attention in a job, wherever its node is: as buttons that lead there.
+import { element, findNode, goTo, isActive, nameOf } from "./dom.js";
+
+const URGENT = ["error", "warning", "progress"];
+
+// Each has its `node`, `level` and `text`. The worst come first.
+export function noticesOf({ nodes, job }) {
+  const said = [...nodes].flatMap(([node, { lines }]) => lines.map((line) => ({ ...line, node })));
+  // A sampler that fails for one of our nodes repeats that node's words.
+  const isSaid = job?.error && said.some(({ level, text }) => level === "error" && job.error.text.includes(text));
+  if (job?.error && !isSaid) said.push({ ...job.error, level: "error" });
+  const current = said.filter(({ node }) => !findNode(node) || isActive(node));
+  return URGENT.flatMap((level) => current.filter((line) => line.level === level));
+}
+
+// Buttons are kept while their text changes, or a click on a running clock would be lost.
+export function showNotices(list, notices, label = ({ node, text }) => `${nameOf(node)}: ${text}`) {
+  while (list.children.length > notices.length) list.lastChild.remove();
+  notices.forEach((notice, place) => {
+    const button = list.children[place] ?? list.appendChild(element("button", { type: "button" }));
+    const text = label(notice);
+    if (button.textContent !== text) button.textContent = text;
+    Object.assign(button, { className: notice.level, title: notice.text, onclick: () => goTo(notice.node) });
+  });
+}

@@ -1,0 +1,129 @@
+// What each workflow tab's last job has said. Two tabs may hold workflows with the same id, so a job belongs to the tab
+// that was open when it was queued. None of it is saved.
+import { api } from "../../scripts/api.js";
+import { app } from "../../scripts/app.js";
+import { rootGraph } from "./dom.js";
+
+const MOST_JOBS = 1000;
+
+const tabs = new WeakMap();
+const tabOfJob = new Map();
+const running = new Set();
+const listeners = [];
+// A job's first messages can overtake the answer that gives its id, so they wait in line behind it.
+let inLine = Promise.resolve();
+
+const workflows = () => app.extensionManager.workflow;
+const isOurs = (kind) => kind?.startsWith("WanSprint");
+const notify = () => listeners.forEach((listener) => listener());
+
+// `nodes` has each node's `lines`, `details` and `output` by its id in the prompt.
+export function activeTab() {
+  // It lasts through renaming and undoing, and ends when the tab is closed.
+  const key = workflows().activeWorkflow?.changeTracker ?? app;
+  if (!tabs.has(key)) tabs.set(key, { nodes: new Map(), job: null });
+  return tabs.get(key);
+}
+
+// Also called when another tab is opened, and when the graph changes.
+export function onChange(listener) {
+  listeners.push(listener);
+}
+
+function later(work) {
+  inLine = inLine.then(work).then(notify).catch(console.error);
+}
+
+function remember(id, tab) {
+  tabOfJob.set(id, tab);
+  if (tabOfJob.size > MOST_JOBS) tabOfJob.delete(tabOfJob.keys().next().value);
+}
+
+// A job from before a reload has only its workflow's id.
+function tabOf({ prompt_id, workflow }) {
+  if (!tabOfJob.has(prompt_id) && (workflow ?? rootGraph().id) === rootGraph().id) remember(prompt_id, activeTab());
+  return tabOfJob.get(prompt_id);
+}
+
+function followQueueing() {
+  const queuePrompt = api.queuePrompt;
+  api.queuePrompt = function (...args) {
+    const [tab, answer] = [activeTab(), queuePrompt.apply(this, args)];
+    const settled = answer.then(
+      ({ prompt_id }) => () => remember(prompt_id, tab),
+      (error) => () => onRefusal(tab, error.response?.node_errors ?? {}),
+    );
+    later(async () => (await settled)());
+    return answer;
+  };
+}
+
+function onRefusal(tab, errors) {
+  if (!running.has(tab)) Object.assign(tab, { nodes: new Map(), job: null });
+  for (const [node, found] of Object.entries(errors).filter(([, { class_type }]) => isOurs(class_type))) {
+    const lines = found.errors.map(({ message, details }) => ({ level: "error", text: `${message}: ${details}` }));
+    tab.nodes.set(node, { lines });
+  }
+}
+
+// The server then says again what still holds.
+function onStart({ prompt_id }) {
+  if (tabOfJob.has(prompt_id)) Object.assign(tabOfJob.get(prompt_id), { nodes: new Map(), job: null });
+}
+
+function onStatus(detail) {
+  const tab = tabOf(detail);
+  if (!tab) return;
+  if (tab.job?.id !== detail.prompt_id) Object.assign(tab, { nodes: new Map(), job: { id: detail.prompt_id } });
+  tab.job.outcome = "running";
+  tab.nodes.set(detail.node, detail);
+  running.add(tab);
+}
+
+function onEnd(tab, id, { nodes, outputs, ...job }) {
+  if (!tab) return;
+  tab.job = { id, ...job };
+  tab.nodes = new Map(Object.entries(nodes).map(([node, report]) => [node, { ...report, output: outputs[node] }]));
+  running.delete(tab);
+}
+
+function onDisconnect() {
+  for (const tab of new Set(tabOfJob.values())) {
+    for (const state of tab.nodes.values()) {
+      state.lines = state.lines.filter(({ level }) => level !== "progress").map((line) => ({ ...line, cached: true }));
+    }
+    if (running.has(tab)) tab.job.outcome = "disconnected";
+  }
+}
+
+async function onReconnect() {
+  const get = async (route) => (await api.fetchApi(route, { cache: "no-store" })).json();
+  for (const tab of [...running]) {
+    const { id } = tab.job;
+    const isQueued = (await get("/queue")).queue_running.some((item) => item[1] === id);
+    const entry = isQueued ? null : (await get(`/history/${id}`))[id];
+    if (entry?.wansprint) onEnd(tab, id, { ...entry.wansprint, outputs: entry.outputs });
+    else tab.job.outcome = isQueued ? "running" : "lost";
+    if (!isQueued) running.delete(tab);
+  }
+}
+
+app.registerExtension({
+  name: "WanSprint.tabs",
+  setup() {
+    followQueueing();
+    const handlers = {
+      execution_start: onStart,
+      "wansprint.status": onStatus,
+      "wansprint.job": (detail) => onEnd(tabOf(detail), detail.prompt_id, detail),
+      reconnecting: onDisconnect,
+      reconnected: onReconnect,
+    };
+    for (const [event, handle] of Object.entries(handlers)) {
+      api.addEventListener(event, ({ detail }) => later(() => handle(detail)));
+    }
+    api.addEventListener("graphChanged", notify);
+    // A graph is built before its tab becomes the open one, so afterConfigureGraph comes too early.
+    workflows().$onAction(({ name, after }) => name === "openWorkflow" && after(notify));
+  },
+});
