@@ -30,12 +30,19 @@ def chromium():
         yield playwright.chromium.launch(executable_path=program, args=[*OFFLINE, *NO_GPU])
 
 
+def nodes_of(prompt, kind):
+    return [node for node, entry in prompt.items() if entry["class_type"].startswith(kind)]
+
+
 class Canvas:
     def __init__(self, browser, server, screenshots):
         self.server, self.screenshots, self.errors = server, screenshots, []
         server.request("/settings", SETTINGS)
         self.page = browser.new_page(viewport={"width": 1600, "height": 1000}, reduced_motion="reduce")
         self.page.on("pageerror", lambda error: self.errors.append(error.stack))
+        self.page.on(
+            "console", lambda said: said.type == "error" and self.errors.append(f"{said.location} {said.text}")
+        )
         self.page.route(lambda url: not url.startswith(server.url), lambda route: route.abort())
         # The workflow stays as it is, and its prompt gets the tiny files and sizes on the way.
         for route in ("prompt", "wansprint/compare_with_stock"):
@@ -62,9 +69,24 @@ class Canvas:
 
     def open(self, name):
         """An example in a new tab, without the template browser, which is slow to draw."""
-        workflow = json.loads((EXAMPLES / f"{name}.json").read_text(encoding="utf-8"))
+        self.load(json.loads((EXAMPLES / f"{name}.json").read_text(encoding="utf-8")), name)
+
+    def load(self, workflow, name):
         self.page.evaluate(
             "async ([workflow, name]) => { await app.loadGraphData(workflow, true, true, name) }", [workflow, name]
+        )
+
+    def switch_to(self, tab):
+        self.page.locator(".workflow-tab").get_by_text(tab, exact=True).click()
+        self.page.mouse.move(800, 900)  # or the tab's preview covers the Run button
+        self.page.wait_for_function("tab => app.extensionManager.workflow.activeWorkflow.filename === tab", arg=tab)
+
+    def close_other_tabs(self):
+        self.page.evaluate(
+            """async () => {
+                const store = app.extensionManager.workflow;
+                for (const tab of store.openWorkflows.filter((tab) => !store.isActive(tab))) await store.closeWorkflow(tab);
+            }"""
         )
 
     def open_template(self, name):
@@ -105,16 +127,16 @@ class Canvas:
         assert sent.value.ok, sent.value.text()
         return sent.value.json()["prompt_id"]
 
-    def run(self):
+    def run(self, end="execution_success"):
         result = self.server.wait(self.start())
-        assert "execution_success" in result.events, result.events
+        assert end in result.events, result.events
         return result
 
     def look_at(self, *nodes):
         """Fits these nodes into the part of the window that the panel leaves free."""
         self.page.evaluate(
             """ids => {
-                const nodes = ids.map((id) => app.graph.getNodeById(id));
+                const nodes = ids.map((id) => app.canvas.graph.getNodeById(id));
                 const [left, top] = [0, 1].map((i) => Math.min(...nodes.map((node) => node.pos[i])));
                 const [right, bottom] = [0, 1].map((i) => Math.max(...nodes.map((node) => node.pos[i] + node.size[i])));
                 const scale = Math.min(1, 1480 / (right - left), 560 / (bottom - top));
@@ -127,7 +149,7 @@ class Canvas:
     def box(self, node):
         """The node's status and table."""
         self.page.evaluate(
-            "id => { app.graph.getNodeById(id).widgets.find((w) => w.name === 'status').element.dataset.node = id }",
+            "id => { app.canvas.graph.getNodeById(id).widgets.find((w) => w.name === 'status').element.dataset.node = id }",
             node,
         )
         return self.page.locator(f'.wansprint-box[data-node="{node}"]')

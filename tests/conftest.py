@@ -1,7 +1,9 @@
 """Starting and compiling are what takes time, so a worker keeps its servers, and all workers share their packages."""
 
 import itertools
+import json
 import os
+import re
 import shutil
 from dataclasses import replace
 
@@ -12,10 +14,11 @@ from studio import Studio
 
 from harness import random_wan
 from harness.environment import OPTIONAL, use_optional_libraries
+from harness.examples import EXAMPLES
 from harness.random_wan import TINY
 from harness.server import with_optional_libraries
 from harness.small_wan.files import write_files as write_small_wan
-from harness.tiny_files import run_with_comfyui, write_tiny_files
+from harness.tiny_files import run_with_comfyui, shrink, write_start_image, write_tiny_files
 
 if torch.__version__ >= "2.10":
     # The tests of the engine have the optional libraries. Of the servers, only those below that ask for them.
@@ -31,7 +34,17 @@ if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):
 # Workers take whole files in this order, then the rest. One compiles the usual packages while another runs the files
 # that need none. The slowest follow, so that the workers end together.
 FILE_ORDER = ["compile", "eight_bit", "matmul", "other_cards", "interpreter", "schedules", "convert", "profiler"]
-FILE_ORDER += ["lora_properties", "dialects", "canvas", "compile_backends", "variants", "stock_nodes", "picture"]
+FILE_ORDER += [
+    "lora_properties",
+    "dialects",
+    "canvas",
+    "canvas_status",
+    "speed_up",
+    "compile_backends",
+    "variants",
+    "stock_nodes",
+    "picture",
+]
 FILE_ORDER += ["xformers", "faults", "pipeline", "command_line", "memory", "parallel", "attention", "checkpoints"]
 
 
@@ -149,6 +162,35 @@ def with_packs(request, tmp_path_factory, models):
     flags = ["--cpu"] if request.param == "cpu" else ["--use-pytorch-cross-attention"]
     with Studio(tmp_path_factory.mktemp("packs"), models, flags, with_optional_libraries(), packs) as studio:
         yield studio
+
+
+@pytest.fixture(scope="module")
+def canvas(cpu, models, pytestconfig):
+    """Empty files under the real names keep the frontend from asking for downloads."""
+    from canvas import Canvas, chromium
+
+    workflows = [json.loads(path.read_text(encoding="utf-8")) for path in EXAMPLES.glob("*.json")]
+    named = [file for each in workflows for node in each["nodes"] for file in node["properties"].get("models", [])]
+    files = {models / file["directory"] / file["name"] for file in named}
+    for file in files:
+        file.touch()
+    write_start_image(cpu.base / "input")
+    with chromium() as browser:
+        yield Canvas(browser, cpu, screenshots=pytestconfig.getoption("--full"))
+    for file in files:
+        file.unlink()
+
+
+@pytest.fixture
+def no_error_in_our_scripts(canvas):
+    yield
+    canvas.change = shrink
+    canvas.close_other_tabs()
+    errors, canvas.errors[:] = (
+        [error for error in canvas.errors if re.search(r"/extensions/WanSprint/\w+\.js", error)],
+        [],
+    )
+    assert errors == []
 
 
 @pytest.fixture

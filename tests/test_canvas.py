@@ -7,16 +7,16 @@ import pytest
 
 pytest.importorskip("playwright")
 
-from canvas import Canvas, chromium
+from canvas import nodes_of
 from cases import cases
 from playwright.sync_api import expect
 from test_contract import CONTRACT
-from test_examples import NAMES, workflow
+from test_examples import NAMES
 
 from harness.examples import FIRST, load_example
 from harness.small_wan import job
 from harness.small_wan.scenes import Clip, Scene
-from harness.tiny_files import shrink, write_start_image
+from harness.tiny_files import shrink
 
 CONTRAST = """element => {
     const luminance = (colour) => {
@@ -33,31 +33,7 @@ CONTRAST = """element => {
 }"""
 
 
-@pytest.fixture(scope="module")
-def canvas(cpu, models, pytestconfig):
-    """Empty files under the real names keep the frontend from asking for downloads."""
-    nodes = [node for name in NAMES for node in workflow(name)["nodes"]]
-    files = {
-        models / file["directory"] / file["name"] for node in nodes for file in node["properties"].get("models", [])
-    }
-    for file in files:
-        file.touch()
-    write_start_image(cpu.base / "input")
-    with chromium() as browser:
-        yield Canvas(browser, cpu, screenshots=pytestconfig.getoption("--full"))
-    for file in files:
-        file.unlink()
-
-
-@pytest.fixture(autouse=True)
-def no_error_in_our_scripts(canvas):
-    yield
-    canvas.change = shrink
-    assert [error for error in canvas.errors if "/extensions/WanSprint/" in error] == []
-
-
-def nodes_of(prompt, kind):
-    return [node for node, entry in prompt.items() if entry["class_type"].startswith(kind)]
+pytestmark = pytest.mark.usefixtures("no_error_in_our_scripts")
 
 
 def column(table, number):
@@ -76,6 +52,7 @@ def test_each_node_is_found_in_the_search_box(canvas):
         assert node["type"] == kind
         assert "status" not in entry["inputs"]
         assert [value for value in node.get("widgets_values", ()) if value is not None] == [*entry["inputs"].values()]
+        assert "undefined" not in map(str, canvas.page.evaluate("app.graph.nodes[0].widgets.map((w) => `${w.value}`)"))
         canvas.screenshot(kind)
         for name, (options, *more) in {**info["input"]["required"], **info["input"].get("optional", {})}.items():
             if options == "COMBO" and more[0]["options"]:
@@ -88,6 +65,7 @@ def test_an_example_gives_its_api_prompt(canvas, name):
     canvas.open(name)
     assert canvas.page.evaluate("app.graph.nodes.filter((n) => !LiteGraph.registered_node_types[n.type]).length") == 0
     assert canvas.api_prompt() == load_example(name)
+    assert "wansprint_view" not in canvas.workflow()["extra"]
 
 
 @pytest.mark.parametrize("name", cases(NAMES, in_ci=[FIRST]))
@@ -96,8 +74,15 @@ def test_an_example_opens_from_the_templates_gives_its_api_prompt_runs_and_shows
     prompt = load_example(name)
     assert canvas.api_prompt() == prompt
     before, ours = canvas.workflow(), nodes_of(prompt, "WanSprint")
-    canvas.look_at(*ours)
     result = canvas.run()
+    # As it opens, and also in the part of the window that a small screen has.
+    assert not canvas.page.evaluate("app.canvas.low_quality")
+    first = (nodes_of(prompt, "WanSprintOptimize") or ours)[0]
+    for text in (canvas.page.locator(".comfy-markdown h2"), canvas.box(first).locator(".wansprint-status > *").last):
+        expect(text).to_be_visible()
+        place = text.bounding_box()
+        assert place["x"] > 60 and place["x"] + place["width"] < 1280 and 100 < place["y"] < 650
+    canvas.screenshot(f"{name}_as_opened")
     for node in ours:
         canvas.look_at(node)
         for line in result.text(node).splitlines():
@@ -127,7 +112,8 @@ def test_the_doctors_report_is_copied_whole(canvas):
 def test_the_table_sorts_and_all_is_readable_in_both_themes(canvas, vue):
     canvas.set("Comfy.VueNodes.Enabled", vue)
     canvas.open("wan22_profile")
-    canvas.look_at("4", "5", "6", "7")
+    [optimize] = nodes_of(load_example("wan22_profile"), "WanSprintOptimize")
+    canvas.look_at(optimize, "6", "7")
     before = next(node for node in canvas.workflow()["nodes"] if node["id"] == 6)
     canvas.server.forget()
     canvas.run()
@@ -140,7 +126,7 @@ def test_the_table_sorts_and_all_is_readable_in_both_themes(canvas, vue):
         canvas.set("Comfy.ColorPalette", palette)
         canvas.screenshot(f"profile_{palette}" + "_vue" * vue)
         texts = [box.locator(kind).first for kind in (".info", ".warning", "td", "select")]
-        for text in (*texts, canvas.box("4").locator(".info").first, canvas.panel.locator("td").first):
+        for text in (*texts, canvas.box(optimize).locator(".info").first, canvas.panel.locator("td").first):
             expect(text).to_be_in_viewport()
             assert text.evaluate(CONTRAST) > 4.5
     expect(box.locator(".wansprint-status > :first-child.warning")).to_contain_text("Profiled on the CPU")
@@ -167,7 +153,7 @@ def test_markup_in_a_file_name_or_a_title_stays_text(canvas, models):
     def with_that_file(prompt):
         prompt = shrink(prompt)
         prompt["2"]["inputs"]["lora_name"] = prompt["2"]["_meta"]["title"] = name
-        return {node: prompt[node] for node in "123456"}
+        return {node: entry for node, entry in prompt.items() if node not in ("7", "9", "10")}
 
     canvas.open("wan22_profile")
     canvas.look_at("2")
@@ -177,32 +163,6 @@ def test_markup_in_a_file_name_or_a_title_stays_text(canvas, models):
         expect(place).to_contain_text(name)
         expect(place.locator("img, b")).to_have_count(0)
     assert canvas.page.evaluate("window.hit") is None
-
-
-def test_a_compile_shows_its_time_and_the_text_stays_with_its_own_tab(canvas):
-    def with_new_packages(prompt):
-        prompt = shrink(prompt)
-        prompt["4"]["inputs"]["options"] = '{"max_fusion_size": 63}'
-        return prompt
-
-    canvas.open("wan22_profile")
-    canvas.look_at("4")
-    canvas.change = with_new_packages
-    prompt_id = canvas.start()
-    expect(canvas.box("4").locator(".progress")).to_contain_text(re.compile(r"Compiling, [1-9]\d* s"))
-    tab = canvas.page.evaluate("app.extensionManager.workflow.activeWorkflow.path")
-    canvas.open("wan22_bake")
-    canvas.server.request("/interrupt", {})
-    canvas.server.wait(prompt_id)
-    expect(canvas.panel).to_contain_text("Profile")
-    canvas.look_at("4")
-    expect(canvas.box("4")).to_have_text("")
-    canvas.page.locator(".workflow-tab").get_by_text(tab.split("/")[-1].removesuffix(".json"), exact=True).click()
-    canvas.page.mouse.move(800, 900)  # or the tab's preview covers the Run button
-    canvas.page.wait_for_function("tab => app.extensionManager.workflow.activeWorkflow.path === tab", arg=tab)
-    canvas.look_at("4")
-    expect(canvas.box("4")).to_contain_text("max_fusion_size=63")
-    expect(canvas.box("4").locator(".progress")).to_have_count(0)
 
 
 def test_the_panel_closes_can_be_turned_off_and_comes_back_by_its_command(canvas):
@@ -392,7 +352,7 @@ def test_a_workflow_saved_after_a_run_reloads_with_the_same_prompt_and_none_of_t
     ):
         name.press("Enter")
     saved = canvas.server.base / "user/default/workflows/mine.json"
-    assert "AOTInductor:" not in saved.read_text(encoding="utf-8")
+    assert "8-bit weights" not in saved.read_text(encoding="utf-8")
     canvas.reload()
     canvas.command("Comfy.NewBlankWorkflow")
     canvas.page.set_input_files("#comfy-file-input", saved)

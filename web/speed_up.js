@@ -50,6 +50,8 @@ async function run() {
       else if (wanted.length) added.push(insert(wanted.map(([, input]) => input)));
     }
   } finally {
+    // Else the next run would number the nodes anew, and that would be a second step to undo.
+    for (const { node } of added) findNode(node).graph.updateExecutionOrder();
     app.canvas.emitAfterChange();
     app.canvas.setDirty(true, true);
   }
@@ -94,10 +96,12 @@ function insert(inputs) {
   return { node: [...path, node.id].join(":"), level: "info", text };
 }
 
-// The nearest place to the right of `near` where it covers no node. No node of the user's is moved.
+// The nearest place to the right of `near` where it covers no node or group's title. No node of the user's is moved.
 function freePlace(graph, [width, height], near) {
   const above = LiteGraph.NODE_TITLE_HEIGHT + GAP;
-  const boxes = graph.nodes.map(({ pos: [x, y], size }) => [x - GAP, y - above, x + size[0] + GAP, y + size[1] + above]);
+  const titles = graph.groups.map(({ pos: [x, y], size }) => ({ pos: [x, y + above - GAP], size: [size[0], 0] }));
+  const around = ({ pos: [x, y], size }) => [x - GAP, y - above, x + size[0] + GAP, y + size[1] + above];
+  const boxes = [...graph.nodes, ...titles].map(around);
   const wanted = [near.pos[0] + near.size[0] + GAP, near.pos[1]];
   const [xs, ys] = [width, height].map((size, i) => [wanted[i], ...boxes.flatMap((box) => [box[i] - size, box[i + 2]])]);
   const distance = ([x, y]) => Math.hypot(x - wanted[0], y - wanted[1]);

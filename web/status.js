@@ -7,8 +7,8 @@ import { activeTab, onChange } from "./tabs.js";
 
 const DOCTOR = "WanSprintDoctor";
 // The width and the box's height of a new node, with room for its usual text and a warning.
-const USUAL_SIZE = [460, 210];
-const SIZES = { WanSprintProfile: [560, 500], WanSprintCompare: [560, 500], [DOCTOR]: [720, 760] };
+const USUAL_SIZE = [460, 240];
+const LARGE = { WanSprintProfile: [560, 500], WanSprintCompare: [560, 500], [DOCTOR]: [720, 760] };
 // What needs attention comes first, where it is seen without scrolling.
 const LEVELS = ["progress", "error", "warning", "result", "info", "detail"];
 const CONTROLS = "button, select, input, canvas, summary";
@@ -26,12 +26,12 @@ function addBox(node) {
   box.dataset.captureWheel = "true";
   box.tabIndex = -1;
   // Low enough for the sizes in saved workflows, which would otherwise grow into their neighbours.
-  const least = node.comfyClass in SIZES ? 300 : 90;
+  const least = node.comfyClass in LARGE ? 300 : 90;
   box.style.setProperty("--height", `${least - 20}px`);
   const widget = node.addDOMWidget("status", "wansprint-status", box, { serialize: false, getMinHeight: () => least });
   widget.serialize = false;
   boxes.set(node, { lines, details, more, table });
-  const [width, height] = SIZES[node.comfyClass] ?? USUAL_SIZE;
+  const [width, height] = LARGE[node.comfyClass] ?? USUAL_SIZE;
   node.setSize([width, node.computeSize()[1] - least + height]);
   if (node.comfyClass === DOCTOR) lines.before(copyButton(lines));
 }

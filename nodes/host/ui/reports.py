@@ -9,7 +9,7 @@ from typing import Any
 
 from ....wansprint.engine.reporter import DETAIL, RESULT, Level
 from ....wansprint.util.codes import Code
-from ..prompt import Prompt, output_nodes, with_ancestors
+from ..prompt import Prompt, in_order, output_nodes, with_ancestors
 
 LEVELS = {DETAIL: "detail", logging.INFO: "info", RESULT: "result", logging.ERROR: "error"}
 MOST_REMEMBERED = 1024
@@ -85,7 +85,8 @@ class EarlierLines:
     def of(self, prompt: Prompt, cached: Iterable[str]) -> Iterator[tuple[str, Line]]:
         """Each with the node that shows it."""
         if sources := self._sources & set(cached):
-            for source in reversed(with_ancestors(prompt, output_nodes(prompt))):
+            used = {node: prompt[node] for node in with_ancestors(prompt, output_nodes(prompt))}
+            for source in in_order(used):
                 if source in sources and (key := _key(prompt, source)) in self._said:
                     self._said.move_to_end(key)
                     yield from ((node, replace(line, cached=True)) for node, line in self._said[key])
