@@ -17,6 +17,7 @@ OFFLINE = ["--disable-background-networking", "--disable-component-update", "--d
 # With no card, Chromium emulates one, and that costs several times as much as drawing without.
 NO_GPU = ["--disable-gpu", "--disable-software-rasterizer"]
 SETTINGS = {"Comfy.TutorialCompleted": True, "Comfy.Minimap.Visible": False}
+SETTINGS |= {"Comfy.VersionCompatibility.DisableWarnings": True}
 SETTINGS |= {"Comfy.Appearance.DisableAnimations": True, "LiteGraph.Canvas.MaximumFps": 10}
 expect.set_options(timeout=30_000)
 

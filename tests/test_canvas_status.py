@@ -220,6 +220,8 @@ def test_a_new_node_has_room_for_all_its_text(canvas):
     )
     changed(canvas, FuseLightx2v={"strength_high": 3.0})
     result = canvas.run()
+    # The Doctor's report grows with the machine, and has its advice at the top.
+    assert result.text(ours.pop()).startswith("Next step")
     for node in ours:
         canvas.look_at(node)
         expect(canvas.box(node)).to_contain_text(result.text(node).splitlines()[-1])

@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 import torch
-from studio import Graphs, attention, compile_, fuse, mentions, quantize
+from studio import Graphs, attention, compile_, fuse, mentions, optimize, quantize
 
 from harness.bare import CPP_AND_TOOLKIT, EVERY_COMPILER, without_libraries, without_programs
 from harness.client import PromptError
@@ -56,6 +56,9 @@ def test_with_no_compiler_cached_packages_load_and_only_auto_falls_back(cpu, res
         for backend, name in (("aoti", "AOTInductor"), ("jit", "torch.compile")):
             with pytest.raises(PromptError, match=rf"Compile \(node compile\): {name} cannot run: the C\+\+ compiler"):
                 server.sample([*CHAIN[:2], compile_(backend=backend, options=uncached)])
+        assert eager.codes == ["not_compiled"]
+        with pytest.raises(PromptError, match=r"Optimize \(node optimize\): .*strict is on \(not_compiled\)"):
+            server.sample([optimize(strict=True)], model="new_patch_embed")
         assert server.sample(CHAIN).distance(reference) == 0
         assert mentions(doctor(server), "Compile: not possible", "'g++'")
 

@@ -1,7 +1,12 @@
 """Nodes of other packs that most Wan workflows have. They run where OTHER_PACKS names a folder with those packs."""
 
 import pytest
-from studio import attention, compile_, fuse, mentions, quantize, stock, stock_lora
+import torch
+from studio import attention, compile_, fuse, mentions, optimize, quantize, stock, stock_lora
+
+from harness import random_wan
+from harness.formats import write_gguf
+from harness.graph import Graph
 
 OURS = [fuse("lightning"), compile_()]
 
@@ -39,6 +44,28 @@ def test_wan_nag(with_packs, model, cfg):
 def test_power_lora_loader(with_packs):
     reference = assert_works_before_and_after(with_packs, power_lora_loader, 4 * with_packs.rounding)
     assert with_packs.sample(OURS).distance(reference) > 0.05
+
+
+def test_optimize_lists_the_rows_of_power_lora_loader_that_are_on(with_packs):
+    for chain in ([power_lora_loader, optimize()], [optimize(), power_lora_loader]):
+        assert "LoRAs: lightning.safetensors at -0.3, no_modulation.safetensors at 0.7." in with_packs.sample(
+            chain
+        ).text("optimize")
+    assert with_packs.sample([power_lora_loader, fuse("lightning")]).codes == ["lora_twice"]
+
+
+def test_crossed_files_in_the_gguf_loader(with_packs, models):
+    names = [f"Wan2.2-T2V-A14B-{expert}Noise-Q8_0.gguf" for expert in ("Low", "High")]
+    for seed, name in enumerate(names):
+        write_gguf(models / "diffusion_models" / name, random_wan.model(random_wan.TINY, seed, torch.float16), "Q8_0")
+    graph = Graph()
+    first, second = (
+        graph.stock_lora(graph.add("UnetLoaderGGUF", unet_name=name), "lightning.safetensors") for name in names
+    )
+    graph.optimize(first, "optimize", model_low=second)
+    video = with_packs.video(with_packs.run(with_packs.in_stages(graph, [["optimize", 0], ["optimize", 1]])))
+    assert video.codes == ["wrong_expert"] * 2
+    assert "LoRA for high noise: lightning.safetensors at 1." in video.text("optimize")
 
 
 def test_sage_attention_patch(with_packs):

@@ -6,7 +6,7 @@ import pytest
 import torch
 from cases import cases
 from safetensors.torch import save_file
-from studio import MARGIN, attention, compile_, eager, fuse, mentions, quantize, stock_lora, through
+from studio import MARGIN, attention, compile_, eager, fuse, mentions, optimize, quantize, stock_lora, through
 
 from harness import random_wan
 from harness.client import PromptError
@@ -160,6 +160,10 @@ def test_causal_wan_runs_on_stock_blocks_and_says_so(studio, variants):
     reference, video = sample([stock_lora("any_variant")]), sample([fuse("any_variant"), compile_()])
     assert video.distance(reference) < 4 * studio.rounding
     assert mentions(video.warnings("compile"), 3, "stock code", "CausalWan")
+    video = sample([stock_lora("any_variant"), optimize("exact")])
+    assert video.distance(reference) < 4 * studio.rounding
+    assert sorted(video.codes) == ["attention_not_used", "stock_blocks"]
+    assert "not compiled, the model's own attention" in video.text("optimize")
     assert 0.01 < sample([fuse("any_variant"), quantize()]).distance(reference) < MARGIN * 0.021
 
 

@@ -6,7 +6,7 @@ import { noticesOf, showNotices } from "./notices.js";
 import { activeTab, onChange } from "./tabs.js";
 
 const MOST_SHOWN = 3;
-const LEAST_WIDTH = 200;
+const LEAST_WIDTH = 320;
 
 const layer = element("div", { className: "wansprint-subgraphs" });
 const lists = new Map();

@@ -47,7 +47,7 @@ def _comfyui() -> Iterator[str]:
 def _model(model: ModelPatcher) -> Iterator[str]:
     """No file is named, since people name LoRAs after themselves."""
     yield f"{type(model.model).__name__}, computed in {str(compute_dtype(model)).removeprefix('torch.')}"
-    ours = wrap(model)
+    ours = wrap(model, checks_loras=False)
     net, recipe = ours.model.diffusion_model, ours.recipe
     layers = [layer for layer in ours.model.linears if "blocks." in layer.name]
     in_file = ", ".join(sorted({layer.in_file.value for layer in layers}))
@@ -66,8 +66,8 @@ def _model(model: ModelPatcher) -> Iterator[str]:
 def _steps(model: ModelPatcher | None) -> Iterator[str]:
     if model and isinstance(model.get_model_object("diffusion_model"), WanModel):
         recipe = model.recipe if isinstance(model, SprintPatcher) else Recipe()
-        steps = {"Attention": recipe.attention, "Quantize": recipe.quantization, "Compile": recipe.compilation}
-        if missing := [f"WanSprint {name}" for name, step in steps.items() if step is None]:
-            yield f"Pass this model through {', '.join(missing)}."
+        is_optimized = isinstance(model, SprintPatcher) and model.reporter.optimize
+        if not is_optimized and None in (recipe.attention, recipe.quantization, recipe.compilation):
+            yield "Pass this model through WanSprint Optimize."
     if args.disable_pinned_memory:
         yield "For faster loading and streaming: start ComfyUI without --disable-pinned-memory."

@@ -35,6 +35,7 @@ PARTS = frozenset({"WanSprintQuantize", "WanSprintCompile", "WanSprintAttention"
 TWO_EXPERTS = {"WanSprintOptimize": ("model", "model_low"), "WanSprintFuseLightx2v": ("model_high", "model_low")}
 COMES_FIRST = re.compile(r"SelectModelDevice|ModelMerge")
 REFUSED = re.compile(r"TorchCompile|MultiGPU_WorkUnits")
+HOOK_LORA = re.compile(r"CreateHook(Lora|ModelAsLora)")
 WAN_NAME = re.compile(r"(?<![a-z])wan(video|(?![a-z]))", re.IGNORECASE)
 # A node that gives nothing else only passes a model on, or reads its schedule.
 NOT_SAMPLED = {"MODEL", "CLIP", "SIGMAS", *ANY_TYPE}
@@ -118,15 +119,17 @@ def _passed_on(prompt: Prompt, node: str, arriving: dict[str, set[ModelPath]]) -
 def _add_sampler(prompt: Prompt, node: str, paths: set[ModelPath], places: dict[Output, Place]) -> list[str]:
     """Gives the notes for paths that are left as they are."""
     notes = []
+    conditions = with_ancestors(prompt, [node], lambda wire: wire in ("CONDITIONING", "CLIP", "HOOKS"))
+    hook = next((each for each in conditions if HOOK_LORA.match(str(prompt[each].get("class_type")))), None)
     for path in sorted(paths, key=repr):
         file = _file_of(prompt, path.loader[0])
-        if not _is_wan(prompt, path.loader[0], file, node):
+        if not _is_wan(prompt, path.loader[0], file, conditions):
             continue
         if path.parts == PARTS:
             notes.append(f"{file} is sped up already.")
-        elif path.obstacle:
-            name = f"{title_of(prompt[path.obstacle])} #{path.obstacle}"
-            notes.append(f"{file} goes through {name}, which WanSprint cannot be used with. Bypass it, and try again.")
+        elif obstacle := path.obstacle or hook:
+            name = f"{title_of(prompt[obstacle])} #{obstacle}"
+            notes.append(f"{file} is left as it is: WanSprint cannot be used with {name}. Bypass that, and try again.")
         else:
             place = places.setdefault(path.place, Place(file))
             place.takers.add(path.first or node)
@@ -142,7 +145,7 @@ def _file_of(prompt: Prompt, loader: str) -> str:
     return next((text for text in texts if text.lower().endswith(MODEL_SUFFIXES)), title_of(prompt[loader]))
 
 
-def _is_wan(prompt: Prompt, loader: str, file: str, sampler: str) -> bool:
+def _is_wan(prompt: Prompt, loader: str, file: str, conditions: list[str]) -> bool:
     """The file tells. If it is not there yet, or is GGUF, its name does, or the text encoder of the sampler."""
     if is_ours(prompt[loader]):
         return True
@@ -152,8 +155,7 @@ def _is_wan(prompt: Prompt, loader: str, file: str, sampler: str) -> bool:
                 return any(key.endswith("head.modulation") for key in read_header(Path(path), file)[0])
             except WanSprintError:
                 break
-    encoders = with_ancestors(prompt, [sampler], lambda wire: wire in ("CONDITIONING", "CLIP"))
-    return bool(WAN_NAME.search(file)) or any(prompt[node]["inputs"].get("type") == "wan" for node in encoders)
+    return bool(WAN_NAME.search(file)) or any(prompt[node]["inputs"].get("type") == "wan" for node in conditions)
 
 
 def _grouped(prompt: Prompt, places: dict[Output, Place]) -> list[list[Output]]:

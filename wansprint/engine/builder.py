@@ -163,7 +163,13 @@ def _compile(engine: Engine, specs: Sequence[GraphSpec]) -> CompiledGraphs:
                 engine.host.make_room(device, COMPILE_VRAM)
 
         compiled = compile_graphs(specs, engine.recipe.compilation, device, kernels, on_progress)
-    reporter.say(Topic.COMPILE, compiled.text)
+    # After "compiled in 41 s", a second sampler's "already loaded" would read as a contradiction.
+    if not (
+        compiled.backend
+        and compiled.compiled + compiled.cached == 0
+        and reporter.has_recorded(Topic.COMPILE, "compile")
+    ):
+        reporter.say(Topic.COMPILE, compiled.text)
     reporter.warn_all(Topic.COMPILE, compiled.warnings)
     reporter.record(Topic.COMPILE, "compile", compiled.as_dict())
     return compiled

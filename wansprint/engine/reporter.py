@@ -81,6 +81,9 @@ class Reporter:
     def record(self, topic: Topic, kind: str, fact: object) -> None:
         """The same as data, for a host whose clients cannot ask the engine."""
 
+    def has_recorded(self, topic: Topic, kind: str) -> bool:
+        return False
+
     @contextmanager
     def progress(self, topic: Topic, stage: str) -> Iterator[Callable[[float, str], None]]:
         """Gives `update(done, detail)`, which may cancel by raising. A stage with no update is not shown."""

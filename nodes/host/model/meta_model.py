@@ -47,7 +47,7 @@ MODULE_STATE = {
 }
 
 
-def wrap(model: ModelPatcher, wired_to: str = "model") -> SprintPatcher:
+def wrap(model: ModelPatcher, wired_to: str = "model", checks_loras: bool = True) -> SprintPatcher:
     """A clone that is safe to change. `wired_to` is the running node's input that it came in by."""
     if isinstance(model, SprintPatcher):
         return model.clone()
@@ -64,7 +64,8 @@ def wrap(model: ModelPatcher, wired_to: str = "model") -> SprintPatcher:
     for name in tied_functions(model):
         text = f"Another node's {name} holds the original layers, and may have no effect here."
         wrapped.note(Topic.GENERAL, f"Warning: {text} Put that node after WanSprint's nodes.", Code.PATCH_MAY_NOT_APPLY)
-    wrapped.check_loras()
+    if checks_loras:
+        wrapped.check_loras()
     return wrapped
 
 

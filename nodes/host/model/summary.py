@@ -42,7 +42,7 @@ def say_setup(model: "SprintPatcher", attention: str | None = None) -> None:
     text = f"{optimize.quality.capitalize()}: {weights}, {compiled}, {attention}."
     nodes = {part: model.reporter.own_node(topic) for topic, part in PARTS.items()}
     if others := [f"node {node} sets {part}" for part, node in nodes.items() if node]:
-        text += f" {f'For {model.expert} noise' if model.expert else 'Here'}, {' and '.join(others)}."
+        text += f" {f'For {model.expert} noise' if model.expert else 'Here'}, {', '.join(others)}."
     status.say(optimize.node, text, RESULT, key=f"setup in {current_node()}")
 
 

@@ -65,6 +65,9 @@ class NodeReporter(Reporter):
     def record(self, topic: Topic, kind: str, fact: object) -> None:
         status.record(self.node(topic), kind, fact)
 
+    def has_recorded(self, topic: Topic, kind: str) -> bool:
+        return kind in status.report_of(self.node(topic)).facts
+
     @contextmanager
     def progress(self, topic: Topic, stage: str) -> Iterator[Callable[[float, str], None]]:
         with status.progress(self.node(topic)) as update:
