@@ -86,7 +86,8 @@ class Canvas:
         self.page.evaluate(
             """async () => {
                 const store = app.extensionManager.workflow;
-                for (const tab of store.openWorkflows.filter((tab) => !store.isActive(tab))) await store.closeWorkflow(tab);
+                const others = store.openWorkflows.filter((tab) => !store.isActive(tab));
+                for (const tab of others) await store.closeWorkflow(tab);
             }"""
         )
 
@@ -150,7 +151,9 @@ class Canvas:
     def box(self, node):
         """The node's status and table."""
         self.page.evaluate(
-            "id => { app.canvas.graph.getNodeById(id).widgets.find((w) => w.name === 'status').element.dataset.node = id }",
+            """id => {
+                app.canvas.graph.getNodeById(id).widgets.find((w) => w.name === "status").element.dataset.node = id;
+            }""",
             node,
         )
         return self.page.locator(f'.wansprint-box[data-node="{node}"]')

@@ -201,10 +201,10 @@ def compare_with_stock(canvas):
     return canvas.page.get_by_role("region", name="Compare with stock")
 
 
-@pytest.mark.parametrize("vue", [False, True], ids=["litegraph", "vue"])
+@pytest.mark.parametrize("vue", cases({"litegraph": False, "vue": True}, in_ci=["vue"]))
 def test_the_compare_node_shows_its_verdict_and_a_player_whose_wipe_moves(canvas, vue):
     def without_loras_on_stock(prompt):
-        for node in nodes_of(prompt, "LoraLoader"):
+        for node in ("22", "23"):
             prompt[node]["inputs"]["strength_model"] = 0
         return prompt
 
@@ -241,7 +241,7 @@ def test_the_compare_node_shows_its_verdict_and_a_player_whose_wipe_moves(canvas
     canvas.set("Comfy.VueNodes.Enabled", False)
 
 
-@pytest.mark.parametrize("depth", [0, 2], ids=["plain", "in subgraphs"])
+@pytest.mark.parametrize("depth", cases({"plain": 0, "in subgraphs": 2}, in_ci=["in subgraphs"]))
 def test_compare_with_stock_shows_both_videos_and_the_speed_and_leaves_the_graph_alone(canvas, depth):
     canvas.open(FIRST)
     use_small_wan(canvas)

@@ -58,8 +58,10 @@ def test_warnings_and_progress_from_nested_subgraphs_show_at_the_top_and_lead_to
     canvas.open(FIRST)
     for _ in range(2):
         canvas.page.evaluate(
-            """() => void app.graph.convertToSubgraph(
-                new Set(app.graph.nodes.filter((node) => node.isSubgraphNode() || node.type.startsWith("WanSprint"))))"""
+            """() => {
+                const nodes = app.graph.nodes.filter((node) => node.isSubgraphNode() || /^WanSprint/.test(node.type));
+                app.graph.convertToSubgraph(new Set(nodes));
+            }"""
         )
     prompt = canvas.api_prompt()
     [fuse], [optimize] = (nodes_of(prompt, f"WanSprint{kind}") for kind in ("Fuse", "Optimize"))
@@ -209,8 +211,9 @@ def test_a_new_node_has_room_for_all_its_text(canvas):
     ours += canvas.page.evaluate(
         """ids => {
             const [optimize, doctor] = ["Optimize", "Doctor"].map((kind) => LiteGraph.createNode(`WanSprint${kind}`));
-            for (const node of ids.map((id) => app.graph.getNodeById(id))) node.setSize(LiteGraph.createNode(node.type).size);
-            [optimize, doctor].forEach((node, place) => app.graph.add(Object.assign(node, { pos: [600 * place, 1100] })));
+            const nodes = ids.map((id) => app.graph.getNodeById(id));
+            for (const node of nodes) node.setSize(LiteGraph.createNode(node.type).size);
+            [optimize, doctor].forEach((node, i) => app.graph.add(Object.assign(node, { pos: [600 * i, 1100] })));
             [0, 1].forEach((slot) => app.graph.getNodeById(slot + 1).connect(0, optimize, slot));
             [0, 1].forEach((slot) => optimize.connect(slot, app.graph.getNodeById(5), slot));
             optimize.connect(0, doctor, 0);

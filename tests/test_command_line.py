@@ -175,6 +175,7 @@ def torchrun(ranks, *arguments):
     return python(*command, "-m", "wansprint", "generate", *arguments)
 
 
+@pytest.mark.long
 def test_generate_under_torchrun(wansprint, folders, device):
     flags = [folders / "t2v", *JOB, *EAGER, "--size", "48x48", "--device", device.type]
     done = subprocess.run(**torchrun(2 if device.type == "cpu" else 1, *flags, "--json"), capture_output=True)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from studio import compile_, fuse, load, mentions, quantize, through
+from studio import compile_, fuse, load, mentions, optimize, quantize, stock_lora, through
 
 from harness.graph import Graph
 from wansprint.compile.toolchain import Interpreter, missing_for_triton
@@ -46,7 +46,9 @@ def test_with_a_model_it_gives_its_needs_and_the_nodes_that_it_lacks(studio):
     assert [fact for fact in facts if fact not in text] == []
     assert mentions(text, "Pass", "WanSprint Attention") and not mentions(text, "Pass", "Quantize")
     assert "lightning" not in text
-    assert "WanSprint Attention, WanSprint Quantize, WanSprint Compile." in report(studio, [])
+    text = report(studio, [stock_lora("lightning"), stock_lora("lightning")])
+    assert mentions(text, "Pass", "WanSprint Optimize") and "lightning" not in text
+    assert "Pass this" not in report(studio, [optimize("exact")])
 
 
 def test_a_model_that_is_not_wan_still_gets_a_report(cpu):

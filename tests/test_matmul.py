@@ -21,6 +21,7 @@ from wansprint.kernels.matmul import (
     why_not,
 )
 from wansprint.kernels.quantize import FP8, quantize_rows, rotated_rows, token_rotation
+from wansprint.util.codes import Code
 from wansprint.util.errors import WanSprintError
 from wansprint.util.quality import relative_error
 from wansprint.weights import formats
@@ -99,13 +100,13 @@ def test_a_kernel_that_gives_garbage_is_passed_over(device, monkeypatch):
     chosen = choose_matmul("auto", device, torch.float32)
     assert chosen.kernel is None
     assert chosen.why.count("gives wrong numbers") == 2
-    assert chosen.warnings(device) == [chosen.why]
+    assert chosen.warnings(device) == [(Code.NOT_QUANTIZED, chosen.why)]
 
 
 def test_int8_that_saves_no_time_is_a_warning_only_on_a_card():
     card, cpu = torch.device("cuda", 0), torch.device("cpu")
     [warning] = MatmulChoice(INT8_EXPANDED, "").warnings(card)
-    assert mentions(warning, "INT8", "no time")
+    assert mentions(warning.text, "INT8", "no time")
     assert MatmulChoice(INT8_EXPANDED, "").warnings(cpu) == MatmulChoice(INT_MM, "").warnings(card) == []
 
 

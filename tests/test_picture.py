@@ -145,5 +145,4 @@ def test_the_demo_writes_both_videos_side_by_side_with_their_figures(studio, tmp
     assert 42 < figures["psnr"] < 60
     assert figures["against_stock"]["times_as_fast"] > 0
     said = capsys.readouterr().out
-    assert "auto chose FP8" in said and "AOTInductor: " in said
-    assert ("Self-attention: exact" if on_cpu else "Self-attention: 8bit, on WanSprint's") in said
+    assert f"8-bit weights, compiled, {'exact' if on_cpu else '8-bit'} attention" in said

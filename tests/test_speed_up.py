@@ -115,7 +115,8 @@ def test_the_image_to_video_template_is_sped_up_from_the_menu_and_runs(canvas):
     covered = canvas.page.evaluate(
         """id => {
             const ours = app.canvas.graph.getNodeById(id);
-            const meets = (node, i) => node.pos[i] < ours.pos[i] + ours.size[i] && ours.pos[i] < node.pos[i] + node.size[i];
+            const reaches = (a, b, i) => b.pos[i] < a.pos[i] + a.size[i];
+            const meets = (node, i) => reaches(node, ours, i) && reaches(ours, node, i);
             return app.canvas.graph.nodes.filter((node) => node !== ours && meets(node, 0) && meets(node, 1)).length;
         }""",
         inner,

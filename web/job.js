@@ -61,7 +61,7 @@ function update() {
 
 app.registerExtension({
   name: "WanSprint.job",
-  settings: [{ id: SETTING, name: "Show the panel with a job's warnings and times", type: "boolean", defaultValue: true }],
+  settings: [{ id: SETTING, name: "Show each job's warnings and times", type: "boolean", defaultValue: true }],
   commands: [{ id: COMMAND, label: NAME, function: () => wish(true) }],
   menuCommands: [{ path: ["WanSprint"], commands: [COMMAND] }],
   setup: () => onChange(update),

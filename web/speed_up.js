@@ -43,11 +43,11 @@ async function run() {
   app.canvas.emitBeforeChange();
   try {
     for (const inputs of nodes) {
-      const wanted = Object.entries(inputs).filter(([, { source }]) => !done.has(findNode(source[0]).outputs[source[1]]));
-      for (const [, { source }] of wanted) done.add(findNode(source[0]).outputs[source[1]]);
-      const off = wanted.map(([, { source }]) => turnedOffAfter(findNode(source[0]), source[1])).find(Boolean);
+      const wanted = Object.values(inputs).filter((input) => !done.has(outputOf(input)));
+      for (const input of wanted) done.add(outputOf(input));
+      const off = wanted.map(({ source: [id, slot] }) => turnedOffAfter(findNode(id), slot)).find(Boolean);
       if (off) notes.push(`${off.title} #${off.id} is bypassed or muted. Turn it on.`);
-      else if (wanted.length) added.push(insert(wanted.map(([, input]) => input)));
+      else if (wanted.length) added.push(insert(wanted));
     }
   } finally {
     // Else the next run would number the nodes anew, and that would be a second step to undo.
@@ -63,6 +63,7 @@ async function run() {
   return [line(result, "result"), list, ...notes.map((text) => line(text)), ...advice];
 }
 
+const outputOf = ({ source: [id, slot] }) => findNode(id).outputs[slot];
 const linksFrom = (node, slot) => [...(node.outputs[slot].links ?? [])].map((id) => node.graph.links.get(id));
 
 // The prompt does not show such a node, and a second one would clash with it once it is on.
@@ -70,8 +71,10 @@ function turnedOffAfter(source, slot) {
   const found = new Set(linksFrom(source, slot).map((link) => source.graph.getNodeById(link.target_id)));
   for (const node of found) {
     if (node?.comfyClass === OPTIMIZE && node.mode !== LiteGraph.ALWAYS) return node;
-    const links = node?.outputs.flatMap(({ type }, each) => (["MODEL", "*"].includes(type) ? linksFrom(node, each) : []));
-    for (const link of links ?? []) found.add(source.graph.getNodeById(link.target_id));
+    node?.outputs.forEach(({ type }, each) => {
+      const links = ["MODEL", "*"].includes(type) ? linksFrom(node, each) : [];
+      for (const link of links) found.add(source.graph.getNodeById(link.target_id));
+    });
   }
 }
 
@@ -103,7 +106,8 @@ function freePlace(graph, [width, height], near) {
   const around = ({ pos: [x, y], size }) => [x - GAP, y - above, x + size[0] + GAP, y + size[1] + above];
   const boxes = [...graph.nodes, ...titles].map(around);
   const wanted = [near.pos[0] + near.size[0] + GAP, near.pos[1]];
-  const [xs, ys] = [width, height].map((size, i) => [wanted[i], ...boxes.flatMap((box) => [box[i] - size, box[i + 2]])]);
+  const edges = (size, i) => [wanted[i], ...boxes.flatMap((box) => [box[i] - size, box[i + 2]])];
+  const [xs, ys] = [width, height].map(edges);
   const distance = ([x, y]) => Math.hypot(x - wanted[0], y - wanted[1]);
   const places = xs.flatMap((x) => ys.map((y) => [x, y])).sort((a, b) => distance(a) - distance(b));
   const covers = (x, y, box) => x + 1 < box[2] && box[0] + 1 < x + width && y + 1 < box[3] && box[1] + 1 < y + height;

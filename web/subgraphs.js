@@ -1,5 +1,5 @@
-// Shows above a subgraph's node what needs attention inside it. It lies over the canvas, so it changes no node's size and
-// can be read at any zoom.
+// Shows above a subgraph's node what needs attention inside it. It lies over the canvas, so it changes no node's size
+// and can be read at any zoom.
 import { app } from "../../scripts/app.js";
 import { element, nodesOnPath } from "./dom.js";
 import { noticesOf, showNotices } from "./notices.js";

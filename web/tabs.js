@@ -58,8 +58,13 @@ function followQueueing() {
   };
 }
 
+function clear(tab) {
+  Object.assign(tab, { nodes: new Map(), job: null });
+  running.delete(tab);
+}
+
 function onRefusal(tab, errors) {
-  if (!running.has(tab)) Object.assign(tab, { nodes: new Map(), job: null });
+  if (!running.has(tab)) clear(tab);
   for (const [node, found] of Object.entries(errors).filter(([, { class_type }]) => isOurs(class_type))) {
     const lines = found.errors.map(({ message, details }) => ({ level: "error", text: `${message}: ${details}` }));
     tab.nodes.set(node, { lines });
@@ -68,7 +73,7 @@ function onRefusal(tab, errors) {
 
 // The server then says again what still holds.
 function onStart({ prompt_id }) {
-  if (tabOfJob.has(prompt_id)) Object.assign(tabOfJob.get(prompt_id), { nodes: new Map(), job: null });
+  if (tabOfJob.has(prompt_id)) clear(tabOfJob.get(prompt_id));
 }
 
 function onStatus(detail) {

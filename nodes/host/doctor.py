@@ -66,8 +66,9 @@ def _model(model: ModelPatcher) -> Iterator[str]:
 def _steps(model: ModelPatcher | None) -> Iterator[str]:
     if model and isinstance(model.get_model_object("diffusion_model"), WanModel):
         recipe = model.recipe if isinstance(model, SprintPatcher) else Recipe()
-        is_optimized = isinstance(model, SprintPatcher) and model.reporter.optimize
-        if not is_optimized and None in (recipe.attention, recipe.quantization, recipe.compilation):
-            yield "Pass this model through WanSprint Optimize."
+        steps = {"Attention": recipe.attention, "Quantize": recipe.quantization, "Compile": recipe.compilation}
+        missing = [f"WanSprint {name}" for name, step in steps.items() if step is None]
+        if missing and not (isinstance(model, SprintPatcher) and model.reporter.optimize):
+            yield f"Pass this model through {missing[0] if len(missing) == 1 else 'WanSprint Optimize'}."
     if args.disable_pinned_memory:
         yield "For faster loading and streaming: start ComfyUI without --disable-pinned-memory."

@@ -15,18 +15,24 @@ WORK = {"high": "starts the video", "low": "finishes the video"}
 
 
 def check_expert(
-    run: WrapperExecutor, noise: Tensor, latent: Tensor, sampler: object, sigmas: Tensor, *args: Any, **kwargs: Any
+    run: WrapperExecutor,
+    noise: Tensor,
+    latent_image: Tensor,
+    sampler: object,
+    sigmas: Tensor,
+    *args: Any,
+    **kwargs: Any,
 ) -> Any:
     """Wraps a sampler's whole run."""
     if len(sigmas) > 1:
         _check(run.class_obj.model_patcher, float(sigmas[0]), float(sigmas[-1]), bool(noise.any()))
-    return run(noise, latent, sampler, sigmas, *args, **kwargs)
+    return run(noise, latent_image, sampler, sigmas, *args, **kwargs)
 
 
 def _check(model: SprintPatcher, first: float, last: float, adds_noise: bool) -> None:
     wanted, expert, reporter = expert_wanted(first, last, adds_noise), model.expert, model.reporter
     if wanted and expert not in (None, wanted):
-        given = model.origin.file if model.origin.expert else f"the model at {model.wired_as[1]}"  # type: ignore[index]
+        given = f"the model at {model.wired_as[1]}" if model.wired_as and not model.origin.expert else model.origin.file
         text = (
             f"Sampler {current_node()} {WORK[wanted]} (noise {first:.2f} to {last:.2f}) and needs the {wanted}-noise "
             f"expert. It gets the {expert}-noise one, {given}. Are the wires or the files crossed?"
