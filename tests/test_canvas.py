@@ -87,7 +87,10 @@ def test_an_example_opens_from_the_templates_gives_its_api_prompt_runs_and_shows
         canvas.look_at(node)
         for line in result.text(node).splitlines():
             expect(canvas.box(node)).to_contain_text(line)
-    titles = [f"{entry['_meta']['title']} #{node}" for node, entry in prompt.items()]
+    # Of two equal nodes, such as Load Image with one file, only one runs.
+    timed = [row["node"] for row in result.entry["wansprint"]["times"]]
+    assert {prompt[node]["class_type"] for node in prompt.keys() - timed} <= {"LoadImage"}
+    titles = [f"{prompt[node]['_meta']['title']} #{node}" for node in timed]
     expect(canvas.panel.locator("tbody tr")).to_have_count(len(titles))
     assert sorted(column(canvas.panel, 1)) == sorted(titles)
     assert [node for node in canvas.workflow()["nodes"] if str(node["id"]) in ours] == [
@@ -212,7 +215,7 @@ def test_the_compare_node_shows_its_verdict_and_a_player_whose_wipe_moves(canvas
     canvas.open("wan22_i2v_stock_vs_wansprint")
     use_small_wan(canvas, without_loras_on_stock)
     canvas.look_at("34")
-    before = canvas.workflow()["nodes"][-1]
+    [before] = (node for node in canvas.workflow()["nodes"] if node["id"] == 34)
     [figures] = canvas.run().output("34")["comparison"]
     canvas.panel.get_by_role("button", name="Close").click()
     box = canvas.box("34")
@@ -237,7 +240,7 @@ def test_the_compare_node_shows_its_verdict_and_a_player_whose_wipe_moves(canvas
     box.get_by_role("button", name="Worst frame").click()
     expect(box.get_by_role("button", name="Play")).to_be_visible()
     expect(box.locator("output")).to_have_text(str(figures["worst_frame"]))
-    assert canvas.workflow()["nodes"][-1] == before
+    assert before in canvas.workflow()["nodes"]
     canvas.set("Comfy.VueNodes.Enabled", False)
 
 
