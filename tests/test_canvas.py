@@ -111,7 +111,8 @@ def test_the_doctors_report_is_copied_whole(canvas):
     assert canvas.page.evaluate("navigator.clipboard.readText()") == report
 
 
-@pytest.mark.parametrize("vue", cases({"litegraph": False, "vue": True}, in_ci=["litegraph"]))
+@pytest.mark.long
+@pytest.mark.parametrize("vue", [False, True], ids=["litegraph", "vue"])
 def test_the_table_sorts_and_all_is_readable_in_both_themes(canvas, vue):
     canvas.set("Comfy.VueNodes.Enabled", vue)
     canvas.open("wan22_profile")
@@ -343,6 +344,7 @@ def test_the_canvas_menu_has_the_command_and_it_says_why_it_cannot_compare(canva
     dialog.get_by_role("button", name="Close").click()
 
 
+@pytest.mark.long
 def test_a_workflow_saved_after_a_run_reloads_with_the_same_prompt_and_none_of_the_text(canvas):
     canvas.open(FIRST)
     canvas.run()

@@ -72,6 +72,7 @@ def broken_compiler(tmp_path):
     return str(broken)
 
 
+@pytest.mark.long
 def test_a_compiler_that_fails_gives_one_line_and_is_not_tried_again(broken_compiler, monkeypatch, caplog, capsys):
     monkeypatch.setenv("CXX", broken_compiler)
     monkeypatch.setattr(package_store, "failures", {})

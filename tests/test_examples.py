@@ -7,6 +7,7 @@ from pathlib import Path
 
 import av
 import pytest
+from cases import cases
 
 from harness.environment import ROOT
 from harness.examples import EXAMPLES, FIRST, load_example, make_video
@@ -44,7 +45,7 @@ def test_the_template_browser_lists_and_serves_them(cpu):
         assert cpu.request(f"/api/workflow_templates/{PACK_FOLDER}/{name}.json") == workflow(name)
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", cases(NAMES, in_ci=[name for name in NAMES if "t2v" not in name]))
 def test_runs_on_the_tiny_model_and_every_node_of_ours_reports(cpu, name):
     write_start_image(cpu.base / "input")
     prompt = shrink(load_example(name))

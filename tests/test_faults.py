@@ -12,7 +12,6 @@ from pathlib import Path
 import aiohttp
 import psutil
 import pytest
-from cases import cases
 from studio import Graphs, compile_, fuse, mentions, patch, quantize
 
 from harness.environment import ROOT
@@ -58,7 +57,8 @@ def once_the_compiler_runs(server):
     return next(parent for parent in compiler.parents() if parent in children), server.process.children(recursive=True)
 
 
-@pytest.mark.parametrize("count", cases([1, 2], in_ci=[1]))
+@pytest.mark.long
+@pytest.mark.parametrize("count", [1, 2])
 def test_servers_mend_one_cache_and_a_killed_one_leaves_nothing(reference, restart, copied_cache, tmp_path, count):
     cache, temporary = copied_cache(), tmp_path / "Ann's temp"
     temporary.mkdir()

@@ -75,6 +75,7 @@ def test_a_scale_that_is_wrong_by_a_tenth_in_one_layer_fails_the_floor(cpu_with_
     assert not holds_its_floor(name, measure(cpu_with_libraries, wrong, CASES))
 
 
+@pytest.mark.long
 def test_a_lora_at_four_fifths_of_its_strength_fails_the_floor(cpu_with_libraries):
     name = "fp8_scaled file, Quantize auto, Attention auto"
     assert not holds_its_floor(name, measure(cpu_with_libraries, replace(SETTINGS[name], lora=0.8), CASES))

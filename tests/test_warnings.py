@@ -15,6 +15,7 @@ from harness.environment import ROOT
 from harness.formats import write_gguf
 from harness.graph import Graph
 from wansprint.cli.main import main
+from wansprint.engine.reporter import log_message
 from wansprint.lora.match import expert_wanted
 from wansprint.lora.stack import AddedLora, stack_warnings
 from wansprint.util.codes import Code
@@ -202,6 +203,10 @@ def test_a_refiner_pass_and_a_merge_of_both_experts_stay_quiet(cpu):
         return graph.add("ModelMergeSimple", model1=model, model2=graph.load(f"{LOW}.safetensors"), ratio=0.5)
 
     assert "wrong_expert" not in staged(cpu, (HIGH, merge, ours()), (HIGH, ours(), merge)).codes
+    graph = Graph()
+    graph.optimize(graph.load(f"{HIGH}.safetensors"), "both", model_low=graph.load(f"{LOW}.safetensors"))
+    merged = graph.add("ModelMergeSimple", model1=["both", 0], model2=["both", 1], ratio=0.5)
+    assert "wrong_expert" not in cpu.video(cpu.run(cpu.in_stages(graph, [merged, merged]))).codes
 
 
 @pytest.mark.parametrize(
@@ -220,6 +225,11 @@ def test_a_refiner_pass_and_a_merge_of_both_experts_stay_quiet(cpu):
 )
 def test_what_the_sigmas_ask_for(first, last, adds_noise, expert):
     assert expert_wanted(first, last, adds_noise) == expert
+
+
+def test_a_name_that_is_not_unicode_is_logged_escaped(caplog):
+    log_message("caf\udce9.safetensors", Code.LORA_TWICE)
+    assert caplog.messages == ["WanSprint: caf\\udce9.safetensors"]
 
 
 def test_the_docs_list_every_code_and_say_which_are_fallbacks():

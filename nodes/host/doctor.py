@@ -14,7 +14,7 @@ from ...wansprint.engine.recipe import Recipe
 from ...wansprint.util.errors import size_text
 from .compat.patches import compute_dtype
 from .model.meta_model import wrap
-from .model.patcher import SprintPatcher
+from .model.sprint_patcher import SprintPatcher
 from .prompt import current_node
 from .ui import status
 

@@ -15,7 +15,8 @@ from ...wansprint.util.codes import Code
 from ...wansprint.util.errors import WanSprintError
 from .compat.patches import compute_dtype
 from .model.meta_model import wrap
-from .model.patcher import RECIPE, REPORTER, SprintPatcher
+from .model.patcher import RECIPE, REPORTER
+from .model.sprint_patcher import SprintPatcher
 from .model.summary import sample_and_sum_up
 from .prompt import current_node
 from .recipe import why_no_attention, why_not_sparse, with_attention

@@ -41,8 +41,8 @@ from .model.blocks import Block, Options, why_no_graph_in
 from .model.linear import layer_weights
 from .model.memory import STOCK_COPIES
 from .model.meta_model import wrap
-from .model.patcher import SprintPatcher
 from .model.runtime import Runtime
+from .model.sprint_patcher import SprintPatcher
 from .prompt import current_node
 from .ui import status
 

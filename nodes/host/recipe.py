@@ -21,8 +21,9 @@ from .compat.patches import Fused, compute_dtype
 from .model.attention import SelfAttention, sample_and_report
 from .model.blocks import why_no_graph_in
 from .model.meta_model import wrap
-from .model.patcher import RECIPE, SprintPatcher
+from .model.patcher import RECIPE
 from .model.source import PREFIX
+from .model.sprint_patcher import SprintPatcher
 from .prompt import current_node
 
 

@@ -17,7 +17,7 @@ from ...wansprint.weights.formats import WeightFormat
 from .compat.patches import Fused
 from .compat.refusals import check_loadable
 from .model.meta_model import wrap
-from .model.patcher import SprintPatcher
+from .model.sprint_patcher import SprintPatcher
 from .model.summary import say_loras
 from .prompt import current_node
 from .ui import status

@@ -46,7 +46,8 @@ def no_progress(stage: str, done: float, detail: str) -> None:
 
 def log_message(text: str, level: Level) -> None:
     number = logging.WARNING if isinstance(level, Code) else logging.INFO if level in (DETAIL, RESULT) else level
-    log.log(number, "WanSprint: %s", text)
+    # A file's name may not be valid Unicode, and ComfyUI's logger ends the queue on one that is not.
+    log.log(number, "WanSprint: %s", text.encode(errors="backslashreplace").decode())
 
 
 class Reporter:

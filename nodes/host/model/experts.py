@@ -9,7 +9,7 @@ from ....wansprint.engine.reporter import Topic
 from ....wansprint.lora.match import crossed_lora, expert_wanted
 from ....wansprint.util.codes import Code
 from ..prompt import current_node
-from .patcher import SprintPatcher
+from .sprint_patcher import SprintPatcher
 
 WORK = {"high": "starts the video", "low": "finishes the video"}
 

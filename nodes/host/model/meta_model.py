@@ -24,9 +24,10 @@ from .experts import check_expert
 from .linear import Linear, Operations
 from .memory import prepare_sampling
 from .origin import ORIGIN, origin_of, patches_by_loader, texts_before, with_loras
-from .patcher import RECIPE, MetaPatcher, SprintPatcher, attach
+from .patcher import RECIPE, MetaPatcher, attach
 from .runtime import Runtime
 from .source import SourceWeights
+from .sprint_patcher import SprintPatcher
 
 Ours = TypeVar("Ours", bound=MetaPatcher)
 

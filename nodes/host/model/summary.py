@@ -13,7 +13,7 @@ from ..ui import status
 from .blocks import Block
 
 if TYPE_CHECKING:
-    from .patcher import SprintPatcher
+    from .sprint_patcher import SprintPatcher
 
 PARTS = {Topic.QUANTIZE: "the weights", Topic.COMPILE: "compiling", Topic.ATTENTION: "attention"}
 ATTENTIONS = {Kind.EXACT: "exact attention", Kind.EIGHT_BIT: "8-bit attention", Kind.SPARSE: "sparse attention"}
