@@ -1,7 +1,8 @@
 // The command Compare with stock. The server writes its prompt; this queues it, follows it and shows the result.
 import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
-import { element, figure, post } from "./dom.js";
+import { ask, commandPanel, line, post } from "./command.js";
+import { element, figure } from "./dom.js";
 import { player } from "./player.js";
 
 const COMMAND = "WanSprint.CompareWithStock";
@@ -10,13 +11,9 @@ const SIDES = { stock: "Stock", wansprint: "WanSprint" };
 const CANCELLED = "Cancelled. Nothing is left in the queue.";
 const POLL_MS = 500;
 
-const body = element("div");
-const button = element("button", { type: "button", onclick: () => (running ? running.abort() : panel.remove()) });
-const head = element("header", {}, element("b", {}, TITLE), button);
-const panel = element("section", { className: "wansprint-command", ariaLabel: TITLE }, head, body);
+const { panel, body, button } = commandPanel(TITLE, () => (running ? running.abort() : panel.remove()));
 let running = null;
 
-const line = (text, className = "") => element("div", { className }, text);
 const titleOf = (prompt, node) => prompt[node]?._meta?.title ?? `Node ${node}`;
 
 async function compareWithStock() {
@@ -37,9 +34,7 @@ async function compareWithStock() {
 async function run(signal) {
   // Not app.queuePrompt, which would move the seeds on.
   const { output, workflow } = await app.graphToPrompt();
-  const response = await post("/wansprint/compare_with_stock", { prompt: output });
-  if (!response.ok) throw new Error(response.status === 400 ? (await response.json()).error : response.statusText);
-  const { prompt, videos, notes } = await response.json();
+  const { prompt, videos, notes } = await ask("/wansprint/compare_with_stock", output);
   if (signal.aborted) return [line(CANCELLED)];
   const queued = await api.queuePrompt(0, { output: prompt, workflow }).catch((error) => {
     throw error.response ? new Error(refusal(prompt, error.response)) : error;

@@ -1,5 +1,4 @@
 // What the boxes and the panel are built from. Text only ever goes in as text.
-import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
 
 export function element(tag, properties = {}, ...children) {
@@ -46,11 +45,6 @@ export async function goTo(id) {
   Object.assign(canvas.ds, { scale: 1, offset: [(width - node.size[0]) / 2 - node.pos[0], height / 5 - node.pos[1]] });
   canvas.selectNode(node);
   canvas.setDirty(true, true);
-}
-
-export function post(route, data) {
-  const headers = { "Content-Type": "application/json" };
-  return api.fetchApi(route, { method: "POST", headers, body: JSON.stringify(data) });
 }
 
 document.head.append(element("link", { rel: "stylesheet", href: new URL("wansprint.css", import.meta.url).href }));

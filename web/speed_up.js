@@ -1,6 +1,7 @@
 // The command Speed up this workflow. The server says where Optimize is needed; this adds the nodes and wires them.
 import { app } from "../../scripts/app.js";
-import { element, findNode, nameOf, post } from "./dom.js";
+import { ask, commandPanel, line } from "./command.js";
+import { element, findNode, nameOf } from "./dom.js";
 import { showNotices } from "./notices.js";
 import { activeTab, onChange } from "./tabs.js";
 
@@ -9,15 +10,10 @@ const TITLE = "Speed up this workflow";
 const OPTIMIZE = "WanSprintOptimize";
 const GAP = 30;
 
-const body = element("div");
-const close = element("button", { type: "button", onclick: () => panel.remove() }, "Close");
-const head = element("header", {}, element("b", {}, TITLE), close);
-const panel = element("section", { className: "wansprint-command", ariaLabel: TITLE }, head, body);
+const { panel, body } = commandPanel(TITLE, () => panel.remove());
 // The panel tells of this tab, and gives way to its next job.
 let shownFor = null;
 let isRunning = false;
-
-const line = (text, className = "") => element("div", { className }, text);
 
 async function speedUp() {
   if (isRunning) return;
@@ -34,9 +30,7 @@ async function speedUp() {
 
 async function run() {
   const [tab, { output }] = [activeTab(), await app.graphToPrompt()];
-  const response = await post("/wansprint/speed_up", { prompt: output });
-  if (!response.ok) throw new Error(response.status === 400 ? (await response.json()).error : response.statusText);
-  const { nodes, notes } = await response.json();
+  const { nodes, notes } = await ask("/wansprint/speed_up", output);
   if (tab !== activeTab()) throw new Error("Another tab was opened meanwhile, so nothing was added.");
   const added = [];
   const done = new Set(); // a subgraph that is used twice is changed once

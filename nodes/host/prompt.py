@@ -67,6 +67,10 @@ def links_into(prompt: Prompt, node: str) -> dict[str, Link]:
     }
 
 
+def sources_of(prompt: Prompt, node: str) -> list[str]:
+    return [link[0] for link in links_into(prompt, node).values()]
+
+
 def output_nodes(prompt: Prompt) -> list[str]:
     return [node for node, entry in prompt.items() if getattr(class_of(entry.get("class_type")), "OUTPUT_NODE", False)]
 
@@ -99,7 +103,7 @@ def in_order(prompt: Any) -> list[str]:
     for node, entry in prompt.items():
         if not isinstance(entry, dict) or not isinstance(entry.get("inputs"), dict):
             raise WanSprintError(f"{node} is no node with inputs. The workflow must be in API format.")
-    sources = {node: [link[0] for link in links_into(prompt, node).values()] for node in prompt}
+    sources = {node: sources_of(prompt, node) for node in prompt}
     try:
         return list(graphlib.TopologicalSorter(sources).static_order())
     except graphlib.CycleError as error:

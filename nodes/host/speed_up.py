@@ -23,6 +23,7 @@ from .prompt import (
     is_ours,
     links_into,
     output_types,
+    sources_of,
     texts_in,
     title_of,
     with_ancestors,
@@ -162,8 +163,8 @@ def _grouped(prompt: Prompt, places: dict[Output, Place]) -> list[list[Output]]:
     """Two models share a node, the high-noise one first, if they are in one graph and work on one latent."""
     users = defaultdict(set)
     for node in prompt:
-        for link in links_into(prompt, node).values():
-            users[link[0]].add(node)
+        for source in sources_of(prompt, node):
+            users[source].add(node)
     stages, earlier = {}, {}
     for output, place in places.items():
         guiders = {node for node in place.samplers if "GUIDER" in output_types(prompt[node].get("class_type"))}

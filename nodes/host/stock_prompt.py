@@ -18,10 +18,12 @@ from .prompt import (
     class_of,
     in_order,
     input_types,
-    links_into,
+    is_ours,
     output_nodes,
     output_types,
+    sources_of,
     title_of,
+    type_of,
     with_ancestors,
 )
 from .ui.step_time import STOCK, WANSPRINT
@@ -53,9 +55,7 @@ def comparison(prompt: Any) -> dict[str, Any]:
     _check_installed(prompt)
     doubled: set[str] = set()  # our nodes, and all that depend on them
     for node in order:
-        if prompt[node]["class_type"] in SPEED_UPS | FUSES or doubled.intersection(
-            link[0] for link in links_into(prompt, node).values()
-        ):
+        if prompt[node]["class_type"] in SPEED_UPS | FUSES or doubled.intersection(sources_of(prompt, node)):
             doubled.add(node)
     if not doubled:
         raise WanSprintError("This workflow has no active WanSprint speed-up. Add one, or take it out of bypass.")
@@ -120,12 +120,12 @@ class BothSides:
                 f"{self._name(node)} runs on stock's side too, since stock's loader may leave out part of its LoRA."
             )
         copy = self._new(f"{STOCK}_{node}", kind, self._timed(node, inputs, STOCK), f"{self._name(node)}, on stock")
-        return [[copy, output] for output in range(len(class_of(kind).RETURN_TYPES))]
+        return [[copy, output] for output in range(len(output_types(kind)))]
 
     def _timed(self, node: str, inputs: dict[str, Any], side: str) -> dict[str, Any]:
         """With a timer on each model that the node may sample with."""
         kind, timed = self.prompt[node]["class_type"], dict(inputs)
-        if not kind.startswith("WanSprint") and set(output_types(kind)) - {"MODEL", "CLIP"}:
+        if not is_ours(self.prompt[node]) and set(output_types(kind)) - {"MODEL", "CLIP"}:
             for name, value in inputs.items():
                 if is_link(value) and input_types(kind).get(name) == "MODEL":
                     timer = {"model": value, "side": side, "run": self.run}
@@ -169,6 +169,5 @@ def _videos(prompt: Prompt, doubled: set[str]) -> list[tuple[Link, str]]:
 
 def _carries_frames(prompt: Prompt, link: Link, wanted: str | None) -> bool:
     """A switch's output has no type of its own, and some video nodes also take latents. Our own images are charts."""
-    kind = prompt[link[0]]["class_type"]
-    given = dict(enumerate(output_types(kind))).get(link[1])
-    return "IMAGE" in (given, wanted) and given != "LATENT" and not kind.startswith("WanSprint")
+    given = type_of(prompt, link)
+    return "IMAGE" in (given, wanted) and given != "LATENT" and not is_ours(prompt[link[0]])
