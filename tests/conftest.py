@@ -43,6 +43,7 @@ FILE_ORDER += [
     "compile_backends",
     "variants",
     "stock_nodes",
+    "patches",
     "picture",
 ]
 FILE_ORDER += ["xformers", "faults", "pipeline", "command_line", "memory", "parallel", "attention", "checkpoints"]

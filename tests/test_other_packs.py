@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from studio import attention, compile_, fuse, mentions, optimize, quantize, stock, stock_lora
+from studio import attention, compile_, fuse, loader, mentions, optimize, quantize, stock, stock_lora
 
 from harness import random_wan
 from harness.formats import write_gguf
@@ -68,11 +68,53 @@ def test_crossed_files_in_the_gguf_loader(with_packs, models):
     assert "LoRA for high noise: lightning.safetensors at 1." in video.text("optimize")
 
 
-def test_sage_attention_patch(with_packs):
-    if "--cpu" in with_packs.flags:
-        pytest.skip("SageAttention needs a GPU")
-    sage = stock("PathchSageAttentionKJ", sage_attention="auto")
-    assert_works_before_and_after(with_packs, sage, 0.02, size=(256, 256, 13))
-    video = with_packs.sample([sage, *OURS, attention("exact")], size=(256, 256, 13))
-    assert video.distance(with_packs.sample([*OURS, attention("exact")], size=(256, 256, 13))) > 0
-    assert mentions(video.warnings("attention"), "Not used", "another node")
+def with_latent(kind, **inputs):
+    return lambda graph, model: graph.add(kind, model=model, latent=graph.random_inputs((64, 48, 9))[2], **inputs)
+
+
+def test_enhance_a_video_keeps_our_attention_and_the_rest_compiled(with_packs):
+    enhance = with_latent("WanVideoEnhanceAVideoKJ", weight=8.0)
+    reference = assert_works_before_and_after(with_packs, enhance, 4 * with_packs.rounding)
+    assert with_packs.sample(OURS).distance(reference) > 0.05
+    video = with_packs.sample([enhance, optimize(strict=True), attention("exact")])
+    assert mentions(video.text("optimize"), "self_attn", "WanVideoEnhanceAVideoKJ #")
+    assert video.report("attention")["guard"][0]["heads"] == 12
+
+
+def test_riflex_rope(with_packs):
+    riflex = with_latent("ApplyRifleXRoPE_WanVideo", k=1)
+    reference = assert_works_before_and_after(with_packs, riflex, 4 * with_packs.rounding)
+    assert with_packs.sample(OURS).distance(reference) > 8 * with_packs.rounding
+
+
+COMPILE = {"backend": "inductor", "fullgraph": False, "mode": "default", "dynamo_cache_size_limit": 64}
+COMPILE |= {"compile_transformer_blocks_only": True}
+FREE_NODES = {
+    "Chunk FeedForward": stock("WanChunkFeedForward", chunks=2, dim_threshold=1024),
+    "Compile Wan V2": stock("TorchCompileModelWanVideoV2", **COMPILE, dynamic=False),
+    "Compile Advanced": stock("TorchCompileModelAdvanced", **COMPILE, dynamic="false", debug_compile_keys=False),
+}
+
+
+@pytest.mark.parametrize("node", FREE_NODES.values(), ids=FREE_NODES)
+def test_a_node_that_our_compile_makes_needless_costs_nothing(with_packs, node):
+    plain = with_packs.sample([optimize()])
+    for chain in ([node, optimize()], [optimize(), node]):
+        video = with_packs.sample(chain)
+        assert (video.distance(plain), video.codes) == (0, [])
+
+
+def test_the_community_workflow_with_optimize_added_anywhere(with_packs, models):
+    write_gguf(models / "diffusion_models/q8.gguf", random_wan.model(random_wan.TINY, 1, torch.float16), "Q8_0")
+    sage, is_cpu = stock("PathchSageAttentionKJ", sage_attention="auto"), "--cpu" in with_packs.flags
+    settings = {
+        "model": loader("UnetLoaderGGUF", unet_name="q8.gguf"),
+        "size": (64, 48, 9) if is_cpu else (512, 512, 17),
+    }
+    reference = with_packs.sample([power_lora_loader, nag], **settings)
+    chain = [power_lora_loader, sage, FREE_NODES["Compile Advanced"], nag]
+    videos = [with_packs.sample([*chain[:at], optimize(strict=True), *chain[at:]], **settings) for at in (0, 2, 4)]
+    for video in videos:
+        assert (video.distance(reference) < 0.08, video.codes) == (True, [])
+        assert mentions(video.text("optimize"), "candidate", "attention_sage", "PathchSageAttentionKJ #")
+        assert mentions(video.text("optimize"), "cross_attn", "It comes from WanVideoNAG #")

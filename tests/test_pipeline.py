@@ -13,7 +13,7 @@ import pytest
 import torch
 from diffusers.models.transformers.transformer_wan import WanAttnProcessor
 from pipelines import EIGHT_BITS, EXACT, bare, call, fused_by_diffusers, sample
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from studio import compile_, mentions, quantize
 
 import wansprint
@@ -53,6 +53,57 @@ def test_two_experts_match_diffusers_own_fusing_at_any_size(kind, settings, limi
         assert relative_error(sample(pipe, **inputs), sample(reference, **inputs)) < limit
     swapped = fused_by_diffusers(pipeline(kind), lightning, 1.0, 3.0)
     assert relative_error(sample(swapped), sample(reference)) > 2 * EIGHT_BITS
+
+
+def variant(kind):
+    """A transformer, and its own inputs for `call`."""
+    sizes = {"num_attention_heads": 2, "ffn_dim": 512, "num_layers": 3, "in_channels": 36}
+    with torch.random.fork_rng([]):
+        torch.manual_seed(0)
+        if kind == "vace":
+            model = diffusers.WanVACETransformer3DModel(**sizes, vace_layers=[0, 2])
+            return model.eval(), {"control_hidden_states": torch.randn(1, 96, 3, 10, 6)}
+        face = {"motion_encoder_size": 16, "motion_encoder_channel_sizes": {"4": 16, "8": 16, "16": 16}}
+        face |= {"motion_style_dim": 8, "motion_dim": 4, "motion_encoder_dim": 16, "face_encoder_hidden_dim": 16}
+        model = diffusers.WanAnimateTransformer3DModel(
+            **sizes, **face, added_kv_proj_dim=256, inject_face_latents_blocks=1
+        )
+        inputs = {"pose_hidden_states": torch.randn(1, 16, 2, 10, 6), "face_pixel_values": torch.randn(1, 3, 8, 16, 16)}
+        return model.eval(), {**inputs, "encoder_hidden_states_image": torch.randn(1, 257, 1280), "prompt": 512}
+
+
+@pytest.mark.parametrize("kind", ["vace", "animate"])
+def test_vace_and_animate_match_diffusers_own(kind, tmp_path):
+    (reference, inputs), generator = variant(kind), torch.Generator().manual_seed(0)
+    layers = ["blocks.1.attn1.to_v", *["vace_blocks.0.proj_in", "vace_blocks.1.ffn.net.2"] * (kind == "vace")]
+    unfused, lora = call(reference, **inputs), {}
+    for name in layers:
+        weight = reference.get_submodule(name).weight
+        up, down = (torch.randn(shape, generator=generator) / 4 for shape in ((len(weight), 4), (4, weight.shape[1])))
+        lora |= {f"transformer.{name}.lora_B.weight": up, f"transformer.{name}.lora_A.weight": down}
+        weight.data += up @ down
+    save_file(lora, file := tmp_path / "lora.safetensors")
+    expected = call(reference, **inputs)
+    assert relative_error(unfused, expected) > 2 * EIGHT_BITS
+    for settings, limit in ((ONLY_FUSE, EXACT), (EAGER, EXACT), ({**EAGER_FP8, "keep_blocks": [0]}, EIGHT_BITS)):
+        model = variant(kind)[0]
+        report = optimize(model, file, **settings | {"device": "cpu"})
+        assert relative_error(call(model, **inputs), expected) < limit
+        assert report.guard.heads == 2 * (5 if kind == "vace" else 3) * (settings != ONLY_FUSE)
+    if kind == "vace":  # its first block goes with the one that is kept
+        sizes = [block.block.flat.numel() for block in model.vace_blocks]
+        assert sizes == [model.blocks[0].flat.numel(), model.blocks[2].flat.numel()] and sizes[0] > sizes[1]
+    with pytest.raises(WanSprintError, match="among ranks"):
+        model.enable_parallelism(config=diffusers.ContextParallelConfig(ulysses_degree=2))
+
+
+def test_a_control_lora_is_refused_before_anything_changes(tmp_path):
+    own = {"lora_B.weight": torch.ones(256, 1), "lora_A.weight": torch.ones(1, 52 * 4)}
+    own["reshape_weight"] = torch.tensor([256, 52, 1, 2, 2])
+    save_file({f"patch_embedding.{key}": tensor for key, tensor in own.items()}, file := tmp_path / "a.safetensors")
+    with pytest.raises(WanSprintError, match=r"control LoRA .* 52 channels"):
+        optimize(model := bare(), file, **EAGER)
+    assert torch.equal(call(model), call(bare()))
 
 
 @pytest.mark.gpu

@@ -177,15 +177,12 @@ def test_what_is_sped_up_or_cannot_be_is_left_and_named(cpu):
     for chain, note in (
         ([optimize()], "sped up already"),
         ([quantize(), stock_lora("lightning"), compile_(), attention("auto")], "sped up already"),
-        ([stock("TorchCompileModel", backend="inductor")], "TorchCompileModel #"),
+        ([stock("MultiGPU_WorkUnits")], "MultiGPU_WorkUnits #"),
     ):
         nodes, [said] = planned(cpu, cpu.prompt(chain))
         assert nodes == [] and note in said
-    graph = cpu.prompt([])
-    sampler, hooks = graph["sampler"]["inputs"], graph.add("CreateHookLoraModelOnly")
-    sampler["positive"] = graph.add("ConditioningSetProperties", cond_NEW=sampler["positive"], hooks=hooks)
-    assert planned(cpu, graph)[0] == [] and "CreateHookLoraModelOnly" in planned(cpu, graph)[1][0]
-    assert planned(cpu, cpu.prompt([compile_()]))[0] == [{"model": "loader"}]
+    for step in (compile_(), stock("TorchCompileModel", backend="inductor")):
+        assert planned(cpu, cpu.prompt([step]))[0] == [{"model": "loader"}]
     assert "WanVideoWrapper" in planned(cpu, {"1": {"class_type": "WanVideoModelLoader", "inputs": {}}})[1][0]
     with pytest.raises(urllib.error.HTTPError, match="400"):
         planned(cpu, {"nodes": []})

@@ -1,5 +1,6 @@
 """Each kind of Wan that ComfyUI has, with its stock conditioning node, against stock."""
 
+import json
 from dataclasses import dataclass, field
 
 import pytest
@@ -11,6 +12,7 @@ from studio import MARGIN, attention, compile_, eager, fuse, mentions, optimize,
 from harness import random_wan
 from harness.client import PromptError
 from harness.graph import Graph
+from harness.tiny_files import run_with_comfyui
 
 FRAMES, VISION, AUDIO = (["media", output] for output in (2, 3, 4))
 IMAGE, CAMERA = ["image", 0], ["camera", 0]
@@ -97,7 +99,7 @@ EAGER_IN_CI = [name for name in VARIANTS if name != "Animate"]
 
 def need(studio, models, model, node):
     if not (models / f"diffusion_models/{model}.safetensors").exists() or not studio.request(f"/object_info/{node}"):
-        pytest.skip("this ComfyUI is older than that model")
+        pytest.skip(f"this ComfyUI is older than the model {model}")
 
 
 def conditioned(studio, variant, chain):
@@ -142,6 +144,14 @@ def test_image_layers_a_timestep_for_each_frame_and_vaces_blocks_compile(studio,
     assert "uncompiled" not in video.text("compile")
 
 
+def test_every_wan_model_of_this_comfyui_is_among_the_variants(tmp_path):
+    """A new one runs on stock code or passes the self-check. It still needs a row in tiny_variants and in VARIANTS."""
+    run_with_comfyui("wan_classes.py", tmp_path / "classes.json")
+    classes = json.loads((tmp_path / "classes.json").read_bytes())
+    assert "VaceWanModel" in classes["models"]
+    assert classes["models"] == classes["built"]
+
+
 def test_causal_wan_runs_on_stock_blocks_and_says_so(studio, variants):
     need(studio, variants, "causal", "SamplerARVideo")
 
@@ -164,6 +174,10 @@ def test_causal_wan_runs_on_stock_blocks_and_says_so(studio, variants):
     assert video.distance(reference) < 4 * studio.rounding
     assert sorted(video.codes) == ["attention_not_used", "stock_blocks"]
     assert "not compiled, the model's own attention" in video.text("optimize")
+    video = sample([stock_lora("any_variant"), attention("auto")])
+    assert (video.distance(reference) < 4 * studio.rounding, video.codes) == (True, ["attention_not_used"])
+    with pytest.raises(PromptError, match=r"CausalWanSelfAttention.*choose auto"):
+        sample([attention("8bit")])
     assert 0.01 < sample([fuse("any_variant"), quantize()]).distance(reference) < MARGIN * 0.021
 
 

@@ -100,8 +100,6 @@ def test_merging_and_saving_see_the_fused_weights(cpu, models):
     [
         ([patch("halve forward"), quantize()], "node quantize: The patch on .*cross_attn.forward .* after WanSprint's"),
         ([patch("halve the source's ffn"), quantize()], "node quantize: The patch on .*ffn.forward .* after WanSprint"),
-        ([stock("TorchCompileModel", backend="inductor"), quantize()], "node quantize: TorchCompileModel cannot"),
-        ([quantize(), stock("TorchCompileModel", backend="inductor")], "node sampler: TorchCompileModel cannot"),
         ([quantize(), patch("weight wrapper")], "node sampler: .*weight wrapper on .*head.head.weight"),
     ],
 )
@@ -110,13 +108,3 @@ def test_a_patch_that_cannot_be_honoured_is_refused_by_name(cpu, chain, cause):
     with pytest.raises(PromptError, match=cause):
         cpu.sample(chain)
     assert cpu.sample([quantize()]).distance(reference) == 0
-
-
-def test_a_hook_lora_is_refused_by_name(cpu):
-    graph = cpu.prompt([quantize()])
-    sampler = graph["sampler"]["inputs"]
-    hooks = graph.add("CreateHookLoraModelOnly", lora_name="lightning.safetensors", strength_model=1.0)
-    settings = {"strength": 1.0, "set_cond_area": "default"}
-    sampler["positive"] = graph.add("ConditioningSetProperties", cond_NEW=sampler["positive"], hooks=hooks, **settings)
-    with pytest.raises(PromptError, match="A hook LoRA"):
-        cpu.run(graph)

@@ -19,7 +19,7 @@ from .model.patcher import RECIPE, REPORTER
 from .model.sprint_patcher import SprintPatcher
 from .model.summary import sample_and_sum_up
 from .prompt import current_node
-from .recipe import why_no_attention, why_not_sparse, with_attention
+from .recipe import KEEPS_ATTENTION, why_no_attention, why_not_sparse, with_attention
 from .ui.node_reporter import NodeReporter, OptimizeSettings
 
 
@@ -72,7 +72,7 @@ def optimize(model: ModelPatcher, wired_to: str, quality: str, strict: bool, exp
 
 def _set_attention(model: SprintPatcher, mode: str, said: Reporter) -> None:
     if layer := why_no_attention(model):
-        said.warn(Topic.ATTENTION, Code.ATTENTION_NOT_USED, f"This kind of Wan keeps its own attention, {layer}.")
+        said.warn(Topic.ATTENTION, Code.ATTENTION_NOT_USED, KEEPS_ATTENTION.format(layer))
         return
     if mode == "sparse" and (failure := why_not_sparse(model)):
         text = f"Sparse attention cannot run, so this is the same as balanced: {failure}."

@@ -36,8 +36,11 @@ from ...wansprint.util.cache import key_of
 from ...wansprint.util.codes import Code
 from ...wansprint.util.errors import WanSprintError
 from ...wansprint.weights.formats import WeightFormat
+from .compat.changes import Options
 from .compat.xformers import OVERRIDE, router_for
-from .model.blocks import Block, Options, why_no_graph_in
+from .model.attention import attend
+from .model.blocks import Block
+from .model.building import why_no_graph_in
 from .model.linear import layer_weights
 from .model.memory import STOCK_COPIES
 from .model.meta_model import wrap
@@ -129,9 +132,8 @@ class ProfiledBlock:
     def _weights(self) -> dict[str, Tensor]:
         """One more copy of the block, fused and quantized as the recipe says."""
         prefix, runtime = f"blocks.{self.index}.", self.runtime
-        small = {
-            name: table[key].dtype for name, table, key in self.ours.model.small_tensors if name.startswith(prefix)
-        }
+        names = (name for name, _, _ in self.ours.model.small_tensors if name.startswith(prefix))
+        small = {name: self.ours.meta_tensors()[name].dtype for name in names}
         with_names = zip(small, runtime.convert(small.items()), strict=True)
         weights = {name.removeprefix(prefix): weight.qdata for name, weight in with_names}
         layers = self.block.linears.values()
@@ -151,9 +153,8 @@ class ProfiledBlock:
         call: Callable[..., Tensor]
         if recipe.attention or recipe.replaces_blocks:
             chosen = self.ours.runtime.engine.attention(spec)
-            call = partial(
-                self.block.self_attn.attend, options, lambda q, k, v, heads: chosen(q, k, v, heads, NO_CONTEXT)
-            )
+            place = self.ours.runtime, self.index, self.block.num_heads
+            call = partial(attend, *place, options, lambda q, k, v, heads: chosen(q, k, v, heads, NO_CONTEXT))
         else:
             call = partial(wan.optimized_attention, heads=self.block.num_heads, transformer_options=options)
         return lambda q, k, v, _: call(q[None], k[None], v[None])[0]

@@ -19,12 +19,14 @@ from ...wansprint.util.errors import WanSprintError, size_text
 from ...wansprint.weights.formats import Quantization, WeightFormat
 from .compat.patches import Fused, compute_dtype
 from .model.attention import SelfAttention, sample_and_report
-from .model.blocks import why_no_graph_in
+from .model.building import needs_lse, why_no_graph_in
 from .model.meta_model import wrap
 from .model.patcher import RECIPE
 from .model.source import PREFIX
 from .model.sprint_patcher import SprintPatcher
 from .prompt import current_node
+
+KEEPS_ATTENTION = "This kind of Wan keeps its own attention, {}."
 
 
 def quantize(model: ModelPatcher, format: str, keep_blocks: str) -> SprintPatcher:
@@ -57,8 +59,11 @@ def compile_blocks(model: ModelPatcher, backend: str, preset: str, options: str)
 def set_attention(model: ModelPatcher, mode: str, tolerance: float) -> SprintPatcher:
     plan, out = AttentionPlan.of(mode, tolerance), wrap(model)
     _refuse_second(out, Topic.ATTENTION, out.recipe.attention, plan)
-    if layer := why_no_attention(out):
-        raise WanSprintError(f"WanSprint Attention cannot replace this model's {layer}. Take it out.")
+    if (layer := why_no_attention(out)) and mode != "auto":
+        raise WanSprintError(f"WanSprint Attention cannot replace this model's {layer}. Take it out, or choose auto.")
+    if layer:
+        out.note(Topic.ATTENTION, KEEPS_ATTENTION.format(layer), Code.ATTENTION_NOT_USED)
+        return out
     if mode == "sparse" and (failure := why_not_sparse(out)):
         raise WanSprintError(f"Sparse attention cannot run: {failure}. Or choose another mode.")
     with_attention(out, plan)
@@ -67,12 +72,13 @@ def set_attention(model: ModelPatcher, mode: str, tolerance: float) -> SprintPat
 
 def why_no_attention(model: SprintPatcher) -> str | None:
     """The class of a self-attention that is the model's own."""
-    layer = model.model.diffusion_model.blocks[0].self_attn
-    return None if isinstance(layer, SelfAttention) else type(layer).__name__
+    layer = model.model.blocks[0].self_attn
+    return None if isinstance(layer, SelfAttention) or needs_lse(model.model) else type(layer).__name__
 
 
 def why_not_sparse(model: SprintPatcher) -> str | None:
-    return probe(SPARSE, AttentionSpec(model.load_device, compute_dtype(model), model.model.config.head_size)).failure
+    spec = AttentionSpec(model.load_device, compute_dtype(model), model.model.config.head_size, needs_lse(model.model))
+    return probe(SPARSE, spec).failure
 
 
 def with_attention(model: SprintPatcher, plan: AttentionPlan) -> None:

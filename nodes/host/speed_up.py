@@ -35,8 +35,7 @@ PARTS = frozenset({"WanSprintQuantize", "WanSprintCompile", "WanSprintAttention"
 # For each output, the input that it comes from.
 TWO_EXPERTS = {"WanSprintOptimize": ("model", "model_low"), "WanSprintFuseLightx2v": ("model_high", "model_low")}
 COMES_FIRST = re.compile(r"SelectModelDevice|ModelMerge")
-REFUSED = re.compile(r"TorchCompile|MultiGPU_WorkUnits")
-HOOK_LORA = re.compile(r"CreateHook(Lora|ModelAsLora)")
+REFUSED = re.compile(r"MultiGPU_WorkUnits")
 WAN_NAME = re.compile(r"(?<![a-z])wan(video|(?![a-z]))", re.IGNORECASE)
 # A node that gives nothing else only passes a model on, or reads its schedule.
 NOT_SAMPLED = {"MODEL", "CLIP", "SIGMAS", *ANY_TYPE}
@@ -121,14 +120,13 @@ def _add_sampler(prompt: Prompt, node: str, paths: set[ModelPath], places: dict[
     """Gives the notes for paths that are left as they are."""
     notes = []
     conditions = with_ancestors(prompt, [node], lambda wire: wire in ("CONDITIONING", "CLIP", "HOOKS"))
-    hook = next((each for each in conditions if HOOK_LORA.match(str(prompt[each].get("class_type")))), None)
     for path in sorted(paths, key=repr):
         file = _file_of(prompt, path.loader[0])
         if not _is_wan(prompt, path.loader[0], file, conditions):
             continue
         if path.parts == PARTS:
             notes.append(f"{file} is sped up already.")
-        elif obstacle := path.obstacle or hook:
+        elif obstacle := path.obstacle:
             name = f"{title_of(prompt[obstacle])} #{obstacle}"
             notes.append(f"{file} is left as it is: WanSprint cannot be used with {name}. Bypass that, and try again.")
         else:

@@ -2,6 +2,7 @@
 
 import json
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -30,21 +31,26 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "dancer": {"model_type": "wandancer", "in_dim": 36},
     "flow_rvs": {"model_type": "flow_rvs", "in_dim": 16},
     "causal": {"model_type": "t2v", "in_dim": 16, "causal_ar": True},
+    "animate2": {"model_type": "animate2", "in_dim": 36},
 }
 # The loader learns these from the file's metadata.
-IN_METADATA = {"flow_rvs": {"model_type": "flow_rvs"}, "causal": {"causal_ar": True}}
+IN_METADATA = {name: {"model_type": name} for name in ("flow_rvs", "animate2")} | {"causal": {"causal_ar": True}}
+
+
+def configs() -> Iterator[tuple[str, Any]]:
+    from comfy.model_detection import model_config_from_unet_config
+
+    for name, settings in VARIANTS.items():
+        config = model_config_from_unet_config(COMMON | settings)
+        if config is not None and (name != "causal" or "Causal" in type(config).__name__):  # else ComfyUI is older
+            config.set_inference_dtype(torch.float32, None)
+            yield name, config
 
 
 def main(models: Path) -> None:
     args.cpu = True  # before ComfyUI looks for a GPU
-    from comfy.model_detection import model_config_from_unet_config
-
     torch.manual_seed(0)
-    for name, settings in VARIANTS.items():
-        config = model_config_from_unet_config(COMMON | settings)
-        if config is None or (name == "causal" and "Causal" not in type(config).__name__):
-            continue  # this ComfyUI is older
-        config.set_inference_dtype(torch.float32, None)
+    for name, config in configs():
         tensors = {key: tensor.half() for key, tensor in filled(config.get_model({}).diffusion_model).items()}
         metadata = {"config": json.dumps({"transformer": IN_METADATA.get(name, {})})}
         save_file(tensors, models / "diffusion_models" / f"{name}.safetensors", metadata)

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from ..kernels import eight_bit
 from ..kernels.cudnn_fp8 import cudnn_fp8_attention
-from ..kernels.sdpa import SDPA_KERNELS, AttentionKernel, attend_in_pieces, attend_on
+from ..kernels.sdpa import SDPA_KERNELS, AttentionKernel, LseKernel, attend_in_pieces, attend_on
 from ..util.errors import WanSprintError
 
 
@@ -26,6 +26,7 @@ class AttentionSpec(NamedTuple):
     device: torch.device
     dtype: torch.dtype
     head_size: int
+    needs_lse: bool = False
 
 
 @dataclass(frozen=True)
@@ -40,17 +41,23 @@ class AttentionContext:
     """VACE's blocks count on after the model's own."""
     first_head: int = 0
     """The place of Q's first head among the model's, where heads are split into groups or over ranks."""
+    lse: Tensor | None = None
+    """[heads or more, L]. It is to get the log-sum-exp of each query's logits, with which more keys can be added."""
 
     def skipping(self, heads: int) -> "AttentionContext":
-        return replace(self, first_head=self.first_head + heads)
+        return replace(self, first_head=self.first_head + heads, lse=None if self.lse is None else self.lse[heads:])
+
+    def lse_argument(self, heads: int) -> dict[str, Tensor]:
+        return {} if self.lse is None else {"lse": self.lse[:heads]}
 
 
 Attention = Callable[[Tensor, Tensor, Tensor, int, AttentionContext], Tensor]
 """Q, K and V [L, C], the number of heads, and the context -> [L, C]"""
 
 
-def ignoring_context(kernel: AttentionKernel) -> Attention:
-    return lambda q, k, v, heads, _: kernel(q, k, v, heads)
+def ignoring_context(kernel: AttentionKernel | LseKernel) -> Attention:
+    """All of it but `lse`."""
+    return lambda q, k, v, heads, context: kernel(q, k, v, heads, **context.lse_argument(heads))
 
 
 class Kind(Enum):
@@ -70,16 +77,22 @@ class Backend:
     kernel: str | None = None
     """Its name in `SDPA_KERNELS`, for one of SDPA's."""
     takes_context: bool = False
+    gives_lse: bool = False
+    """`attend` is an `LseKernel`."""
+    variant: str = ""
+    """Tells the timings of kernels with one name apart."""
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, heads: int, context: AttentionContext) -> Tensor:
-        return self.attend(q, k, v, heads, context) if self.takes_context else self.attend(q, k, v, heads)
+        if self.takes_context:
+            return self.attend(q, k, v, heads, context)
+        return self.attend(q, k, v, heads, **context.lse_argument(heads))
 
     def runs_on(self, device: torch.device) -> bool:
         return self.on_cuda if device.type == "cuda" else self.elsewhere
 
 
 def _sdpa(kernel: str) -> Backend:
-    return Backend(f"SDPA's {kernel} kernel", Kind.EXACT, partial(attend_on, kernel), kernel=kernel)
+    return Backend(f"SDPA's {kernel} kernel", Kind.EXACT, partial(attend_on, kernel), kernel=kernel, gives_lse=True)
 
 
 def _by_token(function: Callable[[Tensor, Tensor, Tensor], Tensor]) -> AttentionKernel:
@@ -136,7 +149,7 @@ def _kitchen_sparse(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
 def _own(name: str, module: str, variant: eight_bit.Variant, lowest: int, highest: float, cards: str) -> Backend:
     """`lowest` and `highest` are compute capabilities. Triton may end the process on a card outside them."""
 
-    def attend(q: Tensor, k: Tensor, v: Tensor, heads: int) -> Tensor:
+    def attend(q: Tensor, k: Tensor, v: Tensor, heads: int, lse: Tensor | None = None) -> Tensor:
         major, minor = torch.cuda.get_device_capability(q.device)
         if torch.version.hip or not lowest <= 10 * major + minor <= highest:
             raise WanSprintError(f"it needs {cards}")
@@ -146,13 +159,15 @@ def _own(name: str, module: str, variant: eight_bit.Variant, lowest: int, highes
         launch.run(q.device)
         out = q.new_empty(q.shape)
         importlib.import_module(f"..kernels.triton.{module}", __package__).launch(operands, out).run(q.device)
+        if lse is not None:
+            lse.copy_(eight_bit.natural_lse(operands.log_sums.view(heads, -1)[:, : len(q)], q, k))
         return out
 
-    return Backend(name, Kind.EIGHT_BIT, attend)
+    return Backend(name, Kind.EIGHT_BIT, attend, gives_lse=True)
 
 
 NEWEST = float("inf")
-SDPA = Backend("SDPA's default kernel", Kind.EXACT, attend_in_pieces, elsewhere=True)
+SDPA = Backend("SDPA's default kernel", Kind.EXACT, attend_in_pieces, elsewhere=True, gives_lse=True)
 XFORMERS = Backend("xformers", Kind.EXACT, _by_token(_xformers), elsewhere=True)
 WITHOUT_FP8 = _own("WanSprint's INT8 kernel", "portable", eight_bit.WITHOUT_FP8, 80, NEWEST, "an RTX 30 card or newer")
 WITH_FP8 = _own(
@@ -160,7 +175,12 @@ WITH_FP8 = _own(
 )
 HOPPER = _own("WanSprint's Hopper kernel", "hopper", eight_bit.HOPPER, 90, 90, "an H100 or H200")
 EIGHT_BIT_REFERENCE = Backend(
-    "WanSprint's 8-bit code in PyTorch", Kind.EIGHT_BIT, eight_bit.reference_attention, on_cuda=False, elsewhere=True
+    "WanSprint's 8-bit code in PyTorch",
+    Kind.EIGHT_BIT,
+    eight_bit.reference_attention,
+    on_cuda=False,
+    elsewhere=True,
+    gives_lse=True,
 )
 SPARSE = Backend("comfy-kitchen's sol_attn", Kind.SPARSE, _by_token(_kitchen_sparse), elsewhere=True)
 

@@ -13,7 +13,7 @@ from ..kernels.select import ProbeResult, fastest, selector
 from ..util.errors import WanSprintError
 from ..util.quality import relative_error
 from .backends import BACKENDS, SDPA, XFORMERS, Attention, AttentionContext, AttentionSpec, Backend, Kind
-from .guard import Guard, GuardStats
+from .guard import LSE_WEIGHT, Guard, GuardStats
 
 MODES = {
     "auto": (Kind.EXACT, Kind.EIGHT_BIT),
@@ -58,6 +58,8 @@ class AttentionChoice:
     reasons: tuple[str, ...] = ()
     fell_back: bool = False
     """`auto` found no 8-bit kernel that works on this GPU."""
+    verdict: str = ""
+    """What became of the host's candidate."""
 
 
 def choose_attention(
@@ -66,12 +68,14 @@ def choose_attention(
     stats: GuardStats,
     xformers: bool = True,
     check_cancel: Callable[[], None] = lambda: None,
+    candidate: Backend | None = None,
 ) -> AttentionChoice:
+    """`candidate` is a kernel that the user chose in the host."""
     # Off a GPU, 8-bit attention is only an imitation, and slow.
     kinds = (Kind.EXACT,) if plan.mode == "auto" and spec.device.type != "cuda" else MODES[plan.mode]
     left_out = ([] if xformers else [XFORMERS]) + ([SDPA] if _sdpa_rows(spec) else [])  # the default is one of those
     results = {}
-    for row in BACKENDS:
+    for row in [*BACKENDS, *filter(None, [candidate])]:
         if row.kind in kinds and row.runs_on(spec.device) and row not in left_out:
             check_cancel()
             results[row] = probe(row, spec)
@@ -94,11 +98,29 @@ def choose_attention(
 
     text = f"Self-attention: {best.kind.value}, on {best.name}."
     guard = guarded(best, spec, plan.tolerance, stats)
+    verdict = _verdict(candidate, best, results, plan, spec) if candidate else ""
     if plan.mode != "auto" or best.kind is Kind.EXACT:
         fell_back = kinds == MODES["auto"] and all(row.kind is Kind.EXACT for row in rivals)
-        return AttentionChoice(best, guard, text, tuple(reasons), fell_back)
+        return AttentionChoice(best, guard, text, tuple(reasons), fell_back, verdict)
     reasons.append(f"Exact below {SHORTEST} tokens, where that is faster.")
-    return AttentionChoice(best, partial(_exact_if_short, guard), text, tuple(reasons))
+    return AttentionChoice(best, partial(_exact_if_short, guard), text, tuple(reasons), verdict=verdict)
+
+
+def _verdict(
+    candidate: Backend, best: Backend, results: Mapping[Backend, ProbeResult], plan: AttentionPlan, spec: AttentionSpec
+) -> str:
+    if candidate is best:
+        return "It is the fastest here, and runs under the guard."
+    if candidate.kind not in MODES[plan.mode]:
+        cause = f"it is {candidate.kind.value}, and the mode is {plan.mode}"
+    elif candidate in results and (failure := results[candidate].failure):
+        cause = failure
+    elif spec.device.type != "cuda":
+        cause = f"kernels are not timed on {spec.device}"
+    else:
+        is_beyond = candidate.kind is not Kind.EXACT and results[candidate].error > plan.tolerance
+        cause = "it is beyond the tolerance" if is_beyond else "it is no faster here"
+    return f"{best.name} runs in its place: {cause}."
 
 
 def guarded(backend: Backend, spec: AttentionSpec, tolerance: float, stats: GuardStats) -> Guard:
@@ -146,13 +168,15 @@ def _exact_if_short(guard: Guard, q: Tensor, k: Tensor, v: Tensor, heads: int, c
     if len(q) >= SHORTEST:
         return guard(q, k, v, heads, context)
     guard.stats.short_calls += 1
-    return guard.fallback(q, k, v, heads)
+    return guard.fallback(q, k, v, heads, **context.lse_argument(heads))
 
 
 def probe(backend: Backend, spec: AttentionSpec, backward: bool = False) -> ProbeResult:
     """With `backward`, of the gradients of Q, K and V."""
     if not backend.runs_on(spec.device):
         return ProbeResult(failure=f"it does not run on {spec.device}")
+    if spec.needs_lse and not backend.gives_lse:
+        return ProbeResult(failure="it gives no log-sum-exp, which this kind of Wan needs")
     error = partial(_gradient_error if backward else _error, backend, spec)
     return selector.probe((backend, spec, backward), spec.device, error, WORST_ERROR[backend.kind])
 
@@ -168,7 +192,14 @@ def timings(
         q, k, v = torch.randn(shape, generator=generator, device=spec.device, dtype=spec.dtype)
         return {backend.name: partial(backend, q, k, v, TIMED_HEADS, AttentionContext()) for backend in backends}
 
-    task = ("attention", spec.dtype, spec.head_size, TIMED_HEADS, TIMED_TOKENS)
+    task = (
+        "attention",
+        spec.dtype,
+        spec.head_size,
+        TIMED_HEADS,
+        TIMED_TOKENS,
+        *(row.variant for row in backends if row.variant),
+    )
     return selector.timings(task, [backend.name for backend in backends], spec.device, runs, check_cancel)
 
 
@@ -187,16 +218,19 @@ def _error(backend: Backend, spec: AttentionSpec, backward: bool = False) -> flo
         q, k = (t + places[torch.arange(PROBE_TOKENS) // 64] for t in (q, k))
     inputs = [t.to(spec.device, spec.dtype).requires_grad_(backward) for t in (q, k, v)]
     precise = [t.detach().to("cpu", torch.float32, copy=True).requires_grad_(backward) for t in inputs]
-    actual = backend(inputs[0], inputs[1], inputs[2], PROBE_HEADS, AttentionContext())
-    expected = _by_definition(*precise)
+    lse = torch.full((PROBE_HEADS, PROBE_TOKENS), math.nan, device=spec.device) if spec.needs_lse else None
+    actual = backend(inputs[0], inputs[1], inputs[2], PROBE_HEADS, AttentionContext(lse=lse))
+    expected, expected_lse = _by_definition(*precise)
     if (actual.shape, actual.dtype) != (expected.shape, spec.dtype):
         raise WanSprintError(f"it returns {actual.dtype} {list(actual.shape)} for {spec.dtype} {list(expected.shape)}")
     if backward:
         actual = torch.stack(torch.autograd.grad(actual, inputs, upstream.to(actual)))
         expected = torch.stack(torch.autograd.grad(expected, precise, upstream))
-    return relative_error(actual.detach().cpu(), expected.detach())
+    missed = 0.0 if lse is None else float((lse.cpu() - expected_lse).square().mean().sqrt())
+    return math.hypot(relative_error(actual.detach().cpu(), expected.detach()), LSE_WEIGHT * missed)
 
 
-def _by_definition(*qkv: Tensor) -> Tensor:
+def _by_definition(*qkv: Tensor) -> tuple[Tensor, Tensor]:
     q, k, v = (t.unflatten(-1, (PROBE_HEADS, -1)).transpose(0, 1) for t in qkv)
-    return ((q @ k.mT / q.shape[-1] ** 0.5).softmax(-1) @ v).transpose(0, 1).flatten(1)
+    logits = q @ k.mT / q.shape[-1] ** 0.5
+    return (logits.softmax(-1) @ v).transpose(0, 1).flatten(1), logits.logsumexp(-1)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..kernels.sdpa import AttentionKernel
+from ..kernels.sdpa import LseKernel
 from ..util.devices import lasting
 from .backends import Attention, AttentionContext
 
@@ -16,6 +16,8 @@ SAMPLE_ROWS, LAST_ROWS = 128, 16
 SAMPLES, TIMESTEP_STRIDE = 256, 67
 # 8-bit attention saves about half of the time, so from here on the heads that are computed twice use that up.
 WASTEFUL_SHARE = 0.4
+# The most that an error of 1 in the log-sum-exp moves a mix of two unrelated results, relative to their size.
+LSE_WEIGHT = 2**0.5 / 4
 GOLDEN = (5**0.5 - 1) / 2
 
 
@@ -62,37 +64,46 @@ class GuardStats:
 @dataclass(frozen=True)
 class Guard:
     backend: Attention
-    reference: AttentionKernel
+    reference: LseKernel
     """Exact, for the sample."""
-    fallback: AttentionKernel
+    fallback: LseKernel
     """Exact, for whole heads."""
     tolerance: float
     stats: GuardStats
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, heads: int, context: AttentionContext) -> Tensor:
         out = self.backend(q, k, v, heads, context)
-        errors = self._errors(q, k, v, out, heads, sample_rows(len(q), q.device, context))
+        errors = self._errors(q, k, v, out, heads, sample_rows(len(q), q.device, context), context.lse)
         kept = [head for head, error in enumerate(errors) if error <= self.tolerance]
         # Where most heads fail, the others have probably passed by the luck of the sample.
         kept = kept if 2 * len(kept) >= heads else []
         self.stats.add(errors, kept)
         if not kept:
             del out
-            return self.fallback(q, k, v, heads)
+            return self.fallback(q, k, v, heads, **context.lse_argument(heads))
         size = q.shape[1] // heads
         # One by one, since cuDNN builds a plan for each new number of heads.
         for head in set(range(heads)).difference(kept):
             part = slice(head * size, (head + 1) * size)
-            out[:, part] = self.fallback(q[:, part], k[:, part], v[:, part], 1)
+            out[:, part] = self.fallback(
+                q[:, part], k[:, part], v[:, part], 1, **context.skipping(head).lse_argument(1)
+            )
         return out
 
-    def _errors(self, q: Tensor, k: Tensor, v: Tensor, out: Tensor, heads: int, rows: Tensor) -> list[float]:
+    def _errors(
+        self, q: Tensor, k: Tensor, v: Tensor, out: Tensor, heads: int, rows: Tensor, lse: Tensor | None
+    ) -> list[float]:
         """Each head's relative error on the sample. Infinite for a head with NaN or infinity in any row."""
-        expected = self.reference(q[rows], k, v, heads).float()
+        exact = {} if lse is None else {"lse": lse.new_empty(heads, len(rows))}
+        expected = self.reference(q[rows], k, v, heads, **exact).float()
         # Zero for a finite column, and NaN for any other: one pass over the result, with no copy.
         poison = out.sum(0, dtype=torch.float32) * 0
         squares = torch.stack([out[rows] - expected + poison, expected]).square_()
-        sums = squares.unflatten(-1, (heads, -1)).sum((1, 3))
+        squares = squares.unflatten(-1, (heads, -1))
+        if lse is not None:
+            missed = lse[:heads, rows] - exact["lse"] + lse[:heads].sum(1, keepdim=True) * 0
+            squares[0].addcmul_(squares[1], (LSE_WEIGHT * missed.T[..., None]).square())
+        sums = squares.sum((1, 3))
         if sums.is_cuda:  # waiting inside the copy would block the driver for the thread that streams weights
             torch.cuda.current_stream(sums.device).synchronize()
         wrong, whole = sums.tolist()

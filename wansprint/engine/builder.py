@@ -58,8 +58,11 @@ class Engine:
     _attentions: dict[AttentionSpec, Attention] = field(default_factory=dict)
 
     def kind(self, block: int) -> BlockKind:
-        quantization = self.recipe.quantization
-        return BlockKind(quantization is not None and block not in quantization.keep_blocks)
+        """VACE's blocks count on after the model's own."""
+        quantization, own = self.recipe.quantization, self.config.blocks
+        if quantization is None:
+            return BlockKind(quantized=False)
+        return BlockKind(block not in quantization.keep_blocks and block - own not in quantization.keep_vace_blocks)
 
     def attention(self, spec: AttentionSpec) -> Attention:
         """The recipe decides, else the host, else the fastest of SDPA's kernels. Stock blocks ask for it too."""
@@ -83,7 +86,10 @@ class Engine:
     def _guarded_attention(self, plan: AttentionPlan, spec: AttentionSpec) -> Attention:
         reporter, topic = self.reporter, Topic.ATTENTION
         with reporter.failing_on(topic), reporter.progress(topic, "Trying the attention kernels") as update:
-            choice = choose_attention(plan, spec, self.stats, self.host.allows_xformers(spec), lambda: update(0, ""))
+            xformers, candidate = self.host.allows_xformers(spec), self.host.candidate
+            choice = choose_attention(plan, spec, self.stats, xformers, lambda: update(0, ""), candidate)
+        if candidate:
+            self.host.say_of_candidate(choice.verdict)
         reporter.say(topic, choice.text, Code.NO_8BIT_ATTENTION if choice.fell_back else logging.INFO)
         if choice.reasons:
             reporter.say(topic, "\n".join(choice.reasons), DETAIL)
@@ -92,7 +98,7 @@ class Engine:
         return choice.attend
 
     def _plain_attention(self, spec: AttentionSpec) -> Attention:
-        if (chosen := self.host.own_attention(spec)) is None:
+        if spec.needs_lse or (chosen := self.host.own_attention(spec)) is None:
             kernels = fastest_kernels(spec)
             chosen = on_kernels(kernels), f"exact, on SDPA's {next(iter(kernels), 'default')} kernel"
         self.reporter.say(Topic.COMPILE, f"Self-attention: {chosen[1]}.")
@@ -111,11 +117,12 @@ def build(
     kinds: Iterable[BlockKind] | None = None,
     small_dtype: torch.dtype | None = None,
     more_graphs: Sequence[GraphSpec] = (),
+    needs_lse: bool = False,
 ) -> Engine:
     """Chooses the attention, compiles the graphs, and makes a runner for each kind of block.
 
     `kinds` are by default those that the recipe gives the model's blocks, none of them split. `small_dtype` is that of
-    norms, biases and modulation, where the host keeps them in another than `dtype`.
+    norms, biases and modulation, where the host keeps them in another than `dtype`. `needs_lse` is for Animate 2.
     """
     selector.begin_run()
     dtype = dtype or default_dtype(device)
@@ -128,7 +135,8 @@ def build(
         return engine
 
     places = {
-        kind: AttentionSpec(device, specs[kind].config.attention_dtype(dtype), config.head_size) for kind in specs
+        kind: AttentionSpec(device, specs[kind].config.attention_dtype(dtype), config.head_size, needs_lse)
+        for kind in specs
     }
     # Before the compile, since a mode that cannot run should not fail only after a minute.
     attentions = {kind: engine.attention(places[kind]) for kind in specs}

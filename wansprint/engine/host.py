@@ -2,13 +2,16 @@
 
 import torch
 
-from ..attention.backends import AttentionSpec
+from ..attention.backends import AttentionSpec, Backend
 from ..kernels.sdpa import AttentionKernel
 from ..util.devices import free_memory
 
 
 class Host:
     """As it stands, this is plain PyTorch. ComfyUI manages memory and attention itself, and overrides it."""
+
+    candidate: Backend | None = None
+    """An attention kernel that the user chose in the host. It competes with those of the recipe's mode."""
 
     def free_memory(self, device: torch.device) -> float:
         return free_memory(device)
@@ -26,3 +29,6 @@ class Host:
     def own_attention(self, spec: AttentionSpec) -> tuple[AttentionKernel, str] | None:
         """A kernel that the user chose in the host, and its description. It counts where the recipe has none."""
         return None
+
+    def say_of_candidate(self, verdict: str) -> None:
+        pass

@@ -10,14 +10,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..attention.backends import Attention, AttentionContext, AttentionSpec
+from ..attention.backends import Attention, AttentionContext, AttentionSpec, ignoring_context
 from ..attention.choice import heads_within
 from ..compile.graphs import PackageError
 from ..compile.spec import Graph
-from ..kernels.sdpa import AttentionKernel, preferring
+from ..kernels.sdpa import LseKernel, on_kernels, preferring
 from ..util.codes import Code
 from ..util.errors import size_text
-from ..wan.block import Weights
+from ..wan.block import Weights, layer_input, layer_output
 from .host import Host
 from .memory import BlockMemory, Split
 from .reporter import Reporter, Topic
@@ -69,12 +69,14 @@ class ModelCall:
 
 
 class HostAttention(NamedTuple):
-    """Makes a split block, whose two attentions are the host's, so that its patches on them apply."""
+    """The parts of a block that are the host's, so that its patches on them apply. Each takes the whole batch."""
 
-    self_attention: Callable[[AttentionKernel, Tensor, Tensor, Tensor], Tensor]
-    """Gets our kernel for one sample, and Q, K and V of the batch."""
-    cross_attention: Callable[[Tensor, Tensor], Tensor]
-    """Gets the batch's tokens and their norm, and gives the new tokens."""
+    self_attention: Callable[[LseKernel, Tensor, Tensor, Tensor], Tensor]
+    """Gets our kernel for one sample, and Q, K and V."""
+    cross_attention: Callable[[Tensor, Tensor], Tensor] | None = None
+    """Of a split block. Gets the tokens and their norm, and gives the new tokens."""
+    self_attention_layer: Callable[[Tensor], Tensor] | None = None
+    """In a split block, in place of `self_attention` and of the projections around it. Gets the modulated tokens."""
 
 
 @dataclass(frozen=True)
@@ -106,6 +108,11 @@ class BlockRunner:
         graphs = {spec.name: spec.eager for spec in self.specs}
         chunk = chunk_tokens(self.attention_spec.device, compiled=False)
         return replace(self, graphs=graphs, memory=replace(self.memory, compiled=False), chunk=chunk)
+
+    def in_fp32(self) -> "BlockRunner":
+        """The same code with nothing rounded, to hold against the host's. It takes fp32 activations."""
+        graphs = {spec.name: partial(spec.reference, spec) for spec in self.specs}
+        return replace(self, graphs=graphs, self_attention=ignoring_context(on_kernels(self.kernels)))
 
     def run(
         self,
@@ -154,16 +161,22 @@ class BlockRunner:
         """
         rows = _rows(x, e) if rows is None else rows
         chunks = partial(in_chunks, len(rows), self.chunk, pause=self.pause)
-        attend = partial(in_groups, self.self_attention, self.group, self.pause, context=context)
+        grouped = partial(in_groups, self.self_attention, self.group, self.pause)
+
+        def attend(q: Tensor, k: Tensor, v: Tensor, heads: int, lse: Tensor | None = None) -> Tensor:
+            return grouped(q, k, v, heads, replace(context, lse=lse))
 
         def before(x: Tensor, e: Tensor, freqs: Tensor) -> Tensors:
             return chunks(lambda part: self.graphs["before"](weights, x[part], e, rows[part], freqs[part]))
 
+        def after(x: Tensor, y: Tensor, e: Tensor, *contexts: Tensor) -> Tensors:
+            return chunks(lambda part: self.graphs["after"](weights, x[part], y[part], e, rows[part], *contexts))
+
         def whole(x: Tensor, e: Tensor, freqs: Tensor, *contexts: Tensor) -> Tensors:
             q, k, v = before(x, e, freqs)
-            y = attend(q, k, v, self.heads, out=q)
+            y = grouped(q, k, v, self.heads, context, out=q)
             del q, k, v
-            return chunks(lambda part: self.graphs["after"](weights, x[part], y[part], e, rows[part], *contexts))
+            return after(x, y, e, *contexts)
 
         def middle(x: Tensor, y: Tensor, e: Tensor) -> Tensors:
             return chunks(lambda part: self.graphs["middle"](weights, x[part], y[part], e, rows[part]))
@@ -171,12 +184,23 @@ class BlockRunner:
         def feed(x: Tensor, e: Tensor) -> Tensors:
             return chunks(lambda part: self.graphs["feed"](weights, x[part], e, rows[part]))
 
+        def to_layer(x: Tensor, e: Tensor) -> Tensors:
+            return layer_input(self.specs.config, weights, x, e, rows)
+
+        def from_layer(x: Tensor, y: Tensor, e: Tensor) -> Tensors:
+            return layer_output(self.specs.config, weights, x, y, e, rows)
+
         with preferring(self.kernels):
             if host_attention is None:
                 return by_sample(whole, x, e, freqs, *contexts)[0]
-            self_attention, cross_attention = host_attention
-            # In one expression, so that no name keeps Q, K, V or their result alive.
-            x = cross_attention(*by_sample(middle, x, self_attention(attend, *by_sample(before, x, e, freqs)), e))
+            self_attention, cross_attention, layer = host_attention
+            # Each in one expression, so that no name keeps Q, K, V or their result alive.
+            if cross_attention is None:
+                return by_sample(after, x, self_attention(attend, *by_sample(before, x, e, freqs)), e, *contexts)[0]
+            if layer:
+                x = cross_attention(*by_sample(from_layer, x, layer(*by_sample(to_layer, x, e)), e))
+            else:
+                x = cross_attention(*by_sample(middle, x, self_attention(attend, *by_sample(before, x, e, freqs)), e))
             return by_sample(feed, x, e)[0]
 
     def _with_split(self, call: ModelCall, split: Split) -> "BlockRunner":

@@ -119,11 +119,11 @@ def _example(wanted: Input, sizes: Mapping[str, int], device: torch.device) -> T
 def _unquantized(spec: GraphSpec, weights: Weights, *activations: Tensor) -> Sequence[Tensor]:
     """In fp32, with the same weights and no rounding of activations."""
     precise = (t.float() if t.is_floating_point() else t for t in activations)
-    return spec.function(replace(spec.config, kernel_name=None), _Dequantized(weights), *precise)
+    return spec.function(replace(spec.config, kernel_name=None), Dequantized(weights), *precise)
 
 
-class _Dequantized(UserDict[str, Tensor]):
-    """One at a time, since a compile has little of the card's memory."""
+class Dequantized(UserDict[str, Tensor]):
+    """A block's weights in fp32. One at a time, since the card may be nearly full."""
 
     def __getitem__(self, name: str) -> Tensor:
         stored = self.data[name]

@@ -48,27 +48,42 @@ def rotation(device: torch.device) -> Tensor:
     return hadamard(device, torch.bfloat16)
 
 
-def reference_attention(q: Tensor, k: Tensor, v: Tensor, heads: int, variant: Variant = WITH_FP8) -> Tensor:
+def reference_attention(
+    q: Tensor, k: Tensor, v: Tensor, heads: int, variant: Variant = WITH_FP8, lse: Tensor | None = None
+) -> Tensor:
     """q [L, C], k and v [S, C] -> [L, C]"""
     check_head_size(q.shape[1], heads)
     by_head = zip(*(t.split(HEAD_SIZE, dim=1) for t in (q, k, v)), strict=True)
-    return torch.cat([_head(variant, *(t.float() for t in head)).to(q.dtype) for head in by_head], dim=1)
+    outs, log_sums = zip(*(_head(variant, *(t.float() for t in head)) for head in by_head), strict=True)
+    if lse is not None:
+        lse.copy_(natural_lse(torch.stack(log_sums), q, k))
+    return torch.cat(outs, dim=1).to(q.dtype)
 
 
-def _head(variant: Variant, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+def natural_lse(log_sums: Tensor, q: Tensor, k: Tensor) -> Tensor:
+    """From a kernel's [heads, L], which are in octaves and lack the mean of K."""
+    by_head, mean = q.unflatten(1, (-1, HEAD_SIZE)).transpose(0, 1), k.mean(0).view(-1, HEAD_SIZE, 1)
+    is_narrow = q.is_cuda and q.itemsize == 2
+    offsets = torch.bmm(by_head, mean, out_dtype=torch.float32) if is_narrow else by_head.float() @ mean.float()
+    return log_sums * math.log(2) + offsets[..., 0] * HEAD_SIZE**-0.5
+
+
+def _head(variant: Variant, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
     keys, v_mean = len(k), v.mean(0)
     q, q_scale = _scaled(_rotated(q), INT8_MAX)
     k, k_scale = _scaled(_tiles(_rotated(k - k.mean(0))), INT8_MAX)
     v, v_scale = _scaled(_tiles(v - v_mean), FP8_MAX)
     q, k, v = q.round(), k.round(), v.to(variant.values).float() * v_scale
     padding = (torch.arange(len(k) * TILE, device=q.device) >= keys).view(-1, 1, TILE)
-    rows, results = max(1, SCORES_AT_ONCE // keys), []
+    rows, results, log_sums = max(1, SCORES_AT_ONCE // keys), [], []
     for codes, scale in zip(q.split(rows), q_scale.split(rows), strict=True):
         logits = (codes @ k.mT * (scale * LOGIT_SCALE * k_scale)).masked_fill(padding, -math.inf)  # [tiles, rows, TILE]
         peaks = logits.amax(-1, keepdim=True)
         p, weights = _probabilities(logits - peaks, variant), (peaks - peaks.amax(0)).exp2()
-        results.append((p.to(variant.values).float() @ v * weights).sum(0) / (p * weights).sum((0, 2))[:, None])
-    return torch.cat(results) + v_mean
+        total = (p * weights).sum((0, 2))
+        results.append((p.to(variant.values).float() @ v * weights).sum(0) / total[:, None])
+        log_sums.append((total / FP8_MAX).log2() + peaks.amax(0)[:, 0])
+    return torch.cat(results) + v_mean, torch.cat(log_sums)
 
 
 def _probabilities(octaves: Tensor, variant: Variant) -> Tensor:

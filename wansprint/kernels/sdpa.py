@@ -19,6 +19,8 @@ from ..util.errors import WanSprintError
 
 AttentionKernel = Callable[[Tensor, Tensor, Tensor, int], Tensor]
 """Q, K and V [L, C] and the number of heads -> [L, C]"""
+LseKernel = Callable[..., Tensor]
+"""The same. Given `lse=`, an fp32 tensor [heads, L], it also writes the log-sum-exp of each query's logits there."""
 
 SCORES_AT_ONCE = 1 << 28
 _PREFERRED: ContextVar[Sequence[str]] = ContextVar("preferred", default=())
@@ -30,7 +32,7 @@ class SdpaKernel(NamedTuple):
     """Its test, in `torch.backends.cuda`."""
     operator: str
     arguments: tuple[object, ...] = ()
-    """After Q, K and V: no bias, and no sums for a backward pass."""
+    """After Q, K and V: no bias, and no log-sum-exp. An operator that has none always gives that."""
 
     def accepts(self, q: Tensor, k: Tensor, v: Tensor) -> bool:
         # SDPA pads other head sizes before it calls an operator.
@@ -40,6 +42,10 @@ class SdpaKernel(NamedTuple):
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         return getattr(torch.ops.aten, self.operator)(q, k, v, *self.arguments)[0]
+
+    def with_lse(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        out, lse, *_ = getattr(torch.ops.aten, self.operator)(q, k, v, *((None, True) if self.arguments else ()))
+        return out, lse.flatten(2)[..., : q.shape[2]]  # one adds an axis, and one pads
 
 
 SDPA_KERNELS = {
@@ -64,21 +70,41 @@ def scaled_dot_product_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     return F.scaled_dot_product_attention(q, k, v)
 
 
+def attention_and_lse(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    """The same, and the log-sum-exp of each query's logits [batch, heads, L]. SDPA itself does not give that."""
+    for name in _PREFERRED.get():
+        if SDPA_KERNELS[name].accepts(q, k, v):
+            return SDPA_KERNELS[name].with_lse(q, k, v)
+    outs, sums = [], []
+    k, v = k.float(), v.float()
+    for part in q.split(max(1, SCORES_AT_ONCE // k[..., 0].numel()), 2):
+        logits = part.float() * q.shape[-1] ** -0.5 @ k.mT
+        sums.append(logits.logsumexp(-1))
+        outs.append((logits.sub_(sums[-1][..., None]).exp_() @ v).to(q.dtype))
+    return torch.cat(outs, 2), torch.cat(sums, 2)
+
+
 def attend(q: Tensor, k: Tensor, v: Tensor, heads: int) -> Tensor:
     """q [L, C], k and v [S, C] -> [L, C]"""
     return _by_token(scaled_dot_product_attention(*(_by_head(t, heads) for t in (q, k, v))))
 
 
-def attend_on(kernel: str, q: Tensor, k: Tensor, v: Tensor, heads: int) -> Tensor:
+def attend_on(kernel: str, q: Tensor, k: Tensor, v: Tensor, heads: int, lse: Tensor | None = None) -> Tensor:
     """On this kernel or not at all."""
     q, k, v = (_by_head(t, heads) for t in (q, k, v))
     if not SDPA_KERNELS[kernel].accepts(q, k, v):
         raise WanSprintError(f"it does not take heads of {q.shape[-1]} in {q.dtype} on {q.device}, or is switched off")
-    return _by_token(SDPA_KERNELS[kernel](q, k, v))
+    if lse is None:
+        return _by_token(SDPA_KERNELS[kernel](q, k, v))
+    out, lse[None] = SDPA_KERNELS[kernel].with_lse(q, k, v)
+    return _by_token(out)
 
 
-def attend_in_pieces(q: Tensor, k: Tensor, v: Tensor, heads: int) -> Tensor:
+def attend_in_pieces(q: Tensor, k: Tensor, v: Tensor, heads: int, lse: Tensor | None = None) -> Tensor:
     """For a GPU on which none of SDPA's kernels works. There it holds every score, 85 GB for the 14B model at 480p."""
+    if lse is not None:
+        out, lse[None] = attention_and_lse(*(_by_head(t, heads) for t in (q, k, v)))
+        return _by_token(out)
     rows = max(1, SCORES_AT_ONCE // (heads * len(k)))
     if len(q) <= rows:
         return attend(q, k, v, heads)
@@ -95,10 +121,10 @@ def preferring(kernels: Sequence[str]) -> Iterator[None]:
         _PREFERRED.reset(token)
 
 
-def on_kernels(kernels: Sequence[str]) -> AttentionKernel:
-    def attend_preferring(q: Tensor, k: Tensor, v: Tensor, heads: int) -> Tensor:
+def on_kernels(kernels: Sequence[str]) -> LseKernel:
+    def attend_preferring(q: Tensor, k: Tensor, v: Tensor, heads: int, lse: Tensor | None = None) -> Tensor:
         with preferring(kernels):
-            return attend(q, k, v, heads) if kernels else attend_in_pieces(q, k, v, heads)
+            return attend(q, k, v, heads) if kernels and lse is None else attend_in_pieces(q, k, v, heads, lse)
 
     return attend_preferring
 

@@ -28,6 +28,8 @@ class Delta:
     magnitude: Tensor | None = None
     """DoRA: the length of each row [rows, 1], or each column [1, columns], after the sum."""
     strength: float = 1.0
+    reshape: tuple[int, ...] | None = None
+    """A control LoRA gives the patch embedding more input channels, which start as zeros: its new shape."""
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -49,7 +51,12 @@ class Delta:
 
     def fits(self, shape: Iterable[int]) -> bool:
         """Files drop axes of size 1, and flatten a convolution's kernel into its input axis."""
-        rows, *rest = wanted = tuple(shape)
+        wanted, new = tuple(shape), self.reshape
+        if new and new != wanted:
+            if len(wanted) != 5 or (new[:1], new[2:]) != (wanted[:1], wanted[2:]) or new[1] < wanted[1]:
+                return False
+            wanted = new
+        rows, *rest = wanted
         squeezed = [n for n in wanted if n != 1]
         return [n for n in self.shape if n != 1] == squeezed or self.shape == (rows, math.prod(rest))
 
@@ -88,11 +95,23 @@ def _product(factors: Factors) -> Tensor:
     return factors[0].float() if len(factors) == 1 else factors[0].float().flatten(1) @ factors[1].float().flatten(1)
 
 
-def add_all(deltas: Sequence[Delta], weight: Tensor, source_scale: float) -> None:
-    """Each DoRA sees the weight as it was before any of them, so their order does not matter."""
+def add_all(deltas: Sequence[Delta], weight: Tensor, source_scale: float) -> Tensor:
+    """In place, unless one widens it. Each DoRA sees the weight as it was before any, so no order matters."""
     base = weight.clone() if any(delta.magnitude is not None for delta in deltas[1:]) else None
-    for delta in deltas:
+    for delta in sorted(deltas, key=lambda delta: widened(weight.shape, [delta])):
+        weight, base = padded(weight, delta), None if base is None else padded(base, delta)
         delta.add_to(weight, source_scale, base)
+    return weight
+
+
+def widened(shape: Sequence[int], deltas: Iterable[Delta]) -> tuple[int, ...]:
+    return max([tuple(shape), *(delta.reshape for delta in deltas if delta.reshape)])
+
+
+def padded(weight: Tensor, delta: Delta) -> Tensor:
+    if (shape := widened(weight.shape, [delta])) == weight.shape:
+        return weight
+    return torch.cat([weight, weight.new_zeros(len(weight), shape[1] - weight.shape[1], *shape[2:])], 1)
 
 
 def in_fixed_order(deltas: list[Delta]) -> list[Delta]:

@@ -23,6 +23,7 @@ class Part(Enum):
     DIFF = "diff"
     BIAS_DIFF = "diff_b"
     MODULATION_DIFF = "diff_m"
+    RESHAPE = "reshape_weight"
     LOKR_1 = "lokr_w1"
     LOKR_1A = "lokr_w1_a"
     LOKR_1B = "lokr_w1_b"
@@ -55,6 +56,7 @@ SUFFIXES = (
     (rf"lora_(?:down|A){ADAPTER}(?:\.weight)?|lora\.down\.weight", Part.DOWN),
     (rf"lora_B{ADAPTER}\.bias", Part.UP_BIAS),
     (r"alpha", Part.ALPHA),
+    (r"reshape_weight", Part.RESHAPE),
     (rf"dora_scale|lora_magnitude_vector{ADAPTER}(?:\.weight)?", Part.MAGNITUDE),
     (r"diff_m|(?:modulation|scale_shift_table)\.diff", Part.MODULATION_DIFF),
     (r"diff|w_norm", Part.DIFF),
@@ -127,7 +129,7 @@ class LoraLayer:
         if not used and (self.parts.keys() - {*DIFFS, Part.ALPHA} or self.parts.keys() == {Part.ALPHA}):
             used = [None]  # which names what is missing
         for join in used:
-            delta = self._with_magnitude(self._factored(join))
+            delta = self._with_shape(self._with_magnitude(self._factored(join)))
             yield f"{self.name}.weight", delta
             if Part.UP_BIAS in self.parts:
                 yield f"{self.name}.bias", Delta((self.parts[Part.UP_BIAS],), delta.scale)
@@ -160,6 +162,14 @@ class LoraLayer:
         if alpha.numel() != 1:
             raise self._damaged(f"has an alpha of {alpha.numel()} numbers, not one")
         return float(alpha) / rank if rank else 1.0  # LyCORIS does not scale a LoKr of two whole halves
+
+    def _with_shape(self, delta: Delta) -> Delta:
+        shape = self.parts.get(Part.RESHAPE)
+        if shape is None:
+            return delta
+        if shape.ndim != 1 or not 2 <= len(shape) <= 5 or not bool((shape > 0).all()):
+            raise self._damaged("has a reshape_weight that is no shape")
+        return replace(delta, reshape=tuple(map(int, shape)))
 
     def _with_magnitude(self, delta: Delta) -> Delta:
         magnitude = self.parts.get(Part.MAGNITUDE)

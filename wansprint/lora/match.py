@@ -82,7 +82,7 @@ def match_lora(lora: LoraFile, shapes: Shapes) -> Match:
             skipped.append(name)
         elif key.part in parts[layer]:
             raise WanSprintError(f"{lora.name} holds {name} twice, under two names. Get a good copy of the file.")
-        elif not tensor.is_floating_point() and key.part is not Part.ALPHA:
+        elif not tensor.is_floating_point() and key.part not in (Part.ALPHA, Part.RESHAPE):
             raise WanSprintError(f"{lora.name} holds {name} as {tensor.dtype}. Use an unquantized copy of the LoRA.")
         else:
             parts[layer][key.part], spellings[layer] = tensor, key.layer

@@ -12,7 +12,8 @@ from ..kernels.quantize import QuantizedWeight
 from ..lora.request import Fusion
 from ..wan.names import BLOCK, from_diffusers, to_diffusers
 from ..weights.convert import WeightSpec, convert_all
-from .transformer import SprintBlock, TransformerState, attach_hooks, warn_of_lora_scale
+from .target import block_paths
+from .transformer import SprintBlock, SprintVaceBlock, TransformerState, attach_hooks, warn_of_lora_scale
 
 
 def parameters_of(module: torch.nn.Module, prefix: str = "") -> dict[str, torch.nn.Parameter]:
@@ -32,12 +33,13 @@ class Expert:
 
     def change(self, state: TransformerState | None) -> Iterator[float]:
         """Gives the share that is done. With `state`, each stock block is replaced and freed before the next."""
-        for index in range(len(self.model.blocks)):
+        paths = block_paths(self.model)
+        for index, path in enumerate(paths):
             if state:
-                self.model.blocks[index] = self._replacement(index, state)
+                self.model.set_submodule(path, self._replacement(index, path, state))
             else:
-                self._fuse(parameters_of(self.model.blocks[index], f"blocks.{index}"))
-            yield (index + 1) / len(self.model.blocks)
+                self._fuse(parameters_of(self.model.get_submodule(path), path))
+            yield (index + 1) / len(paths)
         self._fuse({name: weight for name, weight in parameters_of(self.model).items() if not BLOCK.match(name)})
         if self.fusion.loras:
             self.model.register_forward_pre_hook(warn_of_lora_scale, with_kwargs=True)
@@ -52,11 +54,15 @@ class Expert:
             values = result.qdata if self.move else result.qdata.to(spec.source.device)
             setattr(self.model.get_submodule(path), name, torch.nn.Parameter(values, weights[spec.name].requires_grad))
 
-    def _replacement(self, index: int, state: TransformerState) -> SprintBlock:
-        weights = parameters_of(self.model.blocks[index], f"blocks.{index}")
-        specs = [self._spec(name, weight) for name, weight in weights.items()]
-        flat = state.flat_weights[state.engine.kind(index)].pack(f"blocks.{index}.", specs, self.device)
-        return SprintBlock(state, index, flat.to(self.device if self.move else specs[0].source.device))
+    def _replacement(self, index: int, path: str, state: TransformerState) -> torch.nn.Module:
+        stock = self.model.get_submodule(path)
+        weights = parameters_of(stock, path)
+        own = {f"{path}.{name}" for name in state.engine.config.block_shapes}
+        self._fuse({name: weight for name, weight in weights.items() if name not in own})
+        specs = [self._spec(name, weight) for name, weight in weights.items() if name in own]
+        flat = state.flat_weights[state.engine.kind(index)].pack(f"{path}.", specs, self.device)
+        block = SprintBlock(state, index, flat.to(self.device if self.move else specs[0].source.device))
+        return SprintVaceBlock(block, stock) if path.startswith("vace") else block
 
     def _spec(self, name: str, weight: torch.nn.Parameter) -> WeightSpec:
         return WeightSpec(name, weight.detach(), weight.dtype, deltas=self.fusion.deltas.get(name, ()))

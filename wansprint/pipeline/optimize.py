@@ -18,8 +18,8 @@ from ..util.errors import WanSprintError, size_text
 from ..util.libraries import torchao
 from ..wan.config import WanConfig
 from .convert import Expert, parameters_of, quantize_layers
-from .target import PipelineTarget, check_blocks, check_present, check_transformer, check_weights
-from .transformer import TransformerState
+from .target import MODELS, PipelineTarget, check_blocks, check_fusion, check_present, check_transformer, check_weights
+from .transformer import NO_RANKS, TransformerState
 
 
 @dataclass(frozen=True)
@@ -113,6 +113,7 @@ def optimize(
             check_present(model, name)
             shapes = {key: weight.shape for key, weight in parameters_of(model).items()}
             fusion = report_fusion(fusion_for(files, shapes, target.expert(name)), reporter)
+            check_fusion(fusion, shapes)
             experts.append(Expert(name, model, fusion, place, move))
         engines = _engines(experts, settings, ranks, stats, reporter)
 
@@ -167,6 +168,8 @@ def _engines(
         if any(block.attn1.processor._attention_backend for block in expert.model.blocks):
             text = "WanSprint's attention takes the place of the one from set_attention_backend."
             reporter.warn(Topic.ATTENTION, Code.ATTENTION_BACKEND_REPLACED, text)
+        if ranks and type(expert.model) is not MODELS[0]:
+            raise WanSprintError("WanSprint cannot {}. {}".format(*NO_RANKS))
         if ranks:
             check_shares(ranks, config.heads, "heads")
     device = experts[0].device

@@ -3,14 +3,16 @@
 Each refusal names its cause and the way out, and comes before anything is changed.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 import torch
-from diffusers import WanTransformer3DModel
-from diffusers.models.transformers.transformer_wan import WanAttnProcessor, WanTransformerBlock
+from diffusers import WanAnimateTransformer3DModel, WanTransformer3DModel, WanVACETransformer3DModel
+from diffusers.models.transformers import transformer_wan, transformer_wan_animate, transformer_wan_vace
 
+from ..lora.delta import widened
+from ..lora.request import Fusion
 from ..util.devices import device_named
 from ..util.errors import WanSprintError
 from ..wan.config import WanConfig
@@ -20,6 +22,14 @@ from .transformer import SprintBlock
 
 PLAIN_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 AFTER = "Do that after optimize."
+MODELS = (WanTransformer3DModel, WanVACETransformer3DModel, WanAnimateTransformer3DModel)
+# Animate has copies of Wan's classes.
+BLOCKS = {
+    "blocks": (transformer_wan.WanTransformerBlock, transformer_wan_animate.WanTransformerBlock),
+    "vace_blocks": (transformer_wan_vace.WanVACETransformerBlock,),
+}
+PROCESSORS = (transformer_wan.WanAttnProcessor, transformer_wan_animate.WanAttnProcessor)
+VACE_LAYERS = ("proj_in.", "proj_out.")
 
 
 class PipelineTarget:
@@ -104,8 +114,9 @@ def check_transformer(model: torch.nn.Module, name: str) -> None:
         raise WanSprintError(f"{name} is optimized already. For other LoRAs or settings, load it again.")
     if hasattr(model, "_orig_mod") or any(module._compiled_call_impl for module in model.modules()):
         raise WanSprintError(f"{name} has been through torch.compile. Leave that out: optimize compiles it.")
-    if type(model) is not WanTransformer3DModel:
-        raise WanSprintError(f"WanSprint optimizes WanTransformer3DModel, and {name} is {type(model).__name__}.")
+    if type(model) not in MODELS:
+        kinds = ", ".join(kind.__name__ for kind in MODELS)
+        raise WanSprintError(f"WanSprint optimizes {kinds}, and {name} is {type(model).__name__}.")
     if any(hasattr(module, "base_layer") for module in model.modules()):
         raise WanSprintError(
             f"{name} has LoRAs from load_lora_weights. Give their files to optimize as loras, or first call "
@@ -135,22 +146,37 @@ def check_present(model: torch.nn.Module, name: str) -> None:
             raise WanSprintError(f"{path} is on the meta device. Load the weights first.")
 
 
+def check_fusion(fusion: Fusion, shapes: Mapping[str, torch.Size]) -> None:
+    for name, deltas in fusion.deltas.items():
+        if (shape := widened(shapes[name], deltas)) != shapes[name]:
+            raise WanSprintError(
+                f"A control LoRA gives {name} {shape[1]} channels, which diffusers' pipelines do not fill. "
+                "Use that LoRA in ComfyUI."
+            )
+
+
+def block_paths(model: torch.nn.Module) -> list[str]:
+    """In the engine's order."""
+    return [f"{group}.{index}" for group in BLOCKS for index in range(len(getattr(model, group, ())))]
+
+
 def check_blocks(model: WanTransformer3DModel, name: str, config: WanConfig) -> None:
     """For a model whose blocks are to be replaced."""
     expected = {to_diffusers(f"blocks.0.{key}").removeprefix("blocks.0.") for key in config.block_shapes}
     if len(model.blocks) != config.blocks:
         raise WanSprintError(f"{name} has {len(model.blocks)} blocks, and its config says {config.blocks}.")
-    for index, block in enumerate(model.blocks):
-        path = f"{name}.blocks.{index}"
-        if type(block) is not WanTransformerBlock:
+    for place in block_paths(model):
+        block, path, is_vace = model.get_submodule(place), f"{name}.{place}", place.startswith("vace")
+        if type(block) not in BLOCKS[place.partition(".")[0]]:
             raise WanSprintError(f"{path} is {type(block).__name__}, for which WanSprint has no graph.")
-        if odd := expected.symmetric_difference(dict(block.named_parameters())):
+        present = (key for key, _ in block.named_parameters() if not (is_vace and key.startswith(VACE_LAYERS)))
+        if odd := expected.symmetric_difference(present):
             way_out = (
                 "Call unfuse_qkv_projections()." if block.attn1.fused_projections else "WanSprint has no graph for it."
             )
             raise WanSprintError(f"{path} differs from Wan's block in {min(odd)}. {way_out}")
         for attention in (block.attn1, block.attn2):
-            if type(attention.processor) is not WanAttnProcessor:
+            if type(attention.processor) not in PROCESSORS:
                 raise WanSprintError(
                     f"{path} has the attention processor {type(attention.processor).__name__}, which WanSprint's "
                     "blocks would not call. Take it out, or optimize with nothing but LoRAs."

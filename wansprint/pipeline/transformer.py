@@ -36,6 +36,7 @@ BLOCK_CACHES = (FirstBlockCacheConfig, MagCacheConfig)
 # A method that would be ignored or do half of its job, what it is for, and the way out.
 NO_LORA = ("take a LoRA", "Load the model again, and give optimize all its LoRAs.")
 NO_ATTENTION = ("change its attention", "Choose it with optimize.")
+NO_RANKS = ("share a VACE or Animate video among ranks", "Give each rank videos of its own.")
 REFUSED = {
     "load_lora_adapter": NO_LORA,
     "add_adapter": NO_LORA,
@@ -112,6 +113,26 @@ class SprintBlock(torch.nn.Module):
         return y.to(hidden_states.dtype)
 
 
+class SprintVaceBlock(torch.nn.Module):
+    """The same block on the control tokens, between the stock block's two projections."""
+
+    def __init__(self, block: SprintBlock, stock: Any) -> None:
+        super().__init__()
+        self.proj_in, self.block, self.proj_out = stock.proj_in, block, stock.proj_out
+
+    def forward(
+        self,
+        hidden_states: Tensor,
+        encoder_hidden_states: Tensor,
+        control_hidden_states: Tensor,
+        temb: Tensor,
+        rotary_emb: tuple[Tensor, Tensor],
+    ) -> tuple[Tensor, Tensor]:
+        control = control_hidden_states if self.proj_in is None else self.proj_in(control_hidden_states) + hidden_states
+        control = self.block(control, encoder_hidden_states, temb, rotary_emb)
+        return self.proj_out(control), control
+
+
 # diffusers' caches look a block's class up here.
 TransformerBlockRegistry.register(SprintBlock, TransformerBlockMetadata(return_hidden_states_index=0))
 
@@ -135,7 +156,8 @@ def _enable_parallelism(state: TransformerState, *, config: Any, cp_plan: object
 def attach_hooks(model: WanTransformer3DModel, state: TransformerState) -> None:
     """For one whose blocks have been replaced. Its class stays, since `from_pipe` passes over a subclass."""
     vars(model).update({method: partial(_refuse, *words) for method, words in REFUSED.items()})
-    model.enable_parallelism = partial(_enable_parallelism, state)
+    is_plain = type(model) is WanTransformer3DModel
+    model.enable_parallelism = partial(_enable_parallelism, state) if is_plain else partial(_refuse, *NO_RANKS)
     model.requires_grad_(False)
     model.register_forward_pre_hook(partial(_before_call, state), with_kwargs=True)
     model.patch_embedding.register_forward_hook(partial(_own_tokens, state))

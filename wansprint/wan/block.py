@@ -107,6 +107,17 @@ def matmul(config: BlockConfig, w: Weights, x: Tensor) -> tuple[Tensor]:
     return (_project(config, w, "layer", _operand(config, w, x, x.dtype), x.dtype).to(x.dtype),)
 
 
+def layer_input(config: BlockConfig, w: Weights, x: Tensor, e: Tensor, rows: Tensor) -> tuple[Tensor]:
+    """In place of `before`, where the whole self-attention layer is the host's."""
+    return (_modulated(config, w, x, e, rows, 0),)
+
+
+def layer_output(config: BlockConfig, w: Weights, x: Tensor, y: Tensor, e: Tensor, rows: Tensor) -> tuple[Tensor, ...]:
+    """In place of `middle`, from that layer's result."""
+    x = torch.addcmul(x, y, _modulation(w, e, rows, 2)).to(x.dtype)
+    return x, _norm3(config, w, x)
+
+
 def _rotated(
     config: BlockConfig, w: Weights, h: QuantizedWeight, letter: str, freqs: Tensor, dtype: torch.dtype
 ) -> Tensor:

@@ -34,6 +34,7 @@ class WanConfig:
     def of_config(config: Mapping[str, Any]) -> "WanConfig":
         """From diffusers' settings, with its defaults."""
         heads, channels = config.get("num_attention_heads", 40), config.get("in_channels", 16)
+        channels = 2 * config["latent_channels"] + 4 if config.get("latent_channels") else channels  # Animate's
         return WanConfig(
             width=heads * config.get("attention_head_dim", HEAD_SIZE),
             feed_forward=config.get("ffn_dim", 13824),
@@ -43,6 +44,7 @@ class WanConfig:
             latents=config.get("out_channels", 16) or channels,
             eps=config.get("eps", 1e-6),
             image_layers=config.get("added_kv_proj_dim") is not None,
+            vace_blocks=len(config.get("vace_layers") or ()),
         )
 
     @staticmethod

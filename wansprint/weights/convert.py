@@ -25,7 +25,7 @@ from ..kernels.quantize import (
     sample_of,
 )
 from ..kernels.select import selector
-from ..lora.delta import Delta, add_all
+from ..lora.delta import Delta, add_all, widened
 from ..util.quality import relative_error
 from ..wan.block import Weights, scale_name, with_rotation
 from .upload import ALIGNMENT, upload_ahead
@@ -59,7 +59,8 @@ class WeightSpec:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.decoded_shape or tuple(self.source.shape)
+        """Of the result."""
+        return widened(self.decoded_shape or tuple(self.source.shape), self.deltas)
 
     @property
     def seed(self) -> int:
@@ -88,6 +89,11 @@ def convert_all(
         for spec in arrived:
             result = convert(spec)
             yield _copy_into(result, results.popleft()) if results else result
+
+
+def convert_over(spec: WeightSpec, old: QuantizedWeight) -> QuantizedWeight:
+    """Into the memory of an earlier result, which leaves no gaps. On a CPU that may be the source, so not there."""
+    return convert(spec) if old.qdata.is_cpu else _copy_into(convert(spec), old)
 
 
 def uploaded(specs: Sequence[WeightSpec], device: torch.device, pinned: bool) -> Generator[WeightSpec, None, None]:
@@ -127,7 +133,7 @@ def summed(spec: WeightSpec) -> Tensor:
         weight = spec.decode(spec.source).contiguous()
     else:
         weight = spec.source.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
-    add_all(spec.deltas, weight, spec.source_scale)
+    weight = add_all(spec.deltas, weight, spec.source_scale)
     return spec.patch(weight.mul_(spec.source_scale)).div_(spec.source_scale) if spec.patch else weight
 
 

@@ -75,13 +75,14 @@ class Prefetcher:
         self._arrived: dict[Wanted, WeightSpec] = {}
         self._coming: _Prefetch | None = None
 
-    def take(self, wanted: Sequence[Wanted], spec_of: SpecOf) -> list[QuantizedWeight]:
-        """Absent weights of one block, ready for the current stream."""
+    def take(self, wanted: Sequence[Wanted], spec_of: SpecOf, keep: bool = False) -> list[QuantizedWeight]:
+        """Absent weights of one block, ready for the current stream. With `keep`, they will be asked for again."""
         group = group_of(wanted[0][0])
         if wanted[0] not in self._arrived:
             self._advance(group, spec_of)
         specs = [self._arrived[each] for each in wanted]
-        if len(wanted) == len(self._groups[group]):  # a block that takes them one by one may ask for one twice
+        # A block that takes them one by one may ask for one twice.
+        if len(wanted) == len(self._groups[group]) and not keep:
             self._arrived = {}
         return [convert(spec) for spec in specs]
 

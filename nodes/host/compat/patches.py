@@ -11,7 +11,7 @@ from comfy.model_patcher import ModelPatcher
 from comfy.weight_adapter import LoRAAdapter, WeightAdapterBase
 from torch import Tensor
 
-from ....wansprint.lora.delta import Delta, in_fixed_order
+from ....wansprint.lora.delta import Delta, in_fixed_order, padded, widened
 from ....wansprint.util.errors import WanSprintError
 from ....wansprint.weights.convert import WeightSpec
 
@@ -30,9 +30,12 @@ class Fused(WeightAdapterBase):
     def calculate_weight(self, weight: Tensor, key: str, strength: float, *_: object, **__: object) -> Tensor:
         [delta] = self.weights
         delta = delta.with_tensors(tensor.to(weight.device) for tensor in delta.tensors)
-        total = weight.float().contiguous()
+        total = padded(weight.float().contiguous(), delta)
         replace(delta, strength=strength).add_to(total)
-        return weight.copy_(total)
+        return weight.copy_(total) if total.shape == weight.shape else total.to(weight.dtype)
+
+    def calculate_shape(self, key: str) -> tuple[int, ...] | None:
+        return self.weights[0].reshape
 
 
 def as_delta(patch: Patch) -> Delta | None:
@@ -42,10 +45,11 @@ def as_delta(patch: Patch) -> Delta | None:
         return None
     if isinstance(content, Fused):
         return replace(content.weights[0], strength=strength)
-    if type(content) is LoRAAdapter and all(extra is None for extra in content.weights[3:]):
-        up, down, alpha = content.weights[:3]
+    if type(content) is LoRAAdapter and all(extra is None for extra in content.weights[3:5]):
+        up, down, alpha, _, _, reshape = content.weights
         if up.shape[1:].numel() == len(down):
-            return Delta((up, down), 1.0 if alpha is None else alpha / len(down), strength=strength)
+            scale = 1.0 if alpha is None else alpha / len(down)
+            return Delta((up, down), scale, strength=strength, reshape=tuple(reshape) if reshape else None)
     if isinstance(content, tuple) and len(content) == 2 and content[0] == "diff" and len(content[1]) == 1:
         return Delta((content[1][0],), strength=strength)
     return None
@@ -77,18 +81,28 @@ def stock_skips(key: str, patch: Patch) -> bool:
     return not key.endswith((".weight", ".bias")) and not isinstance(patch[1], Fused)
 
 
-def with_patches(spec: WeightSpec, key: str, patches: Sequence[Patch]) -> WeightSpec:
-    patches = [patch for patch in patches if not (misfits(patch, spec.shape) or stock_skips(key, patch))]
+def are_same(patches: Sequence[Patch] | None, others: Sequence[Patch] | None) -> bool:
+    first, second = ([(p[0], id(p[1]), *p[2:]) for p in each or () if p[0] or p[2] != 1] for each in (patches, others))
+    return first == second
+
+
+def with_patches(spec: WeightSpec, key: str, patches: Sequence[Patch], hooked: Sequence[Patch] = ()) -> WeightSpec:
+    """Hooks come last, and reach every tensor."""
+    patches = [*(patch for patch in patches if not stock_skips(key, patch)), *hooked]
+    patches = [patch for patch in patches if not misfits(patch, spec.shape)]
     deltas = [delta for delta in map(as_delta, patches) if delta is not None]
     if len(deltas) < len(patches):
-        return replace(spec, patch=partial(_as_stock_does, patches, key))
+        shape = widened(spec.shape, deltas)
+        return replace(spec, patch=partial(_as_stock_does, patches, key, shape), decoded_shape=shape)
     return replace(spec, deltas=tuple(in_fixed_order([delta for delta in deltas if delta.strength * delta.scale])))
 
 
-def _as_stock_does(patches: Sequence[Patch], key: str, weight: Tensor) -> Tensor:
+def _as_stock_does(patches: Sequence[Patch], key: str, shape: tuple[int, ...], weight: Tensor) -> Tensor:
     """In wiring order, since these patches do not commute."""
-    patched = comfy.lora.calculate_weight(patches, weight, key, intermediate_dtype=torch.float32)
-    if patched.shape != weight.shape:
+    is_model = any(isinstance(p[1], tuple) and len(p[1]) == 2 and p[1][0] == "model_as_lora" for p in patches)
+    original = {key: [(weight.clone(), None)]} if is_model else None
+    patched = comfy.lora.calculate_weight(patches, weight, key, torch.float32, original)
+    if patched.shape != shape:
         raise WanSprintError(f"A LoRA changes the shape of {key}. Use that LoRA without WanSprint's nodes.")
     return patched
 

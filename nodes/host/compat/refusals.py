@@ -15,10 +15,6 @@ from torch import Tensor
 from ....wansprint.util.errors import WanSprintError
 
 MOVE_IT = "is tied to the original layers. Put that node after WanSprint's nodes."
-HOOK_LORAS = (
-    "A hook LoRA changes weights between steps, which a WanSprint model cannot do. "
-    "Load it with a LoRA loader, or take WanSprint's nodes out of this branch."
-)
 NO_CFG_SPLIT = (
     "MultiGPU CFG Split cannot be used with WanSprint's nodes, whose model is made for one device. Take one of them "
     "out. At cfg 1 it has nothing to split, and `wansprint generate` under torchrun shares one video among cards."
@@ -42,8 +38,6 @@ def check_wrappable(model: ModelPatcher) -> None:
 
 def check_loadable(model: ModelPatcher) -> None:
     """For patches that fail wherever they stand."""
-    if any("torch.compile" in by_key for by_key in model.wrappers.values()):
-        raise WanSprintError("TorchCompileModel cannot be used with WanSprint's nodes. Use WanSprint Compile instead.")
     if model.additional_models.get("multigpu"):
         raise WanSprintError(NO_CFG_SPLIT)
     for key in model.weight_wrapper_patches:
@@ -51,7 +45,7 @@ def check_loadable(model: ModelPatcher) -> None:
 
 
 def rebound_patches(stock: ModelPatcher, meta_model: torch.nn.Module) -> dict[str, Any]:
-    """A method that reaches layers only through `self` works on ours too. Any other patch would run the source's."""
+    """A patch works on our layers too if it holds none of the source's, or only as a method's `self`."""
     patches = dict(stock.object_patches)
     keys = [key for key in patches if key.startswith("diffusion_model")]
     if not keys:
@@ -60,9 +54,10 @@ def rebound_patches(stock: ModelPatcher, meta_model: torch.nn.Module) -> dict[st
     for key in keys:
         patch, owner = patches[key], key.rpartition(".")[0]
         bound = isinstance(patch, MethodType) and owner in ours and patch.__self__ is originals.get(owner)
-        if not bound or _reaches(patch.__func__, layers, leaves=()):
+        is_weight = isinstance(patch, Tensor)
+        if not is_weight and (owner not in ours or _reaches(patch.__func__ if bound else patch, layers, leaves=())):
             raise WanSprintError(f"The patch on {key} {MOVE_IT}")
-        patches[key] = MethodType(patch.__func__, ours[owner])
+        patches[key] = MethodType(patch.__func__, ours[owner]) if bound else patch
     return patches
 
 
@@ -77,8 +72,18 @@ def tied_functions(stock: ModelPatcher) -> Iterator[str]:
 
 
 def _layers(stock: ModelPatcher) -> set[int]:
-    modules = stock.model.diffusion_model.modules()
-    return {id(part) for module in modules for part in (module, *module._parameters.values()) if part is not None}
+    """Without those that a patch has put there, while this branch or another is loaded."""
+    modules = [*stock.model.diffusion_model.modules(), *stock.object_patches_backup.values()]
+    parts = (part for module in modules if isinstance(module, torch.nn.Module) for part in _with_tensors(module))
+    return set(map(id, parts)) - {id(patch) for patch in stock.object_patches.values() if _has_no_weights(patch)}
+
+
+def _with_tensors(module: torch.nn.Module) -> list[object]:
+    return [module, *(tensor for tensor in module._parameters.values() if tensor is not None)]
+
+
+def _has_no_weights(patch: object) -> bool:
+    return isinstance(patch, torch.nn.Module) and next(patch.parameters(), None) is None
 
 
 def _reaches(start: object, layers: set[int], leaves: tuple[type, ...]) -> bool:

@@ -69,10 +69,12 @@ def foreign_override(options: dict[str, Any]) -> Function | None:
     return override.foreign if isinstance(override, Router) else override
 
 
-def with_override(options: dict[str, Any], override: Function) -> dict[str, Any]:
+def with_override(options: dict[str, Any], override: Function | None) -> dict[str, Any]:
     """In place of another pack's, and over the toggle's."""
-    present = options.get(OVERRIDE)
-    return {**options, OVERRIDE: replace(present, foreign=override) if isinstance(present, Router) else override}
+    changed = {**options}
+    present = changed.pop(OVERRIDE, None)
+    override = replace(present, foreign=override) if isinstance(present, Router) else override
+    return changed | ({OVERRIDE: override} if override else {})
 
 
 @dataclass

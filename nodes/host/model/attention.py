@@ -4,6 +4,7 @@ import logging
 from functools import partial
 from typing import Any
 
+import torch
 from comfy.ldm.wan import model as wan
 from comfy.patcher_extension import WrapperExecutor
 from torch import Tensor
@@ -13,51 +14,71 @@ from ....wansprint.engine.reporter import Topic
 from ....wansprint.engine.runner import by_sample
 from ....wansprint.kernels.sdpa import AttentionKernel
 from ....wansprint.util.codes import Code
-from ..compat.xformers import Function, foreign_override, with_override
+from ..compat.changes import Options
+from ..compat.xformers import Function, with_override
 from .runtime import Runtime
+from .slowdowns import say_attention_not_used
 
 
 class SelfAttention(wan.WanSelfAttention):
-    """The stock layer, which gets the Attention node's choice through ComfyUI's attention override."""
+    """The stock layer. Whatever its `forward` is, it gets the Attention node's choice as ComfyUI's override."""
 
+    stock = wan.WanSelfAttention
     runtime: Runtime
     index = 0
     """Of its block."""
 
-    def forward(self, x: Tensor, freqs: Tensor, transformer_options: dict[str, Any] | None = None) -> Tensor:
-        options = {} if transformer_options is None else transformer_options
-        return super().forward(x, freqs, transformer_options=self._with_choice(options))
+    def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
+        if len(args) > 2:
+            args = (*args[:2], _with_choice(self.runtime, self.index, args[2]), *args[3:])
+        elif self.runtime.recipe.attention:
+            kwargs["transformer_options"] = _with_choice(
+                self.runtime, self.index, kwargs.get("transformer_options", {})
+            )
+        return super().__call__(*args, **kwargs)
 
-    def attend(self, options: dict[str, Any], chosen: AttentionKernel, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        """What the stock layer does between its projections, for a batch. Patches get the dtype that they expect."""
-        dtype, heads = self.runtime.dtype, self.num_heads
-        if foreign_override(options):
-            inputs = (t.to(dtype) for t in (q, k, v))
-            y = wan.optimized_attention(*inputs, heads=heads, transformer_options=self._with_choice(options))
-        else:
-            [y] = by_sample(lambda q, k, v: [chosen(q, k, v, heads)], q, k, v)
-        for patch in options.get("patches", {}).get("attn1_patch", ()):
-            by_head = {name: t.to(dtype).unflatten(-1, (heads, -1)) for name, t in (("q", q), ("k", k))}
-            y = patch({"x": y.to(dtype), **by_head, "transformer_options": options})
-        return y.to(q.dtype)
 
-    def _with_choice(self, options: dict[str, Any]) -> dict[str, Any]:
-        if not self.runtime.recipe.attention:
-            return options
-        return with_override(options, partial(self._override, foreign_override(options)))
+def attend(
+    runtime: Runtime, block: int, heads: int, options: Options, chosen: AttentionKernel, q: Tensor, k: Tensor, v: Tensor
+) -> Tensor:
+    """What the stock layer does between its projections, for a batch. Patches get the dtype that they expect."""
+    if runtime.foreign_override(options):
+        inputs = (t.to(runtime.dtype) for t in (q, k, v))
+        y = wan.optimized_attention(*inputs, heads=heads, transformer_options=_with_choice(runtime, block, options))
+    else:
+        [y] = by_sample(lambda q, k, v: [chosen(q, k, v, heads)], q, k, v)
+    return attn1_patches(runtime.dtype, heads, options, y, q, k)
 
-    def _override(self, foreign: Function | None, stock: Function, *args: Any, **kwargs: Any) -> Tensor:
-        ours = partial(self._attend, stock)
+
+def attn1_patches(dtype: torch.dtype, heads: int, options: Options, y: Tensor, q: Tensor, k: Tensor) -> Tensor:
+    for patch in options.get("patches", {}).get("attn1_patch", ()):
+        by_head = {name: t.to(dtype).unflatten(-1, (heads, -1)) for name, t in (("q", q), ("k", k))}
+        y = patch({"x": y.to(dtype), **by_head, "transformer_options": options})
+    return y.to(q.dtype)
+
+
+def _with_choice(runtime: Runtime, block: int, options: Options) -> Options:
+    if not runtime.recipe.attention:
+        return options
+    foreign = runtime.foreign_override(options)
+
+    def override(stock: Function, *args: Any, **kwargs: Any) -> Tensor:
+        ours = partial(_attend, runtime, block, stock)
         return foreign(ours, *args, **kwargs) if foreign else ours(*args, **kwargs)
 
-    def _attend(self, stock: Function, q: Tensor, k: Tensor, v: Tensor, heads: int, *args: Any, **kw: Any) -> Tensor:
-        """Another node's override may have made the call into something else than plain self-attention."""
-        changed = args or kw.get("mask") is not None or kw.get("scale") or kw.get("skip_output_reshape")
-        if changed or q.ndim != 3 or len({(t.shape, t.dtype) for t in (q, k, v)}) > 1:
-            return stock(q, k, v, heads, *args, **kw)
-        chosen = self.runtime.engine.attention(AttentionSpec(q.device, q.dtype, q.shape[-1] // heads))
-        context = self.runtime.call.context(self.index)
-        return by_sample(lambda q, k, v: [chosen(q, k, v, heads, context)], q, k, v)[0]
+    return with_override(options, override)
+
+
+def _attend(
+    runtime: Runtime, block: int, stock: Function, q: Tensor, k: Tensor, v: Tensor, heads: int, *args: Any, **kw: Any
+) -> Tensor:
+    """Another node's override may have made the call into something else than plain self-attention."""
+    changed = args or kw.get("mask") is not None or kw.get("scale") or kw.get("skip_output_reshape")
+    if changed or q.ndim != 3 or len({(t.shape, t.dtype) for t in (q, k, v)}) > 1:
+        return stock(q, k, v, heads, *args, **kw)
+    chosen = runtime.engine.attention(AttentionSpec(q.device, q.dtype, q.shape[-1] // heads))
+    context = runtime.call.context(block)
+    return by_sample(lambda q, k, v: [chosen(q, k, v, heads, context)], q, k, v)[0]
 
 
 def sample_and_report(run: WrapperExecutor, *args: Any, **kwargs: Any) -> Any:
@@ -74,8 +95,5 @@ def sample_and_report(run: WrapperExecutor, *args: Any, **kwargs: Any) -> Any:
             reporter.warn(Topic.ATTENTION, Code.MANY_HEADS_RECOMPUTED, text)
         reporter.record(Topic.ATTENTION, "guard", stats.as_dict())
     elif not stats.short_calls:
-        text = (
-            "Not used: another node's patch computes self-attention itself, in place of WanSprint. Keep one of the two."
-        )
-        reporter.warn(Topic.ATTENTION, Code.ATTENTION_NOT_USED, text)
+        say_attention_not_used(model.runtime, model.runtime.foreign_override(model.options))
     return result

@@ -1,7 +1,7 @@
 """The meta model's linear layer."""
 
-from collections.abc import Iterable, Sequence
-from functools import partial
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial, reduce
 
 import comfy.model_management
 import comfy.ops
@@ -21,7 +21,10 @@ from .runtime import Runtime
 
 
 class Linear(torch.nn.Module):
-    """`weight` stays on meta, so that LoRA loaders see the usual key and shape. The real one is `resident`."""
+    """`weight` is lazy, so that other nodes see the usual key, shape and values. The graphs take `resident`."""
+
+    comfy_force_forward = True
+    """Keeps ComfyUI from multiplying with `weight` itself, which would convert it in each call."""
 
     runtime: Runtime
     name: str
@@ -43,6 +46,8 @@ class Linear(torch.nn.Module):
         self.weight = torch.nn.Parameter(torch.empty(out_features, in_features, device="meta", dtype=dtype), False)
         self.bias = torch.nn.Parameter(torch.empty(out_features, device="meta", dtype=dtype), False) if bias else None
         self.resident: QuantizedWeight | None = None
+        self.weight_function: list[Callable[[Tensor], Tensor]] = []
+        self.bias_function: list[Callable[[Tensor], Tensor]] = []
 
     def attach(self, runtime: Runtime, name: str) -> None:
         self.runtime, self.name = runtime, name
@@ -99,6 +104,8 @@ class Linear(torch.nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         comfy.model_management.throw_exception_if_processing_interrupted()
+        if self.weight_function or self.bias_function or any(True for _ in self.runtime.assigned_in(self)):
+            return self._as_assigned(x)
         [weight] = fetch([self])
         if weight.scale is None:
             return F.linear(x, weight.dense(x.dtype), None if self.bias is None else self.bias.to(x.dtype))
@@ -110,16 +117,25 @@ class Linear(torch.nn.Module):
         [y] = in_chunks(len(rows), chunk, lambda part: multiply(weights, rows[part]))
         return y.view(*x.shape[:-1], self.out_features)
 
+    def _as_assigned(self, x: Tensor) -> Tensor:
+        """With what another node has put on this layer while sampling."""
+
+        def patched(tensor: Tensor, functions: Sequence[Callable[[Tensor], Tensor]]) -> Tensor:
+            return reduce(lambda value, function: function(value), functions, tensor.to(x, copy=True))
+
+        bias = None if self.bias is None else patched(self.bias, self.bias_function)
+        return F.linear(x, patched(self.weight, self.weight_function), bias)
+
 
 class Operations(comfy.ops.manual_cast):
     Linear = Linear
 
 
-def fetch(layers: Sequence[Linear]) -> list[QuantizedWeight]:
+def fetch(layers: Sequence[Linear], keep: bool = False) -> list[QuantizedWeight]:
     """Weights of one block, as a matmul takes them. Those that are not ready on the device are streamed."""
     runtime = layers[0].runtime
     absent = [layer.wanted for layer in layers if layer.resident is None]
-    converted = iter(runtime.prefetcher.take(absent, runtime.spec) if absent else ())
+    converted = iter(runtime.prefetcher.take(absent, runtime.spec, keep) if absent else ())
     return [layer.operand(layer.resident or next(converted), runtime) for layer in layers]
 
 

@@ -25,8 +25,10 @@ from ....wansprint.engine.specs import BATCH, FRAMES, HEIGHT, PROMPT, WIDTH
 from ....wansprint.util.errors import WanSprintError, size_text
 from ....wansprint.weights.formats import WeightFormat
 from ....wansprint.weights.streaming import group_of
+from ..compat.changes import in_options, is_needless
+from ..compat.kernels import swap_in
 from ..compat.xformers import foreign_override
-from .blocks import INNER_PATCHES, Block
+from .blocks import Block
 
 if TYPE_CHECKING:
     from .patcher import MetaPatcher
@@ -120,9 +122,10 @@ def _work_bytes(format: WeightFormat, in_file: WeightFormat) -> int:
 
 def _is_on_graphs(model: "MetaPatcher") -> bool:
     """Before the patches are applied, so any on a block is taken to call for stock code."""
-    options = model.model_options.get("transformer_options", {})
-    in_attention = any(options.get("patches", {}).get(name) for name in INNER_PATCHES) or foreign_override(options)
-    if in_attention or model.injections or any("blocks." in key for key in model.object_patches):
+    options, swap = model.options, swap_in(model.options)
+    is_overridden = foreign_override(options) not in (None, swap and swap.override)
+    is_patched = any("blocks." in key and not is_needless(patch) for key, patch in model.object_patches.items())
+    if is_overridden or is_patched or model.injections or any(in_options(options, set())):
         return False
     return model.recipe.replaces_blocks and all(type(block) is Block for block in model.model.blocks)
 

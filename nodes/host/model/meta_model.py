@@ -16,14 +16,17 @@ from ....wansprint.engine.reporter import Topic
 from ....wansprint.util.codes import Code
 from ....wansprint.wan.config import WanConfig
 from ....wansprint.weights.convert import convert_all
+from ..compat.changes import Snapshot
+from ..compat.compile_nodes import take_compile_request
 from ..compat.refusals import check_wrappable, rebound_patches, tied_functions
 from ..ui.step_time import time_steps
 from .attention import SelfAttention
-from .blocks import PatchEmbed, attach_block
+from .building import attach_block
 from .experts import check_expert
 from .linear import Linear, Operations
 from .memory import prepare_sampling
 from .origin import ORIGIN, origin_of, patches_by_loader, texts_before, with_loras
+from .patch_embed import PatchEmbed
 from .patcher import RECIPE, MetaPatcher, attach
 from .runtime import Runtime
 from .source import SourceWeights
@@ -52,16 +55,20 @@ def wrap(model: ModelPatcher, wired_to: str = "model", checks_loras: bool = True
     """A clone that is safe to change. `wired_to` is the running node's input that it came in by."""
     if isinstance(model, SprintPatcher):
         return model.clone()
+    original, model = model, model.clone()
+    asks_to_compile = take_compile_request(model)
     check_wrappable(model)
     wrapped = over_meta_model(model, SprintPatcher, lambda: make_meta_model(SourceWeights(model)))
     wrapped.object_patches = rebound_patches(model, wrapped.model)
     texts = texts_before(wired_to)
     wrapped.set_attachments(ORIGIN, origin_of(wrapped.runtime.source.patcher, texts))
-    loras = with_loras((), patches_by_loader(model), wrapped.shapes(), texts)
+    loras = with_loras((), patches_by_loader(original), wrapped.shapes(), texts)
     wrapped.set_attachments(RECIPE, replace(wrapped.recipe, loras=loras))
     wrapped.add_wrapper(WrappersMP.OUTER_SAMPLE, check_expert)
     wrapped.add_wrapper(WrappersMP.PREPARE_SAMPLING, prepare_sampling)
     wrapped.add_wrapper(WrappersMP.SAMPLER_SAMPLE, time_steps)
+    if asks_to_compile:
+        wrapped.compile_as_asked()
     for name in tied_functions(model):
         text = f"Another node's {name} holds the original layers, and may have no effect here."
         wrapped.note(Topic.GENERAL, f"Warning: {text} Put that node after WanSprint's nodes.", Code.PATCH_MAY_NOT_APPLY)
@@ -93,6 +100,7 @@ def make_meta_model(source: SourceWeights) -> BaseModel:
     net, runtime = meta_model.diffusion_model, Runtime(source, source.patcher.load_device, dtype)
     attach(meta_model, net, runtime)
 
+    meta_model.as_built = {path: Snapshot(module) for path, module in net.named_modules()}
     for module in net.modules():
         if type(module) is WanSelfAttention:
             module.__class__, module.runtime = SelfAttention, runtime
@@ -105,6 +113,7 @@ def make_meta_model(source: SourceWeights) -> BaseModel:
     net.register_forward_pre_hook(runtime.begin_call, with_kwargs=True)
     if tuple(net.patch_size) == (1, 2, 2):
         net.patch_embedding.__class__ = PatchEmbed
+        net.patch_embedding.attach()
     PromptEmbedding.attach(net, runtime)
     return meta_model
 
@@ -125,10 +134,6 @@ class PromptEmbedding(torch.nn.Sequential):
         vars(embedding).update(runtime=runtime)
         net.register_forward_pre_hook(lambda *_: vars(embedding).update(in_step=True))
         net.register_forward_hook(lambda *_: vars(embedding).update(in_step=False), always_call=True)
-
-    def to(self, *_: object, **__: object) -> "PromptEmbedding":
-        """It computes where its input is."""
-        return self
 
     def forward(self, x: Tensor) -> Tensor:
         if self.in_step:

@@ -2,12 +2,15 @@
 
 import logging
 import time
+import uuid
 import weakref
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import closing
+from types import MethodType
 from typing import Any, ClassVar
 
 import comfy.model_management
+import comfy.utils
 import torch
 from comfy.model_patcher import ModelPatcher
 from comfy.patcher_extension import CallbacksMP
@@ -18,12 +21,15 @@ from ....wansprint.engine.reporter import Level, Message, Topic
 from ....wansprint.kernels.matmul import MATMUL_KERNELS, kernels_for
 from ....wansprint.util.codes import Code
 from ....wansprint.util.errors import WanSprintError
+from ....wansprint.weights.convert import convert_over, uploaded
 from ....wansprint.weights.streaming import Residency, keeping_rank, plan_residency
 from ....wansprint.weights.upload import upload_ahead
-from ..compat.patches import compute_dtype, misfits, stock_skips
-from ..compat.refusals import HOOK_LORAS, NO_CFG_SPLIT, SELECT_FIRST, check_loadable
+from ..compat.changes import Options
+from ..compat.patches import are_same, compute_dtype, misfits, stock_skips
+from ..compat.refusals import NO_CFG_SPLIT, SELECT_FIRST, check_loadable
 from ..compat.xformers import TOGGLE
 from ..ui.node_reporter import NodeReporter
+from .lazy_weight import LazyWeight, converted, keep_in_place, unconverted
 from .linear import Linear
 from .runtime import MetaModel, Runtime
 
@@ -38,13 +44,12 @@ def attach(meta_model: MetaModel, net: torch.nn.Module, runtime: Runtime) -> Non
             module.attach(runtime, name)
             meta_model.linears.append(module)
     meta_model.small_tensors = list(_small_tensors(net))
-    # Some layers, such as Animate's, ignore the device that they are built for, and would pass for loaded.
-    _empty(meta_model)
-
-
-def _empty(meta_model: MetaModel) -> None:
-    for _, table, key in meta_model.small_tensors:
-        table[key] = torch.nn.Parameter(torch.empty_like(table[key], device="meta"), False)
+    linear_weights = [(layer.key, layer._parameters, "weight") for layer in meta_model.linears]
+    meta_model.tensors, meta_model.lazy_weights = [*meta_model.small_tensors, *linear_weights], {}
+    for name, table, key in meta_model.tensors:
+        table[key] = meta_model.lazy_weights[name] = LazyWeight(table[key], name, runtime)
+    for module in net.modules():
+        keep_in_place(module)
 
 
 def _small_tensors(net: torch.nn.Module) -> Iterator[tuple[str, dict[str, Tensor], str]]:
@@ -56,11 +61,21 @@ def _small_tensors(net: torch.nn.Module) -> Iterator[tuple[str, dict[str, Tensor
                     yield f"{path}.{name}".lstrip("."), table, name
 
 
+def _forget_own_method(model: torch.nn.Module, key: str) -> None:
+    """ComfyUI undoes a method's patch by storing the class's on the instance, where it would hide a later patch."""
+    path, _, name = key.rpartition(".")
+    owner = comfy.utils.get_attr(model, path) if path else model
+    if getattr(vars(owner).get(name), "__func__", None) is getattr(type(owner), name, owner):
+        delattr(owner, name)
+
+
 class MetaPatcher(ModelPatcher):
-    """A stock patcher over a meta model: a private copy of a module, whose linear weights stay on the meta device."""
+    """A stock patcher over a meta model: a private copy of a module, whose linear weights are lazy."""
 
     roots: ClassVar["weakref.WeakValueDictionary[int, MetaPatcher]"] = weakref.WeakValueDictionary()
     """One for each loaded file, so that our branches replace each other in VRAM as stock clones do."""
+    object_patches: dict[str, Any]
+    patches_uuid: uuid.UUID
 
     @property
     def recipe(self) -> Recipe:
@@ -74,14 +89,17 @@ class MetaPatcher(ModelPatcher):
     def runtime(self) -> Runtime:
         return self.model.runtime
 
+    @property
+    def options(self) -> Options:
+        return self.model_options.get("transformer_options", {})
+
     def note(self, topic: Topic, text: str, level: Level = logging.INFO) -> None:
         """On the node that is running, now and whenever this model is used."""
         self.set_attachments(REPORTER, self.reporter.with_note(Message(topic, text, level)))
 
     def meta_tensors(self) -> dict[str, Tensor]:
         """Every tensor by name, for its shape and dtype only."""
-        small = {name: table[key] for name, table, key in self.model.small_tensors}
-        return small | {layer.key: layer.weight for layer in self.model.linears}
+        return self.model.lazy_weights
 
     def shapes(self) -> dict[str, torch.Size]:
         return {name: tensor.shape for name, tensor in self.meta_tensors().items()}
@@ -90,7 +108,7 @@ class MetaPatcher(ModelPatcher):
         """Sets it up for this branch."""
         runtime.recipe = self.recipe
         runtime.reporter = self.reporter
-        runtime.patches = self.patches
+        runtime.patches, runtime.replaced = self.patches, self._replaced()
         runtime.toggle = self.attachments.get(TOGGLE)
         runtime.device = self.load_device
         runtime.dtype = compute_dtype(self)
@@ -117,11 +135,23 @@ class MetaPatcher(ModelPatcher):
         quantization = self.recipe.quantization
         if quantization and MATMUL_KERNELS[quantization.kernel] not in kernels_for(self.load_device):
             raise WanSprintError(f"This model was quantized for another device than {self.load_device}. {SELECT_FIRST}")
-        self.prepare(self.runtime)
+        before, now = self.runtime.replaced, self.prepare(self.runtime).replaced
+        replaced = {name for name in {*before, *now} if before.get(name) is not now.get(name)}
+        for name in replaced:
+            self.runtime.packed.pop(name, None)
+        self._convert_again(replaced)
+        self._follow_hooks()
+        if replaced and self.runtime.is_loaded:
+            self._count_loaded()
         self._stream_the_rest()
         self.reporter.repeat()
         self.report_left_out()
-        return super().patch_model(*args, **kwargs)
+        patches, tensors = self.object_patches, self._tensor_patches()
+        self.object_patches = {key: patch for key, patch in patches.items() if key not in tensors}
+        try:
+            return super().patch_model(*args, **kwargs)
+        finally:
+            self.object_patches = patches
 
     def load(
         self,
@@ -131,6 +161,7 @@ class MetaPatcher(ModelPatcher):
         full_load: bool = False,
     ) -> None:
         started, before = time.perf_counter(), self.loaded_size()
+        self.runtime.is_loaded = True
         self._load_small_tensors()
         self._load_linears(float("inf") if full_load else lowvram_model_memory)
         self.model.device, self.model.current_weight_patches_uuid = self.load_device, self.patches_uuid
@@ -155,14 +186,19 @@ class MetaPatcher(ModelPatcher):
 
     def unpatch_model(self, device_to: torch.device | None = None, unpatch_weights: bool = True) -> None:
         """Unloading drops the results. The source is the only copy."""
+        methods = [key for key, original in self.object_patches_backup.items() if isinstance(original, MethodType)]
         super().unpatch_model(None, unpatch_weights=False)
+        for key in methods:
+            _forget_own_method(self.model, key)
         if not unpatch_weights:
             return
         for layer in self.model.linears:
             layer.drop()
-        _empty(self.model)
+        for name, table, key in self.model.tensors:
+            table[key], self.model.lazy_weights[name].kept = unconverted(table[key]), None
         self._stream_the_rest()
-        self.runtime.patches = {}
+        self.current_hooks = None
+        vars(self.runtime).update(patches={}, hooked={}, replaced={}, is_loaded=False)
         self.model.device, self.model.current_weight_patches_uuid = self.offload_device, None
         self.model.model_loaded_weight_memory, self.model.model_lowvram = 0, False
 
@@ -186,8 +222,37 @@ class MetaPatcher(ModelPatcher):
         """ComfyUI's own error would blame the loader, and Select Model Device would only log it and go on."""
         raise WanSprintError(f"A WanSprint model cannot be copied to another card. {SELECT_FIRST} {NO_CFG_SPLIT}")
 
-    def patch_hook_weight_to_device(self, *args: Any, **kwargs: Any) -> None:
-        raise WanSprintError(HOOK_LORAS)
+    def get_model_object(self, name: str) -> Any:
+        """A weight is the file's, whichever branch is loaded."""
+        found, key = super().get_model_object(name), name.removeprefix(self.runtime.source.prefix)
+        if name in self.object_patches or key not in self.meta_tensors():
+            return found
+        clean = Runtime(self.runtime.source, self.load_device, self.runtime.dtype)
+        return torch.nn.Parameter(clean.read(key, self.meta_tensors()[key].dtype, torch.device("cpu")), False)
+
+    def patch_weight_to_device(self, key: str, device_to: Any = None, *_: Any, **__: Any) -> Tensor:
+        """It only gives the patched weight. Loading has patched the module, or will."""
+        name = key.removeprefix(self.runtime.source.prefix)
+        return self.own_runtime().read(name, self.meta_tensors()[name].dtype, torch.device(device_to or "cpu"))
+
+    def add_hook_patches(self, *args: Any, **kwargs: Any) -> list[Any]:
+        """Each sampling adds them again, which is no reason to load anew."""
+        loaded_as = self.patches_uuid
+        added = super().add_hook_patches(*args, **kwargs)
+        self.patches_uuid = loaded_as
+        return added
+
+    def apply_hooks(self, *args: Any, **kwargs: Any) -> Any:
+        """ComfyUI calls this before each call of the model."""
+        options = super().apply_hooks(*args, **kwargs)
+        self._follow_hooks()
+        return options
+
+    def patch_hooks(self, hooks: Any) -> None:
+        """Between two keyframes ComfyUI takes all hooks off. The weights change only once they are needed."""
+        self.current_hooks = hooks
+        if hooks is not None:
+            self._follow_hooks()
 
     def report_left_out(self) -> None:
         prefix, shapes = self.runtime.source.prefix, self.shapes()
@@ -201,14 +266,56 @@ class MetaPatcher(ModelPatcher):
                 text = f"{start} {len(names)} weights, such as {min(names)}. They are left out, as in stock ComfyUI."
                 self.reporter.say(Topic.FUSE, text, Code.PATCH_LEFT_OUT)
 
-    def _small_size(self) -> int:
-        return sum(table[key].nbytes for _, table, key in self.model.small_tensors)
+    def _replaced(self) -> dict[str, Tensor]:
+        """By an object patch, or by assigning to our layer."""
+        tensors = {name: unconverted(table[key]) for name, table, key in self.model.tensors}
+        tensors |= {key.removeprefix(self.runtime.source.prefix): t for key, t in self._tensor_patches().items()}
+        replaced = {name: tensor for name, tensor in tensors.items() if not isinstance(tensor, LazyWeight)}
+        for layer in self.model.linears:
+            if layer.key in replaced and replaced[layer.key].shape != (layer.out_features, layer.in_features):
+                raise WanSprintError(f"Another node gives {layer.key} a new shape. Use it without WanSprint's nodes.")
+        return replaced
 
-    def _load_small_tensors(self) -> None:
-        absent = [(name, table, key) for name, table, key in self.model.small_tensors if table[key].is_meta]
-        converted = self.runtime.convert((name, table[key].dtype) for name, table, key in absent)
-        for (_, table, key), result in zip(absent, converted, strict=True):
-            table[key] = torch.nn.Parameter(result.qdata, False)
+    def _tensor_patches(self) -> dict[str, Tensor]:
+        prefix, names = self.runtime.source.prefix, self.meta_tensors()
+        patches = {key: patch for key, patch in self.object_patches.items() if isinstance(patch, Tensor)}
+        return {key: patch for key, patch in patches.items() if key.removeprefix(prefix) in names}
+
+    def _follow_hooks(self) -> None:
+        runtime = self.runtime
+        before, runtime.hooked = runtime.hooked, self.get_combined_hook_patches(self.current_hooks)
+        keys = (key for key in {*before, *runtime.hooked} if not are_same(before.get(key), runtime.hooked.get(key)))
+        self._convert_again({key.removeprefix(runtime.source.prefix) for key in keys})
+
+    def _convert_again(self, names: Collection[str]) -> None:
+        """Those that are loaded, one at a time, since the card may be full."""
+        if not names or not self.runtime.is_loaded:
+            return
+        runtime = self.runtime
+        runtime.prefetcher.release()
+        layers = [layer for layer in self.model.linears if layer.key in names and layer.resident is not None]
+        try:
+            self._load_small_tensors(names)
+            specs = [runtime.spec(*layer.wanted) for layer in layers]
+            with closing(uploaded(specs, runtime.device, runtime.pinned)) as arrived:
+                for layer, spec in zip(layers, arrived, strict=True):
+                    comfy.model_management.throw_exception_if_processing_interrupted()
+                    layer.resident = convert_over(spec, layer.resident)
+        except BaseException:  # half of them have changed, so the next use has to load anew
+            self.model.current_weight_patches_uuid = uuid.uuid4()
+            raise
+
+    def _small_size(self) -> int:
+        return sum(self.meta_tensors()[name].nbytes for name, _, _ in self.model.small_tensors)
+
+    def _load_small_tensors(self, again: Collection[str] = ()) -> None:
+        small = self.model.small_tensors
+        absent = [
+            (name, table, key) for name, table, key in small if name in again or table[key] is unconverted(table[key])
+        ]
+        results = self.runtime.convert((name, self.meta_tensors()[name].dtype) for name, _, _ in absent)
+        for (_, table, key), result in zip(absent, results, strict=True):
+            table[key] = converted(result.qdata, unconverted(table[key]))
 
     def _load_linears(self, budget: float) -> None:
         runtime, layers = self.runtime, self._keeping_order()

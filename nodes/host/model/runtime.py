@@ -1,64 +1,33 @@
 """What the meta model's layers and the engine need from ComfyUI and from the MODEL that is loaded."""
 
-from collections.abc import Generator, Iterable, Mapping, Sequence
+from collections.abc import Generator, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import comfy.model_management as manager
 import torch
-from comfy.ldm.modules import attention
 from torch import Tensor
 
-from ....wansprint.attention.backends import XFORMERS, AttentionSpec
 from ....wansprint.attention.guard import GuardStats
 from ....wansprint.engine.builder import Engine
-from ....wansprint.engine.host import Host
 from ....wansprint.engine.recipe import Recipe
 from ....wansprint.engine.runner import ModelCall
 from ....wansprint.kernels.quantize import QuantizedWeight
-from ....wansprint.kernels.sdpa import AttentionKernel
 from ....wansprint.util.devices import CancelPoint
 from ....wansprint.util.libraries import features
 from ....wansprint.weights.convert import WeightSpec, convert_all
 from ....wansprint.weights.streaming import Prefetcher
 from ....wansprint.weights.upload import PINNED_BYTES
+from ..compat.changes import Change, Options
+from ..compat.kernels import Swap
 from ..compat.patches import Patch, with_patches
-from ..compat.xformers import Toggle
+from ..compat.xformers import Function, Toggle, foreign_override, with_override
 from ..ui.node_reporter import NodeReporter
+from .lazy_weight import LazyWeight, unconverted
 from .source import SourceWeights
 
 MetaModel = Any
-"""One of ComfyUI's modules with its weights on meta, and with `runtime`, `linears` and `small_tensors`."""
-
-
-# Kernels that a user asked for with one of ComfyUI's flags. They may well beat SDPA on that card.
-CHOSEN_AT_START = ("attention_sage", "attention_flash")
-
-
-class ComfyHost(Host):
-    def __init__(self, toggle: Toggle | None) -> None:
-        self.toggle = toggle
-
-    def free_memory(self, device: torch.device) -> float:
-        return manager.get_free_memory(device) - manager.extra_reserved_memory()
-
-    def make_room(self, device: torch.device, size: int) -> None:
-        manager.free_memory(size, device)
-        self.empty_cache()
-
-    def empty_cache(self) -> None:
-        manager.soft_empty_cache()
-
-    def allows_xformers(self, spec: AttentionSpec) -> bool:
-        return self.toggle is None or self.toggle.allows(spec)
-
-    def own_attention(self, spec: AttentionSpec) -> tuple[AttentionKernel, str] | None:
-        """The xformers toggle decides, else ComfyUI's flags."""
-        if self.toggle and self.toggle.allows(spec):
-            return XFORMERS.attend, f"exact, on xformers, as node {self.toggle.node} asks"
-        if (name := attention.optimized_attention.__name__) in CHOSEN_AT_START:
-            return _comfy_attention, f"{name}, which ComfyUI was started with"
-        return None
+"""One of ComfyUI's modules with lazy weights, and with `runtime`, `linears`, `lazy_weights` and `small_tensors`."""
 
 
 class PinnedMemory:
@@ -92,7 +61,17 @@ class Runtime:
     recipe: Recipe = field(default_factory=Recipe)
     reporter: NodeReporter = field(default_factory=NodeReporter)
     patches: Mapping[str, Sequence[Patch]] = field(default_factory=dict)
+    hooked: Mapping[str, Sequence[Patch]] = field(default_factory=dict)
+    """The patches of the hook LoRAs that are on in this call."""
+    replaced: Mapping[str, Tensor] = field(default_factory=dict)
+    """Tensors that other nodes have put in place of the file's."""
+    is_loaded: bool = False
     toggle: Toggle | None = None
+    swap: Swap | None = None
+    known_kernel: Function | None = None
+    verdicts: dict[Hashable, Change | None] = field(default_factory=dict)
+    """Of this sampling's self-checks."""
+    said: set[Hashable] = field(default_factory=set)
     stats: GuardStats = field(default_factory=GuardStats)
     packed: dict[str, Tensor] = field(default_factory=dict)
     """Sources that are kept on the device in the file's own format, and are converted from there."""
@@ -122,21 +101,45 @@ class Runtime:
             self.call.grid = frames, rows, columns
             self.call.timestep = float(given["timestep"].max())
 
+    def is_news(self, subject: Hashable) -> bool:
+        """True once in a sampling."""
+        is_new = subject not in self.said
+        self.said.add(subject)
+        return is_new
+
+    def foreign_override(self, options: Options) -> Function | None:
+        """Another node's attention override, unless it only swaps the kernel."""
+        override = foreign_override(options)
+        return None if self.swap and override is self.swap.override else override
+
+    def without_swap(self, options: Options) -> Options:
+        """For cross-attention on stock code, which no guard would check."""
+        is_swapped = self.recipe.attention and foreign_override(options) and not self.foreign_override(options)
+        return with_override(options, None) if is_swapped else options
+
+    def assigned_in(self, module: torch.nn.Module) -> Iterator[Tensor]:
+        """Its tensors that another node has set since the model was loaded."""
+        for tensor in module._parameters.values():
+            if tensor is not None and not isinstance(source := unconverted(tensor), LazyWeight):
+                yield from [tensor] if all(source is not known for known in self.replaced.values()) else []
+
     @property
     def pinned(self) -> bool:
         return pinned_memory.reserve(self.device)
 
     def spec(self, name: str, dtype: torch.dtype) -> WeightSpec:
-        spec = self.source.spec(name, dtype)
+        spec = self.source.spec(name, dtype, self.replaced.get(name))
         rotate = dtype == torch.int8 and self.recipe.quantization is not None
         spec = replace(spec, source=self.packed.get(name, spec.source), rotate=rotate)
         key = self.source.prefix + name
-        return with_patches(spec, key, self.patches.get(key, ()))
+        return with_patches(spec, key, self.patches.get(key, ()), self.hooked.get(key, ()))
 
     def convert(self, wanted: Iterable[tuple[str, torch.dtype]]) -> Generator[QuantizedWeight, None, None]:
         """Each named tensor on the device, patched, in the given dtype."""
         return convert_all([self.spec(name, dtype) for name, dtype in wanted], self.device, self.pinned)
 
-
-def _comfy_attention(q: Tensor, k: Tensor, v: Tensor, heads: int) -> Tensor:
-    return attention.optimized_attention(q[None], k[None], v[None], heads=heads)[0]
+    def read(self, name: str, dtype: torch.dtype, device: torch.device) -> Tensor:
+        """A patched copy for other nodes' code, never quantized."""
+        spec = self.spec(name, dtype)
+        [(values, _)] = convert_all([spec], device, pinned=False)
+        return values.clone() if spec.is_untouched and device.type == "cpu" else values

@@ -50,9 +50,9 @@ class SourceWeights:
         format = WeightFormat.PACKED if spec.decode else WeightFormat.FP8_STORED if is_fp8 else WeightFormat.PLAIN
         return format, sum(part.nbytes for part in parts)
 
-    def spec(self, name: str, dtype: torch.dtype) -> WeightSpec:
-        """With no patch yet."""
-        tensor = self.tensor(name)
+    def spec(self, name: str, dtype: torch.dtype, tensor: Tensor | None = None) -> WeightSpec:
+        """With no patch yet. `tensor` stands in for the file's."""
+        tensor = self.tensor(name) if tensor is None else tensor
         if hasattr(tensor, "tensor_type"):
             return self._gguf_spec(name, tensor, dtype)
         if not isinstance(tensor, QuantizedTensor):

@@ -7,20 +7,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ....wansprint.compile.options import Compilation, resolve_options
 from ....wansprint.engine.metadata import Origin
 from ....wansprint.engine.reporter import Message, Topic
 from ....wansprint.graph.run.lanes import lanes_on
 from ....wansprint.lora.match import crossed_lora
 from ....wansprint.lora.stack import stack_warnings
 from ....wansprint.util.codes import Code
+from ..compat.compile_nodes import take_compile_request
 from ..compat.patches import is_merged, lora_tensors
-from .blocks import build_engine
+from .building import build_engine, say_other_nodes
 from .memory import SamplerMemory
 from .origin import ORIGIN, texts_before, with_loras
 from .patcher import RECIPE, REPORTER, MetaPatcher
 from .summary import say_loras, say_setup
 
-WIRED_AS = "wansprint.wired_as"
+WIRED_AS, ASKED_TO_COMPILE = "wansprint.wired_as", "wansprint.asked_to_compile"
 
 
 class SprintPatcher(MetaPatcher):
@@ -54,6 +56,23 @@ class SprintPatcher(MetaPatcher):
             self.check_loras(self.reporter.node())
         return taken
 
+    def add_wrapper_with_key(self, *args: Any, **kwargs: Any) -> None:
+        """This is how a torch.compile node after our nodes is seen."""
+        super().add_wrapper_with_key(*args, **kwargs)
+        if take_compile_request(self):
+            self.compile_as_asked()
+
+    def add_object_patch(self, *args: Any, **kwargs: Any) -> None:
+        super().add_object_patch(*args, **kwargs)
+        if take_compile_request(self):
+            self.compile_as_asked()
+
+    def compile_as_asked(self) -> None:
+        """By a torch.compile node. Our Compile node's settings come first, wherever it stands."""
+        compilation = self.recipe.compilation or Compilation("auto", resolve_options("fast", ""))
+        self.set_attachments(RECIPE, replace(self.recipe, compilation=compilation))
+        self.set_attachments(ASKED_TO_COMPILE, True)
+
     def check_loras(self, node: str | None = None) -> None:
         """Says what no node before has said, by default on the one that is running."""
         loras, origin = self.recipe.loras, self.origin
@@ -75,12 +94,19 @@ class SprintPatcher(MetaPatcher):
         """The engine is built after the object patches, which it depends on, and before the weights fill the card."""
         model = super().patch_model(load_weights=False)
         say_loras(self)
-        build_engine(model, self.model_options.get("transformer_options", {}))
+        if self.attachments.get(ASKED_TO_COMPILE):
+            text = "A torch.compile node asks to compile. WanSprint does so in its place, with its own settings."
+            self.reporter.say(Topic.COMPILE, text)
+        build_engine(model, self.options)
         say_setup(self)
         model.model_sampling.to(self.load_device)
         return (
             super().patch_model(device_to, lowvram_model_memory, True, force_patch_weights) if load_weights else model
         )
+
+    def pre_run(self) -> None:
+        super().pre_run()
+        say_other_nodes(self.model, self.options)
 
     def memory_required(self, input_shape: Sequence[int]) -> int:
         return SamplerMemory.of(self)(input_shape)

@@ -62,6 +62,10 @@ class NodeReporter(Reporter):
     def say(self, topic: Topic, text: str, level: Level = logging.INFO) -> None:
         self._say_on(self.node(topic), Message(topic, text, level))
 
+    def show(self, topic: Topic, text: str) -> None:
+        """Information that Optimize does not fold away."""
+        status.say(self.node(topic), text)
+
     def record(self, topic: Topic, kind: str, fact: object) -> None:
         status.record(self.node(topic), kind, fact)
 

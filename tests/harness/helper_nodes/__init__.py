@@ -10,6 +10,7 @@ from torch import Tensor
 from .attention import CountXformers, LogContexts, OnlyKernel, Sabotage, TinyFlux
 from .files import Encode, LoadFrames, LoadGguf, LoraText, TinyTextEncoder, TinyVae, WeightDigests
 from .patches import STEPS, Patch
+from .replacements import Replace
 
 
 class RandomInputs(io.ComfyNode):
@@ -87,7 +88,7 @@ class LoadedBytes(io.ComfyNode):
 class Helpers(ComfyExtension):
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
         sources = [RandomInputs, RandomMedia, LoadFrames, TinyTextEncoder, TinyVae, LoadGguf, LoraText, TinyFlux]
-        patches = [Patch, Sabotage, OnlyKernel, LogContexts, CountXformers]
+        patches = [Patch, Replace, Sabotage, OnlyKernel, LogContexts, CountXformers]
         return [*sources, *patches, Report, LoadedBytes, WeightDigests, Encode]
 
 

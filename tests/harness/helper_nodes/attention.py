@@ -53,8 +53,8 @@ class Sabotage(io.ComfyNode):
     @classmethod
     def execute(cls, model: ModelPatcher, kind: str, fault: str, tokens: int) -> io.NodeOutput:
         def sabotaged(row: Any) -> Any:
-            def attend(*inputs: Any) -> Tensor:
-                out = row.attend(*inputs)
+            def attend(*inputs: Any, **lse: Tensor) -> Tensor:
+                out = row.attend(*inputs, **lse)
                 if len(out) >= tokens:
                     FAULTS[fault](out)
                 return out
@@ -65,7 +65,7 @@ class Sabotage(io.ComfyNode):
 
 
 class OnlyKernel(io.ComfyNode):
-    """While this MODEL samples, WanSprint has one 8-bit kernel. Off a GPU that is its arithmetic in PyTorch."""
+    """While this MODEL samples, WanSprint has one 8-bit kernel, or none. Off a GPU it is its arithmetic in PyTorch."""
 
     @classmethod
     def define_schema(cls) -> io.Schema:
@@ -75,9 +75,11 @@ class OnlyKernel(io.ComfyNode):
     @classmethod
     def execute(cls, model: ModelPatcher, kernel: str) -> io.NodeOutput:
         backends, eight_bit = _of_pack("attention.backends"), _of_pack("kernels.eight_bit")
+        others = [row for row in backends.BACKENDS if row.kind is not backends.Kind.EIGHT_BIT]
+        if kernel == "none":
+            return io.NodeOutput(_with_backends(model, others))
         attend = partial(eight_bit.reference_attention, variant=getattr(eight_bit, kernel))
         in_pytorch = replace(backends.EIGHT_BIT_REFERENCE, attend=attend)
-        others = [row for row in backends.BACKENDS if row.kind is not backends.Kind.EIGHT_BIT]
         return io.NodeOutput(_with_backends(model, [*others, getattr(backends, kernel), in_pytorch]))
 
 
@@ -94,7 +96,7 @@ class LogContexts(io.ComfyNode):
 
         def attend(q: Tensor, k: Tensor, v: Tensor, heads: int, context: Any) -> Tensor:
             if context.grid:
-                print(f"context: {astuple(context)}", flush=True)
+                print(f"context: {astuple(context)[:4]}", flush=True)
             return exact.attend(q, k, v, heads)
 
         return io.NodeOutput(_with_backends(model, [replace(exact, attend=attend, takes_context=True)]))

@@ -15,6 +15,8 @@ from comfy.patcher_extension import WrappersMP
 from comfy_api.latest import io
 from torch import Tensor
 
+from .like_packs import LIKE_PACKS
+
 STEPS: list[float] = []
 
 
@@ -199,7 +201,7 @@ PATCHES: dict[str, Callable[[ModelPatcher], None]] = {
     "static shapes": lambda model: model.add_wrapper(WrappersMP.PREDICT_NOISE, _with_static_shapes),
     "cudnn attention": _override(_on_cudnn),
     "kitchen attention": _override(_on_kitchen),
-    "own attention": _override(lambda _, *args, **kwargs: attention_pytorch(*args, **kwargs)),
+    "own attention": _override(lambda _, q, k, v, heads, **kwargs: attention_pytorch(q, k, v, heads)),
     "halve attention": _override(_halved),
     "halve forward": _halve_forward,
     "guide": _guide,
@@ -226,6 +228,7 @@ PATCHES: dict[str, Callable[[ModelPatcher], None]] = {
     "skip a block": lambda model: model.set_model_patch_replace(_skip_block, "dit", "double_block", 1),
     "half a MiB short": _load_short_by(1 << 19),
     "1.5 MiB short": _load_short_by(3 << 19),
+    **LIKE_PACKS,
 }
 
 

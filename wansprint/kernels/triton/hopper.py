@@ -17,7 +17,7 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from ...util.errors import WanSprintError
 from .launch import Launch
-from .prepare import DEPTH, HEAD_SIZE, MASKED, TILE, Operands, in_operand_order
+from .prepare import DEPTH, HEAD_SIZE, MASKED, TILE, VALUE_OCTAVES, Operands, in_operand_order
 
 if tuple(map(int, triton.__version__.split(".")[:2])) < (3, 6):
     raise WanSprintError(f"it needs Triton 3.6, which comes with torch 2.10, and this is {triton.__version__}")
@@ -68,6 +68,7 @@ def _attend(
     q_scales: gl.tensor,
     tile_scales: gl.tensor,
     v_mean: gl.tensor,
+    log_sums: gl.tensor,
     out: gl.tensor,
     tokens: gl.tensor,
 ) -> None:
@@ -79,7 +80,7 @@ def _attend(
     # From its code: ptxas 12.8 leaves half of the bytes unset when it converts a constant to FP8.
     codes = gl.full([NARROWEST, TILE], CODE_OF_ONE, gl.int8, gl.BlockedLayout([1, 8], [2, 16], [4, 1], [1, 0]))
     ones = gl.allocate_shared_memory(gl.float8e4nv, codes.shape, SHARED, codes.to(gl.float8e4nv, bitcast=True))
-    common = q, queries, _barriers(GROUPS, 1), ring, ones, q_scales, tile_scales, v_mean, out, tokens
+    common = q, queries, _barriers(GROUPS, 1), ring, ones, q_scales, tile_scales, v_mean, log_sums, out, tokens
     hopper.fence_async_shared()
     gl.warp_specialize(
         [(_group, (0, common)), (_group, (1, common)), (_group, (2, common)), (_loader, (k, v, ring, tokens))],
@@ -103,7 +104,7 @@ def _loader(k: tma.tensor_descriptor, v: tma.tensor_descriptor, ring: gl.tuple, 
 
 @gluon.jit
 def _group(group: gl.constexpr, common: gl.tuple) -> None:
-    q, all_queries, arrived, ring, ones, q_scales, tile_scales, v_mean, out, tokens = common
+    q, all_queries, arrived, ring, ones, q_scales, tile_scales, v_mean, log_sums, out, tokens = common
     head, tiles, queries = gl.program_id(1), gl.cdiv(tokens, TILE), all_queries.index(group)
     first_row = (gl.program_id(0) * GROUPS + group) * ROWS
     rows = first_row + gl.arange(0, ROWS, BY_ROW)
@@ -119,6 +120,7 @@ def _group(group: gl.constexpr, common: gl.tuple) -> None:
     for turn in range(1, tiles):
         state = _add_tile(fixed, tile_scales + 2 * (last - turn), turn, state, None)
 
+    gl.store(log_sums + head * tiles * TILE + rows, gl.log2(state[1]) + state[3] - VALUE_OCTAVES, rows < tokens)
     columns = (head * HEAD_SIZE + gl.arange(0, HEAD_SIZE, BY_COLUMN))[None, :]
     result = state[0] * (1 / state[1])[:, None] + gl.load(v_mean + columns)
     offsets = rows.to(gl.int64)[:, None] * (gl.num_programs(1) * HEAD_SIZE) + columns

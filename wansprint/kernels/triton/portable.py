@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .launch import Launch
-from .prepare import DEPTH, HEAD_SIZE, MASKED, TILE, VALUE_MAX, Operands, in_operand_order
+from .prepare import DEPTH, HEAD_SIZE, MASKED, TILE, VALUE_OCTAVES, Operands, in_operand_order
 
 # With fewer rows than keys, Triton spreads a row over the warps, and the softmax goes through shared memory.
 ROWS = TILE
@@ -43,7 +43,7 @@ def _add_tile(
         scores = tl.where(live, scores, MASKED)
     values = tl.load(v + start + square).T
     peak = tl.max(scores, 1).to(tl.float32) * scale
-    shift = tl.log2(VALUE_MAX) - peak if values.dtype.is_fp8() else -peak
+    shift = VALUE_OCTAVES - peak if values.dtype.is_fp8() else -peak
     octaves = tl.fma(scores.to(tl.float32), scale[:, None], shift[:, None])
     if keys is not None:
         octaves = tl.where(live, octaves, float("-inf"))
@@ -69,6 +69,7 @@ def _attend(
     q_scales: tl.tensor,
     tile_scales: tl.tensor,
     v_mean: tl.tensor,
+    log_sums: tl.tensor,
     out: tl.tensor,
     tokens: tl.tensor,
 ) -> None:
@@ -83,6 +84,8 @@ def _attend(
     state = _add_tile(queries, q_scale, k, v, tile_scales, last, state, tokens - (tiles - 1) * TILE)
     for tile in range(first, last):
         state = _add_tile(queries, q_scale, k, v, tile_scales, tile, state, None)
+    unit = state[3] - VALUE_OCTAVES if v.dtype.element_ty.is_fp8() else state[3]
+    tl.store(log_sums + first * TILE + rows, tl.log2(state[1]) + unit)
     columns += head * HEAD_SIZE
     result = state[0] / state[1][:, None] + tl.load(v_mean + columns)
     tl.store(out + rows[:, None] * (tl.num_programs(1) * HEAD_SIZE) + columns, result, rows[:, None] < tokens)

@@ -1,5 +1,6 @@
 """Centres, rotates, scales and rounds Q, K and V, in one pass over each."""
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -14,6 +15,7 @@ from .launch import Launch
 TILE, HEAD_SIZE = tl.constexpr(eight_bit.TILE), tl.constexpr(eight_bit.HEAD_SIZE)
 INT8_MAX, VALUE_MAX = tl.constexpr(eight_bit.INT8_MAX), tl.constexpr(FP8_MAX)
 SMALLEST_PEAK, LOGIT_SCALE = tl.constexpr(eight_bit.SMALLEST_PEAK), tl.constexpr(eight_bit.LOGIT_SCALE)
+VALUE_OCTAVES = tl.constexpr(math.log2(FP8_MAX))
 MASKED = tl.constexpr(-(1 << 22))
 """Lower than any score."""
 DEPTH = tl.constexpr(40.0)
@@ -35,6 +37,8 @@ class Operands(NamedTuple):
     """[heads × tiles, 2]: K's scale, and log2 of V's."""
     v_mean: Tensor
     """[heads × HEAD_SIZE]"""
+    log_sums: Tensor
+    """[heads × padded tokens]. The attention kernel writes log2 of the sum of 2^logit here."""
 
 
 def prepare(q: Tensor, k: Tensor, v: Tensor, heads: int, values: torch.dtype) -> tuple[Operands, Launch]:
@@ -51,9 +55,10 @@ def prepare(q: Tensor, k: Tensor, v: Tensor, heads: int, values: torch.dtype) ->
         q_scales=q.new_empty(shape[0], dtype=torch.float32),
         tile_scales=q.new_empty(heads * tiles, 2, dtype=torch.float32),
         v_mean=v.mean(0, dtype=torch.float32),
+        log_sums=q.new_empty(shape[0], dtype=torch.float32),
     )
     inputs = (q.contiguous(), k.contiguous(), v.contiguous(), k.mean(0, dtype=torch.float32))
-    arguments = (*inputs, eight_bit.rotation(q.device), *operands, len(q))
+    arguments = (*inputs, eight_bit.rotation(q.device), *operands[:-1], len(q))
     return operands, Launch(_prepare, (heads, tiles, 3), arguments, {"num_warps": 8})
 
 

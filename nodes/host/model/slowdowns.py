@@ -1,0 +1,48 @@
+"""Says where another node costs speed, which node it is, and what to do. Each is said once in a sampling."""
+
+from collections.abc import Sequence
+
+from ....wansprint.engine.reporter import Topic
+from ....wansprint.util.codes import Code
+from ..compat.authors import author_of
+from ..compat.changes import Change, Part
+from .runtime import Runtime
+
+
+def say_stock(runtime: Runtime, change: Change) -> None:
+    if runtime.is_news((Part.BLOCK, change.what)):
+        text = f"Blocks run on stock code, uncompiled, where {change.what} needs it.{_advice(change.culprit)}"
+        runtime.reporter.warn(Topic.COMPILE, Code.STOCK_BLOCKS, text)
+
+
+def say_split(runtime: Runtime, changes: Sequence[Change], blocks: int | str = "some") -> None:
+    """For the first change of each part."""
+    for change in {change.part: change for change in reversed(changes)}.values():
+        if runtime.is_news(change.what):
+            text = f"In {blocks} blocks, attention runs on stock code for {change.what}. The rest runs on ours."
+            runtime.reporter.show(Topic.COMPILE, text + _advice(change.culprit))
+
+
+def say_whole_blocks(runtime: Runtime, patches: Sequence[object]) -> None:
+    text = f"Another node has patched {len(patches)} whole blocks. What its code does itself is uncompiled."
+    runtime.reporter.warn(Topic.COMPILE, Code.STOCK_BLOCKS, text + _advice(patches[0]))
+
+
+def say_attention_not_used(runtime: Runtime, culprit: object) -> None:
+    if runtime.is_news(Code.ATTENTION_NOT_USED):
+        text = "Not used: another node's patch computes self-attention itself, in place of WanSprint."
+        runtime.reporter.warn(Topic.ATTENTION, Code.ATTENTION_NOT_USED, f"{text}{_from(culprit)} Keep one of the two.")
+
+
+def say_made_in_place(runtime: Runtime, changes: Sequence[Change]) -> None:
+    text = f"Warning: Another node has changed the loader's own layers, such as {changes[0].what}, and may have no"
+    text += f" effect here.{_from(changes[0].culprit)} Put that node after WanSprint's nodes."
+    runtime.reporter.warn(Topic.GENERAL, Code.PATCH_MAY_NOT_APPLY, text)
+
+
+def _from(culprit: object) -> str:
+    return f" It comes from {author}." if (author := author_of(culprit)) else ""
+
+
+def _advice(culprit: object) -> str:
+    return "" if culprit is None else f"{_from(culprit)} Bypass that node if speed matters more than its effect."
