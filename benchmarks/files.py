@@ -33,6 +33,15 @@ def write_expert(models: Path, name: str, size: Size, seed: int, device: str) ->
         _save(_repeated({name: tensor.cpu() for name, tensor in model.items()}, size.blocks), path)
 
 
+def write_animate2(models: Path, size: Size, device: str) -> Path:
+    write_lora(models / "loras" / "high.safetensors", size, 0, rank=128)
+    if _is_missing(path := models / "diffusion_models" / "animate2.safetensors"):
+        model = random_wan.fp8_scaled(random_wan.model(replace(size, blocks=1), 0, torch.float16, True, device))
+        config = json.dumps({"transformer": {"model_type": "animate2"}})
+        _save(_repeated({name: tensor.cpu() for name, tensor in model.items()}, size.blocks), path, config)
+    return path
+
+
 def write_lora(path: Path, size: Size, seed: int, rank: int) -> None:
     if _is_missing(path):
         # At 3.0 and 1.0 this moves the weights by 6% and 2%, so both kinds of rounding are timed.
@@ -40,11 +49,11 @@ def write_lora(path: Path, size: Size, seed: int, rank: int) -> None:
         _save(_repeated(lora, size.blocks), path)
 
 
-def write_q4(models: Path, name: str, size: Size) -> None:
+def write_as_gguf(models: Path, name: str, size: Size, kind: str) -> None:
     write_lora(models / "loras" / f"{name}.safetensors", size, 0, rank=128)
-    if _is_missing(path := models / "diffusion_models" / f"{name}.gguf"):
+    if _is_missing(path := models / "diffusion_models" / f"{kind}.gguf"):
         model = random_wan.model(replace(size, blocks=1), 0, torch.float16)
-        write_gguf(path, _repeated(model, size.blocks), "Q4_K", decode=False)
+        write_gguf(path, _repeated(model, size.blocks), kind, decode=False)
 
 
 def write_encoder(models: Path, full_size: bool) -> Path:

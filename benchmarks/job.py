@@ -22,7 +22,7 @@ from memory import Peaks, vram_in_use
 from harness import random_wan
 from harness.client import Result
 from harness.graph import Graph, Link
-from harness.server import Server, with_optional_libraries
+from harness.server import Server
 
 VideoSize = tuple[int, int, int]
 SIZES = {"480p": (832, 480, 81), "720p": (1280, 720, 81)}
@@ -41,8 +41,8 @@ def stock_on_cudnn(graph: Graph, model: Link, lora: str, strength: float) -> Lin
 
 
 def kitchen_int8(graph: Graph, model: Link, lora: str, strength: float) -> Link:
-    """Stock with the attention of ComfyUI 0.33's --use-ck-attention."""
-    return graph.add("HarnessPatch", model=stock(graph, model, lora, strength), patch="kitchen attention")
+    """Its server is started with --use-ck-attention."""
+    return stock(graph, model, lora, strength)
 
 
 def stock_compiled(graph: Graph, model: Link, lora: str, strength: float) -> Link:
@@ -167,8 +167,8 @@ def main() -> None:
 
         def serve(name: str) -> Server:
             flags = ["--disable-xformers", *(["--cpu"] if args.tiny else [])]
-            libraries = with_optional_libraries() if name == "kitchen" else {}
-            return Server(work / name, work / "models", flags, {"WANSPRINT_CACHE": cache, **libraries})
+            flags += ["--use-ck-attention"] * (name == "kitchen" and not args.tiny)
+            return Server(work / name, work / "models", flags, {"WANSPRINT_CACHE": cache})
 
         # Each family gets a server of its own, so that no one's memory or libraries count against another.
         for family, members in itertools.groupby(sides, lambda side: side.__name__.split("_")[0]):

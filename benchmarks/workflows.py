@@ -1,6 +1,7 @@
 """The files and other packs' nodes that users bring, at the 14B model's size, beside stock ComfyUI.
 
-Prints one JSON line for each figure. The parts `patches` and `gguf` need OTHER_PACKS. Needs 50 GB of disk.
+Prints one JSON line for each figure. The parts `community`, `patches` and `gguf` need OTHER_PACKS.
+Needs 80 GB of disk.
 """
 
 import argparse
@@ -14,7 +15,7 @@ from pathlib import Path
 
 import psutil
 import torch
-from files import write_encoder, write_expert, write_lora, write_q4
+from files import write_animate2, write_as_gguf, write_encoder, write_expert, write_lora
 from job import SIZES, TINY_SIZES, Side, VideoSize, prompt, stock, wansprint
 from memory import Peaks, vram_in_use
 
@@ -39,9 +40,27 @@ def with_nag(side: Side) -> Side:
     return chain
 
 
-def with_sage(side: Side) -> Side:
+def optimized(graph: Graph, model: Link, lora: str, strength: float) -> Link:
+    return stock(graph, graph.optimize(model, "optimize"), lora, strength)
+
+
+def community(side: Side, sage: bool = True, compile: bool = True) -> Side:
+    """A second LoRA, and KJNodes' Sage patch, compile node and Wan NAG."""
+    settings = {"backend": "inductor", "fullgraph": False, "mode": "default", "dynamic": "false"}
+    settings |= {"dynamo_cache_size_limit": 64, "compile_transformer_blocks_only": True, "debug_compile_keys": False}
+
     def chain(graph: Graph, model: Link, lora: str, strength: float) -> Link:
-        return graph.add("PathchSageAttentionKJ", model=side(graph, model, lora, strength), sage_attention="auto")
+        model = graph.stock_lora(side(graph, model, lora, strength), "style.safetensors", 1.0)
+        model = graph.add("PathchSageAttentionKJ", model=model, sage_attention="auto") if sage else model
+        return graph.add("TorchCompileModelAdvanced", model=model, **settings) if compile else model
+
+    return with_nag(chain)
+
+
+def with_enhance(side: Side, size: VideoSize) -> Side:
+    def chain(graph: Graph, model: Link, lora: str, strength: float) -> Link:
+        model, latent = side(graph, model, lora, strength), graph.random_inputs(size)[2]
+        return graph.add("WanVideoEnhanceAVideoKJ", model=model, latent=latent, weight=2.0)
 
     return chain
 
@@ -67,18 +86,22 @@ class Bench:
         environment = {"WANSPRINT_CACHE": str(self.work / "cache"), **(with_optional_libraries() if packs else {})}
         return Server(base, self.models, flags, environment, Path(os.environ["OTHER_PACKS"]) if packs else None)
 
-    def step(self, server: Server, name: str, side: Side, idle: int, gguf: bool = False) -> None:
-        def run(size: VideoSize, steps: int) -> list[float]:
-            graph = prompt(side, size, (steps,))
-            for node in graph.values():
-                if gguf and node["class_type"] == "UNETLoader":
-                    node.update(class_type="UnetLoaderGGUF", inputs={"unet_name": "high.gguf"})
-            return server.run(graph).output("report")["steps"]
-
-        run((16, 16, 1), 1)  # so that the compiling processes are gone
+    def step(self, server: Server, name: str, side: Side, idle: int, file: str = "high.safetensors") -> None:
+        graph = prompt(side, self.video, (3,))
+        for node in list(graph.values()):
+            inputs = node["inputs"]
+            if node["class_type"] == "UNETLoader":
+                inputs["unet_name"] = file
+                if file.endswith(".gguf"):
+                    node.update(class_type="UnetLoaderGGUF", inputs={"unet_name": file})
+            elif "positive" in inputs and file.startswith("animate2"):
+                given = {"conditioning": inputs["positive"], "latent": inputs["latent_image"]}
+                inputs["positive"] = graph.add("HarnessRandomPose", **given)
         with Peaks(server.process, idle) as peaks:
-            _, *steps = run(self.video, 3)
-        report(name, step_s=statistics.median(steps), vram_gib=peaks.vram, private_ram_gib=peaks.private_ram)
+            first, *steps = (result := server.run(graph)).output("report")["steps"]
+        warnings = [warning["code"] for warning in result.entry.get("wansprint", {}).get("warnings", ())]
+        figures = {"first_step_s": first, "step_s": statistics.median(steps), "private_ram_gib": peaks.private_ram}
+        report(name, **figures, warnings=warnings)
 
     def lora(self) -> None:
         shapes = random_wan.shapes(self.size)
@@ -91,18 +114,34 @@ class Bench:
             del match
             path.unlink()
 
+    def community(self) -> None:
+        write_as_gguf(self.models, "high", self.size, "Q8_0")
+        write_lora(self.models / "loras/style.safetensors", self.size, 1, rank=32)
+        on_gpu = self.device == "cuda"
+        sides = {"with Optimize": community(optimized), "as it is": community(stock, on_gpu, on_gpu)}
+        sides |= {"without the Sage patch and the compile node": community(stock, sage=False, compile=False)}
+        idle = vram_in_use()
+        with self.serve(packs=True) as server:
+            for name, side in sides.items():
+                self.step(server, f"the community workflow, {name}", side, idle, "Q8_0.gguf")
+
     def patches(self) -> None:
         write_expert(self.models, "high", self.size, 0, self.device)
-        patches = {"Wan NAG": with_nag} | ({"Sage patch": with_sage} if self.device == "cuda" else {})
-        for side in (wansprint, stock):
-            idle = vram_in_use()
-            with self.serve(packs=True) as server:
+        idle = vram_in_use()
+        with self.serve(packs=True) as server:
+            for side in (optimized, stock):
                 self.step(server, side.__name__, side, idle)
-                for name, patched in patches.items():
-                    self.step(server, f"{side.__name__} with {name}", patched(side), idle)
+                self.step(server, f"{side.__name__} with Wan NAG", with_nag(side), idle)
+                self.step(server, f"{side.__name__} with Enhance-A-Video", with_enhance(side, self.video), idle)
+
+    def animate2(self) -> None:
+        path, idle = write_animate2(self.models, self.size, self.device), vram_in_use()
+        with self.serve() as server:
+            for side in (optimized, stock):
+                self.step(server, f"Animate 2, {side.__name__}", side, idle, path.name)
 
     def gguf(self) -> None:
-        write_q4(self.models, "high", self.size)
+        write_as_gguf(self.models, "high", self.size, "Q4_K")
         cards: dict[str, tuple[str, ...]] = {"the whole card": ()}
         if self.device == "cuda":
             cards[f"{SMALL_CARD_GIB} GiB"] = (
@@ -114,7 +153,7 @@ class Bench:
                 idle = vram_in_use()
                 with self.serve(*flags, packs=True) as server:
                     for side in sides:
-                        self.step(server, f"Q4_K on {card}, {side.__name__}", side, idle, gguf=True)
+                        self.step(server, f"Q4_K on {card}, {side.__name__}", side, idle, "Q4_K.gguf")
 
     def save(self) -> None:
         write_expert(self.models, "high", self.size, 0, self.device)
@@ -144,12 +183,13 @@ class Bench:
 
 
 def main() -> None:
-    parser, parts = argparse.ArgumentParser(description=__doc__), ["lora", "patches", "gguf", "save", "encoder"]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parts = ["community", "patches", "animate2", "lora", "gguf", "save", "encoder"]
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
     parser.add_argument("--tiny", action="store_true", help="a tiny model on the CPU, to try the benchmark itself")
     parser.add_argument("--work", type=Path, help="keep the model files and logs in this folder, and reuse the files")
     args = parser.parse_args()
-    if {"patches", "gguf"} & set(args.parts) and "OTHER_PACKS" not in os.environ:
+    if {"community", "patches", "gguf"} & set(args.parts) and "OTHER_PACKS" not in os.environ:
         parser.error("set OTHER_PACKS to a folder with ComfyUI-GGUF and ComfyUI-KJNodes, or choose other --parts")
     with tempfile.TemporaryDirectory() as folder:
         (work := args.work.resolve() if args.work else Path(folder)).mkdir(exist_ok=True)

@@ -1,4 +1,4 @@
-"""Animate 2, whose video also attends to a pose video. The attention is tested anywhere, and the model on ComfyUI 0.33."""
+"""Animate 2, whose video also attends to a pose video. The model needs ComfyUI 0.33, and its attention none."""
 
 from dataclasses import replace
 from functools import partial
@@ -33,7 +33,7 @@ CASES = {
     "cache": ({}, [CACHE]),
     "cache and context windows": ({}, [CACHE, stock("WanContextWindowsManual", **WINDOWS)]),
     "streamed": ({}, [patch("half the memory")]),
-    "NAG": ({}, [patch("guide")]),
+    "a patch on cross-attention": ({}, [patch("halve forward")]),
     "attn1_patch": ({}, [patch("attn1_patch")]),
 }
 

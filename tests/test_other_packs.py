@@ -111,9 +111,10 @@ def test_the_community_workflow_with_optimize_added_anywhere(with_packs, models)
         "model": loader("UnetLoaderGGUF", unet_name="q8.gguf"),
         "size": (64, 48, 9) if is_cpu else (512, 512, 17),
     }
-    reference = with_packs.sample([power_lora_loader, nag], **settings)
     chain = [power_lora_loader, sage, FREE_NODES["Compile Advanced"], nag]
     videos = [with_packs.sample([*chain[:at], optimize(strict=True), *chain[at:]], **settings) for at in (0, 2, 4)]
+    # Last, since NAG embeds its prompt with whatever LoRAs the stock model was loaded with before.
+    reference = with_packs.sample([power_lora_loader, nag], **settings)
     for video in videos:
         assert (video.distance(reference) < 0.08, video.codes) == (True, [])
         assert mentions(video.text("optimize"), "candidate", "attention_sage", "PathchSageAttentionKJ #")

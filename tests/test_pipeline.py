@@ -75,11 +75,11 @@ def variant(kind):
 @pytest.mark.parametrize("kind", ["vace", "animate"])
 def test_vace_and_animate_match_diffusers_own(kind, tmp_path):
     (reference, inputs), generator = variant(kind), torch.Generator().manual_seed(0)
-    layers = ["blocks.1.attn1.to_v", *["vace_blocks.0.proj_in", "vace_blocks.1.ffn.net.2"] * (kind == "vace")]
+    layers = ["blocks.1.ffn.net.2", *["vace_blocks.0.proj_in", "vace_blocks.1.ffn.net.2"] * (kind == "vace")]
     unfused, lora = call(reference, **inputs), {}
     for name in layers:
         weight = reference.get_submodule(name).weight
-        up, down = (torch.randn(shape, generator=generator) / 4 for shape in ((len(weight), 4), (4, weight.shape[1])))
+        up, down = (torch.randn(shape, generator=generator) / 2 for shape in ((len(weight), 4), (4, weight.shape[1])))
         lora |= {f"transformer.{name}.lora_B.weight": up, f"transformer.{name}.lora_A.weight": down}
         weight.data += up @ down
     save_file(lora, file := tmp_path / "lora.safetensors")

@@ -58,7 +58,7 @@ def write_gguf(path: Path, tensors: Tensors, kind: str, decode: bool = True) -> 
     import gguf
 
     writer, quantized, decoded = gguf.GGUFWriter(path, "wan"), gguf.GGMLQuantizationType[kind], dict(tensors)
-    rng = numpy.random.default_rng(0)
+    rng, known = numpy.random.default_rng(0), dict[int, Any]()
     for name, tensor in tensors.items():
         if not (name.startswith("blocks") and tensor.ndim == 2):
             writer.add_tensor(name, (tensor.half() if tensor.ndim == 2 else tensor.float()).cpu().numpy())
@@ -70,7 +70,9 @@ def write_gguf(path: Path, tensors: Tensors, kind: str, decode: bool = True) -> 
             blocks[:, place] = (numpy.array(scales) * spread).astype(numpy.float16).view(numpy.uint8)
             codes = blocks.reshape(len(tensor), -1)
         else:
-            codes = gguf.quantize(tensor.float().numpy(), quantized)
+            if id(tensor) not in known:  # a benchmark's blocks share their tensors
+                known[id(tensor)] = gguf.quantize(tensor.float().numpy(), quantized)
+            codes = known[id(tensor)]
         writer.add_tensor(name, codes, raw_dtype=quantized)
         if decode:
             decoded[name] = torch.from_numpy(gguf.dequantize(codes, quantized))

@@ -1,5 +1,7 @@
 """Nodes for the demo, the tests and the benchmarks. Users never get them."""
 
+from typing import Any
+
 import comfy.clip_vision
 import comfy.model_management
 import torch
@@ -30,6 +32,23 @@ class RandomInputs(io.ComfyNode):
         prompts = torch.randn(2, 1, prompt_tokens, 4096, generator=generator)
         prompts[:, :, 64:] = 0  # padding, as Wan's text encoder leaves it
         return io.NodeOutput([[prompts[0], image]], [[prompts[1], image]], {"samples": torch.zeros(batch, *shape)})
+
+
+class RandomPose(io.ComfyNode):
+    """Adds what Animate 2 takes beside that: CLIP vision's tokens, and a pose for all frames but the first."""
+
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        inputs = [io.Conditioning.Input("conditioning"), io.Latent.Input("latent")]
+        return io.Schema(node_id="HarnessRandomPose", inputs=inputs, outputs=[io.Conditioning.Output()])
+
+    @classmethod
+    def execute(cls, conditioning: list[Any], latent: dict[str, Tensor]) -> io.NodeOutput:
+        generator, vision = torch.Generator().manual_seed(0), comfy.clip_vision.Output()
+        vision["penultimate_hidden_states"] = torch.randn(1, 257, 1280, generator=generator)
+        pose = torch.randn(latent["samples"][:, :, 1:].shape, generator=generator)
+        more = {"pose_video_latent": pose, "clip_vision_output": vision}
+        return io.NodeOutput([[prompt, settings | more] for prompt, settings in conditioning])
 
 
 class RandomMedia(io.ComfyNode):
@@ -87,7 +106,17 @@ class LoadedBytes(io.ComfyNode):
 
 class Helpers(ComfyExtension):
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
-        sources = [RandomInputs, RandomMedia, LoadFrames, TinyTextEncoder, TinyVae, LoadGguf, LoraText, TinyFlux]
+        sources = [
+            RandomInputs,
+            RandomPose,
+            RandomMedia,
+            LoadFrames,
+            TinyTextEncoder,
+            TinyVae,
+            LoadGguf,
+            LoraText,
+            TinyFlux,
+        ]
         patches = [Patch, Replace, Sabotage, OnlyKernel, LogContexts, CountXformers]
         return [*sources, *patches, Report, LoadedBytes, WeightDigests, Encode]
 

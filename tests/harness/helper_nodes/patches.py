@@ -40,12 +40,6 @@ def _on_cudnn(_: object, q: Tensor, k: Tensor, v: Tensor, heads: int, **__: obje
         return torch.nn.functional.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2)
 
 
-def _on_kitchen(_: object, q: Tensor, k: Tensor, v: Tensor, heads: int, **__: object) -> Tensor:
-    from comfy_kitchen import int8_attention
-
-    return int8_attention(*(t.unflatten(-1, (heads, -1)).transpose(1, 2) for t in (q, k, v))).transpose(1, 2).flatten(2)
-
-
 def _halved(attend: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
     return attend(*args, **kwargs) / 2
 
@@ -200,7 +194,6 @@ PATCHES: dict[str, Callable[[ModelPatcher], None]] = {
     "time steps": lambda model: model.add_wrapper(WrappersMP.PREDICT_NOISE, _time_step),
     "static shapes": lambda model: model.add_wrapper(WrappersMP.PREDICT_NOISE, _with_static_shapes),
     "cudnn attention": _override(_on_cudnn),
-    "kitchen attention": _override(_on_kitchen),
     "own attention": _override(lambda _, q, k, v, heads, **kwargs: attention_pytorch(q, k, v, heads)),
     "halve attention": _override(_halved),
     "halve forward": _halve_forward,
