@@ -61,7 +61,7 @@ def test_in_comfyui_attention_is_told_its_grid_step_and_block(cpu, chain):
 
 def test_in_diffusers_attention_is_told_its_grid_step_and_block(monkeypatch):
     told = []
-    only_backend(monkeypatch, lambda context: told.append(astuple(context)))
+    only_backend(monkeypatch, lambda context: told.append(astuple(context)[:4]))
     optimize(model := bare(), **EAGER)
     call(model)
     call(model, timestep=torch.tensor([[0] * 15 + [300] * 30]))

@@ -17,7 +17,7 @@ from .xformers import OVERRIDE
 Options = dict[str, Any]
 
 
-class Part(Enum):
+class BlockPart(Enum):
     """The least of a block that has to be ComfyUI's."""
 
     ATTENTION = "between self-attention's projections"
@@ -26,20 +26,20 @@ class Part(Enum):
     BLOCK = "the whole block"
 
     @staticmethod
-    def of(path: str) -> "Part":
+    def of(path: str) -> "BlockPart":
         layer = path.partition(".")[0]
-        return Part(layer) if layer in ("self_attn", "cross_attn") else Part.BLOCK
+        return BlockPart(layer) if layer in ("self_attn", "cross_attn") else BlockPart.BLOCK
 
 
 class Change(NamedTuple):
-    part: Part
+    part: BlockPart
     what: str
     """Fits into "where ... needs it"."""
     culprit: object = None
     """The function, module or option's name by which its node may be found."""
 
 
-INNER_PATCHES = {"attn1_patch": Part.ATTENTION, "attn2_patch": Part.CROSS_ATTENTION}
+INNER_PATCHES = {"attn1_patch": BlockPart.ATTENTION, "attn2_patch": BlockPart.CROSS_ATTENTION}
 # The model's own loop calls these, around the blocks.
 OUTER_PATCHES = {"patches": {"double_block"}, "patches_replace": {"dit"}}
 SETTINGS = (bool, int, float, str, tuple, type(None))
@@ -104,18 +104,18 @@ def in_options(options: Options, read: set[str]) -> Iterator[Change]:
                 if group == "patches" and kind in INNER_PATCHES:
                     yield Change(INNER_PATCHES[kind], kind, culprit)
                 else:
-                    yield Change(Part.BLOCK, f"the unknown patch {kind}", culprit)
+                    yield Change(BlockPart.BLOCK, f"the unknown patch {kind}", culprit)
     for name in sorted(read & options.keys() - {*OUTER_PATCHES, OVERRIDE}):
-        yield Change(Part.BLOCK, f"the unknown option {name}", name)
+        yield Change(BlockPart.BLOCK, f"the unknown option {name}", name)
 
 
 def in_torch() -> Iterator[Change]:
     """The self-check cannot find these, since the graphs' code calls them too, unless it is compiled."""
     for name in ("gelu", "layer_norm", "linear", "rms_norm"):
         if is_foreign(function := getattr(torch.nn.functional, name)):
-            yield Change(Part.BLOCK, f"a replacement of torch's {name}", function)
+            yield Change(BlockPart.BLOCK, f"a replacement of torch's {name}", function)
     for hook in (*torch_module._global_forward_pre_hooks.values(), *torch_module._global_forward_hooks.values()):
-        yield Change(Part.BLOCK, "a hook on all modules", hook)
+        yield Change(BlockPart.BLOCK, "a hook on all modules", hook)
 
 
 def made_in_place(source: torch.nn.Module, built: Mapping[str, Snapshot], patched: Iterable[str]) -> Iterator[Change]:
@@ -133,7 +133,7 @@ def made_in_place(source: torch.nn.Module, built: Mapping[str, Snapshot], patche
             culprits += [] if is_own else [module]
             culprits += [now[name] for name, value in like.settings.items() if not _same(now.get(name, value), value)]
         if culprits:
-            yield Change(Part.BLOCK, path or "the model", culprits[0])
+            yield Change(BlockPart.BLOCK, path or "the model", culprits[0])
 
 
 def _same(value: object, known: object) -> bool:

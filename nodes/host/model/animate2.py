@@ -13,7 +13,7 @@ from ....wansprint.attention.pose import attend_with_pose
 from ....wansprint.engine.recipe import Recipe
 from ....wansprint.engine.runner import by_sample
 from ....wansprint.kernels.sdpa import LseKernel
-from ..compat.changes import Change, Options, Part
+from ..compat.changes import BlockPart, Change, Options
 from . import self_check
 from .attention import attend, attn1_patches
 from .blocks import Block, Call, Graphs
@@ -51,8 +51,8 @@ class Animate2Block(Block, WanAnimate2Block):
 
     def changes(self, options: Options) -> Iterator[Change]:
         for change in super().changes(options):
-            is_by_frame = change.part is Part.SELF_ATTENTION or change.what == "an attention override"
-            yield change._replace(part=Part.BLOCK) if is_by_frame else change
+            is_by_frame = change.part is BlockPart.SELF_ATTENTION or change.what == "an attention override"
+            yield change._replace(part=BlockPart.BLOCK) if is_by_frame else change
 
     def forward_pose(
         self,

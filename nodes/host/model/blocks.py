@@ -16,7 +16,7 @@ from ....wansprint.engine.builder import BlockKind
 from ....wansprint.engine.recipe import Recipe
 from ....wansprint.engine.runner import HostAttention
 from ....wansprint.kernels.sdpa import LseKernel
-from ..compat.changes import Change, Options, Part, Snapshot, in_options, in_torch, options_read, replaced_code
+from ..compat.changes import BlockPart, Change, Options, Snapshot, in_options, in_torch, options_read, replaced_code
 from . import self_check
 from .attention import attend
 from .linear import Linear, fetch, layer_weights
@@ -61,7 +61,7 @@ class Graphs(NamedTuple):
     block: "Block"
     run: Callable[..., Tensor]
     dtype: torch.dtype
-    parts: Collection[Part]
+    parts: Collection[BlockPart]
 
     def __call__(
         self,
@@ -87,7 +87,7 @@ class Graphs(NamedTuple):
             return block.self_attn(h, call.freqs, transformer_options=options)
 
         attention = attention or partial(attend, block.runtime, block.index, block.num_heads, options)
-        host = HostAttention(attention, cross_attention, layer if Part.SELF_ATTENTION in self.parts else None)
+        host = HostAttention(attention, cross_attention, layer if BlockPart.SELF_ATTENTION in self.parts else None)
         return self.run(*inputs, host_attention=host)
 
 
@@ -135,26 +135,26 @@ class Block(wan.WanAttentionBlock):
         """All that needs the stock code, in the order in which it is best named."""
         runtime = self.runtime
         if override := runtime.foreign_override(options):
-            yield Change(Part.ATTENTION, "an attention override", override)
+            yield Change(BlockPart.ATTENTION, "an attention override", override)
         code = {"": (self.stock, tuple(self.methods.get("", ["forward"])))}
         for path, module in self.members.items():
             parent, _, name = path.rpartition(".")
             if (present := self.members.get(parent, self)._modules.get(name)) is not module:
-                yield Change(Part.of(path), f"a patch on {path}", present)
+                yield Change(BlockPart.of(path), f"a patch on {path}", present)
             for patch in (*self.snapshots[path].patches(module), *runtime.assigned_in(module)):
-                yield Change(Part.of(path), f"a patch on {path}", patch)
+                yield Change(BlockPart.of(path), f"a patch on {path}", patch)
             code[path] = type(module), tuple(self.methods.get(path, ["forward"]))
         for patch in (*self.snapshots[""].altered(self), *runtime.assigned_in(self)):
-            yield Change(Part.BLOCK, "a patch on the block", patch)
+            yield Change(BlockPart.BLOCK, "a patch on the block", patch)
         replaced = cache(lambda kind, methods: list(replaced_code(kind, methods, runtime.known_kernel)))
-        yield from (Change(Part.of(path), *found) for path, of in code.items() for found in replaced(*of))
+        yield from (Change(BlockPart.of(path), *found) for path, of in code.items() for found in replaced(*of))
         yield from in_options(options, set().union(*(options_read(*of) for of in set(code.values()))))
         yield from in_torch()
 
     def why_stock(self, changes: Sequence[Change]) -> Change | None:
         """A block that was not loaded as a split one has no graphs for that."""
         is_split = self.kind is not None and self.kind.split
-        return next((change for change in changes if change.part is Part.BLOCK or not is_split), None)
+        return next((change for change in changes if change.part is BlockPart.BLOCK or not is_split), None)
 
     def forward(
         self,
@@ -187,9 +187,11 @@ class Block(wan.WanAttentionBlock):
         if self.kind is None:
             return stock(self, call)
         changes = list(self.changes(call.options))
-        changes += [Change(Part.BLOCK, f"the unknown argument {name}") for name, v in unknown.items() if v is not None]
+        changes += [
+            Change(BlockPart.BLOCK, f"the unknown argument {name}") for name, v in unknown.items() if v is not None
+        ]
         if self.has_image_layers and call.image_tokens == 0 and not self.kind.split:
-            changes.append(Change(Part.BLOCK, "the lack of a CLIP vision output"))
+            changes.append(Change(BlockPart.BLOCK, "the lack of a CLIP vision output"))
         parts = frozenset(change.part for change in changes)
         reason = self.why_stock(changes)
         if reason is None:
@@ -205,15 +207,19 @@ class Block(wan.WanAttentionBlock):
         return ours(Graphs(self, run, runtime.dtype, parts), call)
 
     def _self_check(
-        self, call: Call, ours: Callable[..., Result], stock: Callable[..., Result], parts: Collection[Part]
+        self, call: Call, ours: Callable[..., Result], stock: Callable[..., Result], parts: Collection[BlockPart]
     ) -> Change | None:
         assert self.kind is not None
         weights = self._weights(keep=True)
         left_out = ["cross_attn", "audio_cross_attn_wrapper"] * self.kind.split
-        block = self_check.reference_block(self, weights, left_out + ["self_attn"] * (Part.SELF_ATTENTION in parts))
+        block = self_check.reference_block(
+            self, weights, left_out + ["self_attn"] * (BlockPart.SELF_ATTENTION in parts)
+        )
         graphs = Graphs(block, partial(self.runtime.engine.runners[self.kind].in_fp32(), weights), torch.float32, parts)
         found = self_check.disagreement(call.x, partial(ours, graphs, call), partial(stock, block, call))
-        return Change(Part.BLOCK, f"a patch that WanSprint cannot see, or this ComfyUI ({found}),") if found else None
+        return (
+            Change(BlockPart.BLOCK, f"a patch that WanSprint cannot see, or this ComfyUI ({found}),") if found else None
+        )
 
     def _weights(self, keep: bool) -> dict[str, Tensor]:
         """With `keep`, streamed weights stay for the block's next call."""
@@ -241,7 +247,7 @@ class AudioBlock(Block, wan.WanAttentionBlockAudio):
     stock = wan.WanAttentionBlockAudio
 
     def changes(self, options: Options) -> Iterator[Change]:
-        yield Change(Part.CROSS_ATTENTION, "HuMo's attention to audio")
+        yield Change(BlockPart.CROSS_ATTENTION, "HuMo's attention to audio")
         yield from super().changes(options)
 
     def forward(  # type: ignore[override]

@@ -11,7 +11,7 @@ from comfy.ldm.wan import model as wan
 from ....wansprint.engine.builder import BlockKind, build
 from ....wansprint.engine.reporter import Topic
 from ....wansprint.util.codes import Code
-from ..compat.changes import Options, Part, hooks_of, made_in_place
+from ..compat.changes import BlockPart, Options, hooks_of, made_in_place
 from ..compat.kernels import ignores_given, known_kernel, swap_in
 from ..ui import status
 from . import slowdowns
@@ -84,7 +84,7 @@ def build_engine(meta_model: MetaModel, options: Options) -> None:
         module.graph = None
     parts = {block: {c.part for c in block.changes(options)} for block in blocks if block.is_on_graphs(recipe)}
     for block in blocks:
-        is_split = bool(parts.get(block, set()) - {Part.BLOCK})
+        is_split = bool(parts.get(block, set()) - {BlockPart.BLOCK})
         block.kind = BlockKind(block.is_quantized(recipe), is_split) if block in parts else None
     if recipe.replaces_blocks:
         _say_own_parts(meta_model)

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from ....wansprint.engine.reporter import Topic
 from ....wansprint.util.codes import Code
 from ..compat.authors import author_of
-from ..compat.changes import Change, Part
+from ..compat.changes import BlockPart, Change
 from .runtime import Runtime
 
 
 def say_stock(runtime: Runtime, change: Change) -> None:
-    if runtime.is_news((Part.BLOCK, change.what)):
+    if runtime.is_news((BlockPart.BLOCK, change.what)):
         text = f"Blocks run on stock code, uncompiled, where {change.what} needs it.{_advice(change.culprit)}"
         runtime.reporter.warn(Topic.COMPILE, Code.STOCK_BLOCKS, text)
 
