@@ -52,7 +52,7 @@ def community(side: Side, sage: bool = True, compile: bool = True) -> Side:
     def chain(graph: Graph, model: Link, lora: str, strength: float) -> Link:
         model = graph.stock_lora(side(graph, model, lora, strength), "style.safetensors", 1.0)
         model = graph.add("PathchSageAttentionKJ", model=model, sage_attention="auto") if sage else model
-        return graph.add("TorchCompileModelAdvanced", model=model, **settings) if compile else model
+        return graph.add("TorchCompileModelAdvanced", None, model=model, **settings) if compile else model
 
     return with_nag(chain)
 

@@ -60,11 +60,19 @@ def test_each_node_is_found_in_the_search_box(canvas):
         canvas.page.evaluate("app.graph.remove(app.graph.nodes[0])")
 
 
+def as_exported(canvas):
+    """Without the input that Save Video gains in ComfyUI 0.33."""
+    prompt = canvas.api_prompt()
+    for node in prompt.values():
+        node["inputs"].pop("format.codec", None)
+    return prompt
+
+
 @pytest.mark.parametrize("name", NAMES)
 def test_an_example_gives_its_api_prompt(canvas, name):
     canvas.open(name)
     assert canvas.page.evaluate("app.graph.nodes.filter((n) => !LiteGraph.registered_node_types[n.type]).length") == 0
-    assert canvas.api_prompt() == load_example(name)
+    assert as_exported(canvas) == load_example(name)
     assert "wansprint_view" not in canvas.workflow()["extra"]
 
 
@@ -72,7 +80,7 @@ def test_an_example_gives_its_api_prompt(canvas, name):
 def test_an_example_opens_from_the_templates_gives_its_api_prompt_runs_and_shows_what_happened(canvas, name):
     canvas.open_template(name)
     prompt = load_example(name)
-    assert canvas.api_prompt() == prompt
+    assert as_exported(canvas) == prompt
     before, ours = canvas.workflow(), nodes_of(prompt, "WanSprint")
     result = canvas.run()
     # As it opens, and also in the part of the window that a small screen has.

@@ -73,7 +73,8 @@ def test_a_format_goes_through_fuse_quantize_and_compile(studio, models, fp16, n
     def bypass(graph, link):
         return graph.add("LoraLoaderBypassModelOnly", model=link, lora_name="lightning.safetensors", strength_model=2)
 
-    reference = studio.sample([bypass], model=model)
+    # Not beside INT8, whose second feed-forward layer ComfyUI 0.33 multiplies with itself.
+    reference = studio.sample([bypass], model="fp16" if "INT8" in name else model)
     assert studio.sample([], model=model).distance(reference) > 0.15
     for chain in ([compile_()], [quantize(), compile_()]):
         assert studio.sample([fuse("lightning", 2.0), *chain], model=model).distance(reference) < 0.06

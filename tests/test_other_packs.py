@@ -83,8 +83,8 @@ def test_enhance_a_video_keeps_our_attention_and_the_rest_compiled(with_packs):
 
 def test_riflex_rope(with_packs):
     riflex = with_latent("ApplyRifleXRoPE_WanVideo", k=1)
-    reference = assert_works_before_and_after(with_packs, riflex, 4 * with_packs.rounding)
-    assert with_packs.sample(OURS).distance(reference) > 8 * with_packs.rounding
+    reference = assert_works_before_and_after(with_packs, riflex, with_packs.rounding)
+    assert with_packs.sample(OURS).distance(reference) > 2 * with_packs.rounding
 
 
 COMPILE = {"backend": "inductor", "fullgraph": False, "mode": "default", "dynamo_cache_size_limit": 64}

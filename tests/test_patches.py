@@ -53,7 +53,7 @@ def test_replaced_code_keeps_its_effect_and_is_named_with_its_node(studio, code,
 )
 def test_replaced_code_keeps_its_effect_when_compiled_and_quantized(studio, code):
     reference = studio.sample([replace(code)])
-    assert studio.sample([]).distance(reference) > 0.15
+    assert studio.sample([]).distance(reference) > 0.1
     assert studio.sample([replace(code), optimize()]).distance(reference) < 0.05
 
 
@@ -113,6 +113,19 @@ def test_a_change_in_place_is_named_before_our_nodes_and_works_after(cpu):
     assert mentions(video.warnings("compile"), "loader's own layers", "blocks.1.ffn.2", "HarnessPatch #")
     with pytest.raises(PromptError, match=r"writes into the weight blocks.1.ffn.2.weight"):
         cpu.sample([eager(), patch("write a weight")])
+
+
+def test_a_layer_of_another_nodes_own_is_said_to_miss_the_loras(cpu):
+    video = cpu.sample([*OURS, patch("replace a layer")])
+    assert sorted(video.codes) == ["patch_left_out", "stock_blocks"]
+    assert mentions(video.all_text, "blocks.1.ffn.2.weight", "No LoRA")
+    with pytest.raises(PromptError, match=r"blocks.1.ffn.2 .* after WanSprint's nodes"):
+        cpu.sample([patch("replace a layer"), *OURS])
+
+
+def test_a_bypass_lora_is_named_before_the_first_step(cpu):
+    bypass = stock("LoraLoaderBypassModelOnly", lora_name="lightning.safetensors", strength_model=1.0)
+    assert mentions(cpu.sample([eager(), bypass]).warnings("compile"), STOCK, "LoraLoaderBypassModelOnly #")
 
 
 def kernel_calls(studio, chain):

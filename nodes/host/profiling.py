@@ -68,6 +68,7 @@ class ProfiledBlock:
     def of(model: ModelPatcher) -> "ProfiledBlock":
         """The first block of the most common kind, since Quantize may keep some as they are."""
         ours = wrap(model)
+        model = ours if ours.recipe.replaces_blocks else model  # as after a torch.compile node alone
         blocks = ours.model.diffusion_model.blocks
         formats = {
             i: b.linears["self_attn.q"].weight_format(ours.recipe) for i, b in enumerate(blocks) if isinstance(b, Block)

@@ -1,6 +1,7 @@
 """Finds the node that a patch comes from. A patch does not say, so its code is looked for in the prompt's nodes."""
 
 import functools
+from collections.abc import Iterator
 from pathlib import PurePath
 from types import CodeType, FunctionType
 
@@ -9,8 +10,8 @@ from ..prompt import class_of, current_node, is_ours, running_prompt, title_of, 
 from .stock_code import captured, codes_in, functions_within, is_own_module, names_in, texts_in
 
 MOST_NAMED = 3
-# How ComfyUI's patcher is asked for an override that it then writes itself.
-PATCHER = "ModelPatcher."
+# A node reaches these classes of ComfyUI's through a function.
+MADE_BY = {"BypassForwardHook": "load_bypass_lora_for_models"}
 
 
 def author_of(culprit: object) -> str | None:
@@ -30,11 +31,15 @@ def author_of(culprit: object) -> str | None:
     return None
 
 
-def _marks(functions: list[FunctionType]) -> list[CodeType | str]:
-    names = (function.__qualname__ for function in functions)
-    methods = [name.split(".")[1] for name in names if name.startswith(PATCHER)]
-    codes = (each.__code__ for each in functions if not is_own_module(each.__globals__.get("__name__", "")))
-    return [*codes, *methods]
+def _marks(functions: list[FunctionType]) -> Iterator[CodeType | str]:
+    """Another pack's code is in its node. Of ComfyUI's, it has only a name: a class's, or a patcher's method's."""
+    own = [each for each in functions if is_own_module(each.__globals__.get("__name__", ""))]
+    yield from (each.__code__ for each in functions if each not in own)
+    for first, second, *_ in (
+        f"{each.__qualname__}.".split(".") for each in own if each.__module__.startswith("comfy.")
+    ):
+        if second not in ("", "<locals>"):
+            yield second if first == "ModelPatcher" else MADE_BY.get(first, first)
 
 
 @functools.lru_cache(maxsize=256)
@@ -53,7 +58,7 @@ def _marks_of_node(kind: type) -> frozenset[CodeType | str]:
         elif isinstance(item, dict):
             held = list(item.values())
         elif isinstance(item, type) and item.__module__ == kind.__module__:
-            held = list(vars(item).values())
+            held = [*vars(item).values(), *item.__bases__]
         found += [each for each in held if id(each) not in seen]
         seen.update(map(id, held))
     return frozenset(marks)

@@ -9,6 +9,7 @@ from types import FunctionType, MethodType
 from typing import Any, NamedTuple
 
 import torch
+from comfy.model_patcher import ModelPatcher
 from torch.nn.modules import module as torch_module
 
 from .stock_code import functions_behind, is_foreign, is_own_module, texts_in
@@ -118,18 +119,20 @@ def in_torch() -> Iterator[Change]:
         yield Change(BlockPart.BLOCK, "a hook on all modules", hook)
 
 
-def made_in_place(source: torch.nn.Module, built: Mapping[str, Snapshot], patched: Iterable[str]) -> Iterator[Change]:
-    """On the loader's own modules, which ours do not call. `patched` are the paths that some branch's patches hold."""
-    skipped = {each for path in patched for each in (path, path.rpartition(".")[0])}
-    for path, module in source.named_modules():
-        if path in skipped or (like := built.get(path)) is None:
+def made_in_place(source: ModelPatcher, built: Mapping[str, Snapshot]) -> Iterator[Change]:
+    """On the loader's own modules, which ours do not call. An object patch there is some branch's, and is left out."""
+    patched = source.object_patches_backup
+    for path, module in source.model.named_modules():
+        is_own, like = is_own_module(type(module).__module__), built.get(path)
+        now = {name: value for name, value in vars(module).items() if f"{path}.{name}".lstrip(".") not in patched}
+        # Later ComfyUIs keep a file's choice of kernel in `comfy_attention`.
+        if path in patched or path.endswith("comfy_attention") or (path and like is None):
             continue
-        is_own, now = is_own_module(type(module).__module__), vars(module)
-        patches = [*hooks_of(module), *(value for name, value in now.items() if name.startswith("forward"))]
+        patches = [*hooks_of(module), *(value for name, value in now.items() if hasattr(type(module), name))]
         # A loader may bring layers of its own. So do we, and ours miss a patch on the class of stock's.
-        patches += [type(module).forward] if is_own and "in_features" in like.settings else []
+        patches += [type(module).forward] if is_own and like and "in_features" in like.settings else []
         culprits = [patch for patch in patches if callable(patch) and is_foreign(patch)]
-        if not like.is_layer:
+        if like and not like.is_layer:
             culprits += [] if is_own else [module]
             culprits += [now[name] for name, value in like.settings.items() if not _same(now.get(name, value), value)]
         if culprits:

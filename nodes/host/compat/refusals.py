@@ -54,8 +54,9 @@ def rebound_patches(stock: ModelPatcher, meta_model: torch.nn.Module) -> dict[st
     for key in keys:
         patch, owner = patches[key], key.rpartition(".")[0]
         bound = isinstance(patch, MethodType) and owner in ours and patch.__self__ is originals.get(owner)
-        is_weight = isinstance(patch, Tensor)
-        if not is_weight and (owner not in ours or _reaches(patch.__func__ if bound else patch, layers, leaves=())):
+        has_weights = isinstance(patch, torch.nn.Module) and not _has_no_weights(patch)  # which ComfyUI would load
+        is_tied = not isinstance(patch, Tensor) and _reaches(patch.__func__ if bound else patch, layers, leaves=())
+        if owner not in ours or has_weights or is_tied:
             raise WanSprintError(f"The patch on {key} {MOVE_IT}")
         patches[key] = MethodType(patch.__func__, ours[owner]) if bound else patch
     return patches

@@ -119,9 +119,8 @@ def build_engine(meta_model: MetaModel, options: Options) -> None:
 
 def say_other_nodes(meta_model: MetaModel, options: Options) -> None:
     """Once every patch is in place, and before the first step."""
-    runtime, source = meta_model.runtime, meta_model.runtime.source
-    patched = [key.removeprefix(source.prefix) for key in source.patcher.object_patches_backup]
-    if lost := list(made_in_place(source.patcher.model.diffusion_model, meta_model.as_built, patched)):
+    runtime = meta_model.runtime
+    if lost := list(made_in_place(runtime.source.patcher, meta_model.as_built)):
         slowdowns.say_made_in_place(runtime, lost)
     changes = {block: list(block.changes(options)) for block in our_blocks(meta_model) if block.kind}
     if patches := [patch for block in changes for patch in _around(block)[:1]]:

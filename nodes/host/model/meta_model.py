@@ -27,10 +27,11 @@ from .linear import Linear, Operations
 from .memory import prepare_sampling
 from .origin import ORIGIN, origin_of, patches_by_loader, texts_before, with_loras
 from .patch_embed import PatchEmbed
-from .patcher import RECIPE, MetaPatcher, attach
+from .patcher import RECIPE, MetaPatcher
 from .runtime import Runtime
 from .source import SourceWeights
 from .sprint_patcher import SprintPatcher
+from .tensors import attach
 
 Ours = TypeVar("Ours", bound=MetaPatcher)
 
@@ -100,7 +101,7 @@ def make_meta_model(source: SourceWeights) -> BaseModel:
     net, runtime = meta_model.diffusion_model, Runtime(source, source.patcher.load_device, dtype)
     attach(meta_model, net, runtime)
 
-    meta_model.as_built = {path: Snapshot(module) for path, module in net.named_modules()}
+    meta_model.as_built = {path: Snapshot(module) for path, module in net.named_modules(prefix="diffusion_model")}
     for module in net.modules():
         if type(module) is WanSelfAttention:
             module.__class__, module.runtime = SelfAttention, runtime

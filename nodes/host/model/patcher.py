@@ -4,7 +4,7 @@ import logging
 import time
 import uuid
 import weakref
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from contextlib import closing
 from types import MethodType
 from typing import Any, ClassVar
@@ -21,7 +21,6 @@ from ....wansprint.engine.reporter import Level, Message, Topic
 from ....wansprint.kernels.matmul import MATMUL_KERNELS, kernels_for
 from ....wansprint.util.codes import Code
 from ....wansprint.util.errors import WanSprintError
-from ....wansprint.weights.convert import convert_over, uploaded
 from ....wansprint.weights.streaming import Residency, keeping_rank, plan_residency
 from ....wansprint.weights.upload import upload_ahead
 from ..compat.changes import Options
@@ -29,36 +28,11 @@ from ..compat.patches import are_same, compute_dtype, misfits, stock_skips
 from ..compat.refusals import NO_CFG_SPLIT, SELECT_FIRST, check_loadable
 from ..compat.xformers import TOGGLE
 from ..ui.node_reporter import NodeReporter
-from .lazy_weight import LazyWeight, converted, keep_in_place, unconverted
+from . import tensors
 from .linear import Linear
-from .runtime import MetaModel, Runtime
+from .runtime import Runtime
 
 RECIPE, REPORTER = "wansprint.recipe", "wansprint.reporter"
-
-
-def attach(meta_model: MetaModel, net: torch.nn.Module, runtime: Runtime) -> None:
-    """Gives a meta model what this patcher reads. `net` is the part of it whose names the source has."""
-    meta_model.runtime, meta_model.device, meta_model.linears = runtime, None, []
-    for name, module in net.named_modules():
-        if isinstance(module, Linear):
-            module.attach(runtime, name)
-            meta_model.linears.append(module)
-    meta_model.small_tensors = list(_small_tensors(net))
-    linear_weights = [(layer.key, layer._parameters, "weight") for layer in meta_model.linears]
-    meta_model.tensors, meta_model.lazy_weights = [*meta_model.small_tensors, *linear_weights], {}
-    for name, table, key in meta_model.tensors:
-        table[key] = meta_model.lazy_weights[name] = LazyWeight(table[key], name, runtime)
-    for module in net.modules():
-        keep_in_place(module)
-
-
-def _small_tensors(net: torch.nn.Module) -> Iterator[tuple[str, dict[str, Tensor], str]]:
-    """All but the linear weights: the full name, the module's table that holds it, and its name there."""
-    for path, module in net.named_modules():
-        for table in (module._parameters, module._buffers):
-            for name, tensor in table.items():
-                if tensor is not None and not (isinstance(module, Linear) and name == "weight"):
-                    yield f"{path}.{name}".lstrip("."), table, name
 
 
 def _forget_own_method(model: torch.nn.Module, key: str) -> None:
@@ -108,7 +82,7 @@ class MetaPatcher(ModelPatcher):
         """Sets it up for this branch."""
         runtime.recipe = self.recipe
         runtime.reporter = self.reporter
-        runtime.patches, runtime.replaced = self.patches, self._replaced()
+        runtime.patches, runtime.replaced = self.patches, tensors.replaced_tensors(self.model, self.object_patches)
         runtime.toggle = self.attachments.get(TOGGLE)
         runtime.device = self.load_device
         runtime.dtype = compute_dtype(self)
@@ -146,8 +120,8 @@ class MetaPatcher(ModelPatcher):
         self._stream_the_rest()
         self.reporter.repeat()
         self.report_left_out()
-        patches, tensors = self.object_patches, self._tensor_patches()
-        self.object_patches = {key: patch for key, patch in patches.items() if key not in tensors}
+        patches, sources = self.object_patches, tensors.tensor_patches(self.model, self.object_patches)
+        self.object_patches = {key: patch for key, patch in patches.items() if key not in sources}
         try:
             return super().patch_model(*args, **kwargs)
         finally:
@@ -162,7 +136,7 @@ class MetaPatcher(ModelPatcher):
     ) -> None:
         started, before = time.perf_counter(), self.loaded_size()
         self.runtime.is_loaded = True
-        self._load_small_tensors()
+        tensors.load_small_tensors(self.model)
         self._load_linears(float("inf") if full_load else lowvram_model_memory)
         self.model.device, self.model.current_weight_patches_uuid = self.load_device, self.patches_uuid
         self._count_loaded()
@@ -192,10 +166,7 @@ class MetaPatcher(ModelPatcher):
             _forget_own_method(self.model, key)
         if not unpatch_weights:
             return
-        for layer in self.model.linears:
-            layer.drop()
-        for name, table, key in self.model.tensors:
-            table[key], self.model.lazy_weights[name].kept = unconverted(table[key]), None
+        tensors.unload(self.model)
         self._stream_the_rest()
         self.current_hooks = None
         vars(self.runtime).update(patches={}, hooked={}, replaced={}, is_loaded=False)
@@ -265,21 +236,9 @@ class MetaPatcher(ModelPatcher):
             if names:
                 text = f"{start} {len(names)} weights, such as {min(names)}. They are left out, as in stock ComfyUI."
                 self.reporter.say(Topic.FUSE, text, Code.PATCH_LEFT_OUT)
-
-    def _replaced(self) -> dict[str, Tensor]:
-        """By an object patch, or by assigning to our layer."""
-        tensors = {name: unconverted(table[key]) for name, table, key in self.model.tensors}
-        tensors |= {key.removeprefix(self.runtime.source.prefix): t for key, t in self._tensor_patches().items()}
-        replaced = {name: tensor for name, tensor in tensors.items() if not isinstance(tensor, LazyWeight)}
-        for layer in self.model.linears:
-            if layer.key in replaced and replaced[layer.key].shape != (layer.out_features, layer.in_features):
-                raise WanSprintError(f"Another node gives {layer.key} a new shape. Use it without WanSprint's nodes.")
-        return replaced
-
-    def _tensor_patches(self) -> dict[str, Tensor]:
-        prefix, names = self.runtime.source.prefix, self.meta_tensors()
-        patches = {key: patch for key, patch in self.object_patches.items() if isinstance(patch, Tensor)}
-        return {key: patch for key, patch in patches.items() if key.removeprefix(prefix) in names}
+        if lost := {name for name, _ in patches}.intersection(tensors.replaced_layers(self.model, self.object_patches)):
+            text = f"Another node replaces {len(lost)} layers, such as that of {min(lost)}. No LoRA is added to those."
+            self.reporter.say(Topic.FUSE, text, Code.PATCH_LEFT_OUT)
 
     def _follow_hooks(self) -> None:
         runtime = self.runtime
@@ -288,34 +247,14 @@ class MetaPatcher(ModelPatcher):
         self._convert_again({key.removeprefix(runtime.source.prefix) for key in keys})
 
     def _convert_again(self, names: Collection[str]) -> None:
-        """Those that are loaded, one at a time, since the card may be full."""
-        if not names or not self.runtime.is_loaded:
-            return
-        runtime = self.runtime
-        runtime.prefetcher.release()
-        layers = [layer for layer in self.model.linears if layer.key in names and layer.resident is not None]
-        try:
-            self._load_small_tensors(names)
-            specs = [runtime.spec(*layer.wanted) for layer in layers]
-            with closing(uploaded(specs, runtime.device, runtime.pinned)) as arrived:
-                for layer, spec in zip(layers, arrived, strict=True):
-                    comfy.model_management.throw_exception_if_processing_interrupted()
-                    layer.resident = convert_over(spec, layer.resident)
-        except BaseException:  # half of them have changed, so the next use has to load anew
-            self.model.current_weight_patches_uuid = uuid.uuid4()
-            raise
+        if names and self.runtime.is_loaded:
+            loaded_as = self.model.current_weight_patches_uuid
+            self.model.current_weight_patches_uuid = uuid.uuid4()  # if this is cut short, the next use loads anew
+            tensors.convert_again(self.model, names)
+            self.model.current_weight_patches_uuid = loaded_as
 
     def _small_size(self) -> int:
         return sum(self.meta_tensors()[name].nbytes for name, _, _ in self.model.small_tensors)
-
-    def _load_small_tensors(self, again: Collection[str] = ()) -> None:
-        small = self.model.small_tensors
-        absent = [
-            (name, table, key) for name, table, key in small if name in again or table[key] is unconverted(table[key])
-        ]
-        results = self.runtime.convert((name, self.meta_tensors()[name].dtype) for name, _, _ in absent)
-        for (_, table, key), result in zip(absent, results, strict=True):
-            table[key] = converted(result.qdata, unconverted(table[key]))
 
     def _load_linears(self, budget: float) -> None:
         runtime, layers = self.runtime, self._keeping_order()

@@ -45,4 +45,7 @@ def _from(culprit: object) -> str:
 
 
 def _advice(culprit: object) -> str:
-    return "" if culprit is None else f"{_from(culprit)} Bypass that node if speed matters more than its effect."
+    if culprit is None:
+        return ""
+    start = f"{source} Bypass that node" if (source := _from(culprit)) else " Bypass the node that adds it"
+    return f"{start} if speed matters more than its effect."

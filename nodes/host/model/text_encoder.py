@@ -16,9 +16,10 @@ from ....wansprint.weights.formats import WeightFormat
 from ..compat.refusals import MOVE_IT
 from .linear import Linear
 from .meta_model import over_meta_model
-from .patcher import MetaPatcher, attach
+from .patcher import MetaPatcher
 from .runtime import MetaModel, Runtime
 from .source import SourceWeights
+from .tensors import attach
 
 # The widest layer, expanded to fp32 for its matmul, and the temporaries of converting it.
 EXPANDED_COPIES = 4

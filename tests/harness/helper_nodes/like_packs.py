@@ -115,6 +115,10 @@ def _hook_the_loaders_layer(model: ModelPatcher) -> None:
     model.add_wrapper(WrappersMP.OUTER_SAMPLE, sample)
 
 
+def _replace_a_layer(model: ModelPatcher) -> None:
+    model.add_object_patch(LAYER, torch.nn.Linear(512, 256))
+
+
 def _write_a_weight(model: ModelPatcher) -> None:
     model.get_model_object(LAYER).weight.data.mul_(2)
 
@@ -133,6 +137,7 @@ LIKE_PACKS: dict[str, Patcher] = {
     "assign a weight function": _while_stepping(LAYER, "weight_function", lambda _: [lambda weight: weight / 2]),
     "assign eps": _while_stepping("diffusion_model.blocks.1.norm2", "eps", lambda _: 10.0),
     "hook the loader's layer": _hook_the_loaders_layer,
+    "replace a layer": _replace_a_layer,
     "write a weight": _write_a_weight,
     "unknown patch": lambda model: model.set_model_patch(lambda call: call, "new_patch"),
     "gain": lambda model: model.model_options["transformer_options"].update(gain=0.5),

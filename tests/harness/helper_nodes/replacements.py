@@ -15,6 +15,7 @@ from comfy.patcher_extension import WrappersMP
 from comfy_api.latest import io
 from torch import Tensor
 
+DOWN = "comfy.ops.cast_bias_weight(self.ffn[2], h)[0]"
 Replacement = Callable[[], AbstractContextManager[Any]]
 
 
@@ -41,7 +42,7 @@ def _released(old: str, new: str) -> Replacement:
 
 
 def _halve_norms() -> AbstractContextManager[Any]:
-    def hook(module: torch.nn.Module, _: object, result: Tensor) -> Tensor | None:
+    def hook(module: torch.nn.Module, _: object, result: Tensor) -> Any:
         return result / 2 if isinstance(module, torch.nn.LayerNorm) else None
 
     return torch.nn.modules.module.register_module_forward_hook(hook)
@@ -59,7 +60,7 @@ REPLACEMENTS: dict[str, Replacement] = {
     "cast_to": _halve_modulation,
     "another formula": _released("1 + repeat_e(e[4], x)", "1.1 + repeat_e(e[4], x)"),
     "a new option": _released("return x", "return x * transformer_options.get('gain', 1)"),
-    "a read weight": _released("self.ffn(", "(lambda h: self.ffn[1](self.ffn[0](h)) @ self.ffn[2].weight.to(h).T)("),
+    "a read weight": _released("self.ffn(", f"(lambda h: self.ffn[1](self.ffn[0](h)) @ {DOWN}.T)("),
 }
 
 
