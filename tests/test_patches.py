@@ -61,6 +61,7 @@ def test_replaced_code_keeps_its_effect_when_compiled_and_quantized(studio, code
 def test_the_self_check_finds_what_cannot_be_seen(studio, code):
     for video in with_effect(studio, replace(code, late=True)):
         assert mentions(video.warnings("compile"), STOCK, "self-check", "differ by")
+    assert "not compiled" in studio.sample([optimize(), replace(code, late=True)]).text("optimize")
     assert "self-check" in studio.sample([quantize(format="int8"), replace(code)]).warnings("quantize")
     with pytest.raises(PromptError, match=r"strict is on.*self-check"):
         studio.sample([optimize(strict=True), replace(code)])

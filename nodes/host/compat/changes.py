@@ -3,8 +3,9 @@
 Whatever is found goes to ComfyUI's code. What cannot be found from outside is left to the self-check.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from enum import Enum
+from functools import cache, partial
 from types import FunctionType, MethodType
 from typing import Any, NamedTuple
 
@@ -82,18 +83,31 @@ def is_needless(patch: object) -> bool:
     return isinstance(patch, MethodType) and getattr(patch, "__qualname__", "").startswith("WanffnChunkPatch.")
 
 
-def replaced_code(kind: type, methods: Iterable[str], allowed: object) -> Iterator[tuple[str, object]]:
-    """`allowed` is a kernel that is known to be only that."""
-    for method in methods:
-        for label, function in functions_behind(kind, method):
+class ClassCode(NamedTuple):
+    """Of some methods, and of what they call."""
+
+    replaced: list[tuple[str, object]]
+    texts: set[str]
+    """Among them are the names of all the options that it reads."""
+
+    @staticmethod
+    def of(allowed: object, kind: type, methods: Iterable[str]) -> "ClassCode":
+        """`allowed` is a kernel that is known to be only that."""
+        found = ClassCode([], set())
+        for label, function in (each for method in methods for each in functions_behind(kind, method)):
             if function is not allowed and is_foreign(function):
-                yield f"a replacement of {label}", function
+                found.replaced.append((f"a replacement of {label}", function))
+            elif isinstance(function, FunctionType):
+                found.texts.update(texts_in(function.__code__))
+        return found
 
 
-def options_read(kind: type, methods: Iterable[str]) -> set[str]:
-    """Every text in the code, and so the names of all the options that it reads."""
-    functions = (function for method in methods for _, function in functions_behind(kind, method))
-    return {text for each in functions if isinstance(each, FunctionType) for text in texts_in(each.__code__)}
+CodeReader = Callable[[type, tuple[str, ...]], ClassCode]
+
+
+def code_reader(allowed: object) -> CodeReader:
+    """It reads each class once, so it serves only one moment."""
+    return cache(partial(ClassCode.of, allowed))
 
 
 def in_options(options: Options, read: set[str]) -> Iterator[Change]:

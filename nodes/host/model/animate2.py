@@ -13,7 +13,7 @@ from ....wansprint.attention.pose import attend_with_pose
 from ....wansprint.engine.recipe import Recipe
 from ....wansprint.engine.runner import by_sample
 from ....wansprint.kernels.sdpa import LseKernel
-from ..compat.changes import BlockPart, Change, Options
+from ..compat.changes import BlockPart, Change, CodeReader, Options
 from . import self_check
 from .attention import attend, attn1_patches
 from .blocks import Block, Call, Graphs
@@ -49,8 +49,8 @@ class Animate2Block(Block, WanAnimate2Block):
         """The stock code attends frame by frame, which no override can turn into our attention."""
         return recipe.replaces_blocks or recipe.attention is not None
 
-    def changes(self, options: Options) -> Iterator[Change]:
-        for change in super().changes(options):
+    def changes(self, options: Options, read: CodeReader) -> Iterator[Change]:
+        for change in super().changes(options, read):
             is_by_frame = change.part is BlockPart.SELF_ATTENTION or change.what == "an attention override"
             yield change._replace(part=BlockPart.BLOCK) if is_by_frame else change
 

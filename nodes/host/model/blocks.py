@@ -5,7 +5,7 @@ The graphs run only what is known to be untouched. Each call looks, since patche
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import partial
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -16,7 +16,7 @@ from ....wansprint.engine.builder import BlockKind
 from ....wansprint.engine.recipe import Recipe
 from ....wansprint.engine.runner import HostAttention
 from ....wansprint.kernels.sdpa import LseKernel
-from ..compat.changes import BlockPart, Change, Options, Snapshot, in_options, in_torch, options_read, replaced_code
+from ..compat.changes import BlockPart, Change, CodeReader, Options, Snapshot, code_reader, in_options, in_torch
 from . import self_check
 from .attention import attend
 from .linear import Linear, fetch, layer_weights
@@ -51,7 +51,7 @@ class Call:
         if e.ndim == 4:
             e = e[:, : max(count for count in (1, 2, 3, 4) if count <= e.shape[1] and len(tokens) % count == 0)]
         x, freqs = (t[:1, tokens].float() for t in (self.x, self.freqs))
-        options = self_check.plain_options(self.options)
+        options = self_check.without_patches(self.options)
         return replace(self, x=x, e=e, freqs=freqs, context=self.context[:1].float(), options=options)
 
 
@@ -131,24 +131,23 @@ class Block(wan.WanAttentionBlock):
     def is_on_graphs(self, recipe: Recipe) -> bool:
         return recipe.replaces_blocks
 
-    def changes(self, options: Options) -> Iterator[Change]:
+    def changes(self, options: Options, read: CodeReader) -> Iterator[Change]:
         """All that needs the stock code, in the order in which it is best named."""
         runtime = self.runtime
         if override := runtime.foreign_override(options):
             yield Change(BlockPart.ATTENTION, "an attention override", override)
-        code = {"": (self.stock, tuple(self.methods.get("", ["forward"])))}
+        code = {"": read(self.stock, tuple(self.methods.get("", ["forward"])))}
         for path, module in self.members.items():
             parent, _, name = path.rpartition(".")
             if (present := self.members.get(parent, self)._modules.get(name)) is not module:
                 yield Change(BlockPart.of(path), f"a patch on {path}", present)
             for patch in (*self.snapshots[path].patches(module), *runtime.assigned_in(module)):
                 yield Change(BlockPart.of(path), f"a patch on {path}", patch)
-            code[path] = type(module), tuple(self.methods.get(path, ["forward"]))
+            code[path] = read(type(module), tuple(self.methods.get(path, ["forward"])))
         for patch in (*self.snapshots[""].altered(self), *runtime.assigned_in(self)):
             yield Change(BlockPart.BLOCK, "a patch on the block", patch)
-        replaced = cache(lambda kind, methods: list(replaced_code(kind, methods, runtime.known_kernel)))
-        yield from (Change(BlockPart.of(path), *found) for path, of in code.items() for found in replaced(*of))
-        yield from in_options(options, set().union(*(options_read(*of) for of in set(code.values()))))
+        yield from (Change(BlockPart.of(path), *found) for path, each in code.items() for found in each.replaced)
+        yield from in_options(options, set().union(*(each.texts for each in code.values())))
         yield from in_torch()
 
     def why_stock(self, changes: Sequence[Change]) -> Change | None:
@@ -186,7 +185,7 @@ class Block(wan.WanAttentionBlock):
         runtime.call.pause()
         if self.kind is None:
             return stock(self, call)
-        changes = list(self.changes(call.options))
+        changes = list(self.changes(call.options, code_reader(runtime.known_kernel)))
         changes += [
             Change(BlockPart.BLOCK, f"the unknown argument {name}") for name, v in unknown.items() if v is not None
         ]
@@ -199,6 +198,7 @@ class Block(wan.WanAttentionBlock):
                 runtime.verdicts[key] = self._self_check(call.shortened(), ours, stock, parts)
             reason = runtime.verdicts[key]
         if reason:
+            runtime.on_stock.add(self.index)
             say_stock(runtime, reason)
             return stock(self, call)
         say_split(runtime, changes)
@@ -216,7 +216,8 @@ class Block(wan.WanAttentionBlock):
             self, weights, left_out + ["self_attn"] * (BlockPart.SELF_ATTENTION in parts)
         )
         graphs = Graphs(block, partial(self.runtime.engine.runners[self.kind].in_fp32(), weights), torch.float32, parts)
-        found = self_check.disagreement(call.x, partial(ours, graphs, call), partial(stock, block, call))
+        exact = replace(call, options=self_check.with_exact_attention(call.options))
+        found = self_check.disagreement(call.x, partial(ours, graphs, call), partial(stock, block, exact))
         return (
             Change(BlockPart.BLOCK, f"a patch that WanSprint cannot see, or this ComfyUI ({found}),") if found else None
         )
@@ -246,9 +247,9 @@ class AudioBlock(Block, wan.WanAttentionBlockAudio):
 
     stock = wan.WanAttentionBlockAudio
 
-    def changes(self, options: Options) -> Iterator[Change]:
+    def changes(self, options: Options, read: CodeReader) -> Iterator[Change]:
         yield Change(BlockPart.CROSS_ATTENTION, "HuMo's attention to audio")
-        yield from super().changes(options)
+        yield from super().changes(options, read)
 
     def forward(  # type: ignore[override]
         self,

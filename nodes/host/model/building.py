@@ -11,7 +11,7 @@ from comfy.ldm.wan import model as wan
 from ....wansprint.engine.builder import BlockKind, build
 from ....wansprint.engine.reporter import Topic
 from ....wansprint.util.codes import Code
-from ..compat.changes import BlockPart, Options, hooks_of, made_in_place
+from ..compat.changes import BlockPart, Options, code_reader, hooks_of, made_in_place
 from ..compat.kernels import ignores_given, known_kernel, swap_in
 from ..ui import status
 from . import slowdowns
@@ -82,7 +82,9 @@ def build_engine(meta_model: MetaModel, options: Options) -> None:
     embeds = [module for module in meta_model.diffusion_model.children() if isinstance(module, PatchEmbed)]
     for module in (*embeds, *meta_model.linears):
         module.graph = None
-    parts = {block: {c.part for c in block.changes(options)} for block in blocks if block.is_on_graphs(recipe)}
+    read = code_reader(runtime.known_kernel)
+    parts = {block: {c.part for c in block.changes(options, read)} for block in blocks if block.is_on_graphs(recipe)}
+    runtime.on_stock = {block.index for block, found in parts.items() if BlockPart.BLOCK in found}
     for block in blocks:
         is_split = bool(parts.get(block, set()) - {BlockPart.BLOCK})
         block.kind = BlockKind(block.is_quantized(recipe), is_split) if block in parts else None
@@ -122,7 +124,8 @@ def say_other_nodes(meta_model: MetaModel, options: Options) -> None:
     runtime = meta_model.runtime
     if lost := list(made_in_place(runtime.source.patcher, meta_model.as_built)):
         slowdowns.say_made_in_place(runtime, lost)
-    changes = {block: list(block.changes(options)) for block in our_blocks(meta_model) if block.kind}
+    read = code_reader(runtime.known_kernel)
+    changes = {block: list(block.changes(options, read)) for block in our_blocks(meta_model) if block.kind}
     if patches := [patch for block in changes for patch in _around(block)[:1]]:
         slowdowns.say_whole_blocks(runtime, patches)
     for reason in filter(None, (block.why_stock(found) for block, found in changes.items())):
@@ -130,9 +133,7 @@ def say_other_nodes(meta_model: MetaModel, options: Options) -> None:
     split = [found for block, found in changes.items() if not block.why_stock(found)]
     counts = Counter(what for found in split for what in {change.what for change in found})
     for found in split:
-        for part in dict.fromkeys(change.part for change in found):
-            first = next(change for change in found if change.part is part)
-            slowdowns.say_split(runtime, [first], counts[first.what])
+        slowdowns.say_split(runtime, found, counts)
     if runtime.recipe.attention and (override := runtime.foreign_override(options)) and ignores_given(override):
         slowdowns.say_attention_not_used(runtime, override)
 

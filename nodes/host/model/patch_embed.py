@@ -5,7 +5,7 @@ from torch import Tensor
 
 from ....wansprint.compile.spec import Graph, GraphSpec
 from ....wansprint.engine.specs import patch_embed_spec
-from ..compat.changes import Snapshot, replaced_code
+from ..compat.changes import ClassCode, Snapshot
 
 STOCK = comfy.ops.manual_cast.Conv3d
 
@@ -32,5 +32,5 @@ class PatchEmbed(STOCK):  # type: ignore[misc, valid-type]
 
     def _is_changed(self) -> bool:
         """A control LoRA gives it more channels. It is too small for the stock code to cost any speed."""
-        patches = [*self.snapshot.altered(self), *replaced_code(STOCK, ["forward"], None)]
+        patches = [*self.snapshot.altered(self), *ClassCode.of(None, STOCK, ["forward"]).replaced]
         return bool(patches or self.weight_function or self.bias_function) or self._spec() != self.compiled_for

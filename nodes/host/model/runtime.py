@@ -71,6 +71,8 @@ class Runtime:
     known_kernel: Function | None = None
     verdicts: dict[Hashable, Change | None] = field(default_factory=dict)
     """Of this sampling's self-checks."""
+    on_stock: set[int] = field(default_factory=set)
+    """The blocks that a patch has sent to stock code in this sampling."""
     said: set[Hashable] = field(default_factory=set)
     stats: GuardStats = field(default_factory=GuardStats)
     packed: dict[str, Tensor] = field(default_factory=dict)

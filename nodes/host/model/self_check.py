@@ -71,10 +71,14 @@ def reference_block(module: Any, weights: Weights, left_out: Collection[str], pa
     return copied
 
 
-def plain_options(options: Options) -> Options:
-    """Without the patches, and with exact attention in place of a kernel that may take no fp32."""
-    plain = {name: value for name, value in options.items() if name not in ("patches", OVERRIDE)}
-    return plain | ({OVERRIDE: lambda _, *args, **kwargs: attention_pytorch(*args, **kwargs)} if known_kernel() else {})
+def without_patches(options: Options) -> Options:
+    return {name: value for name, value in options.items() if name not in ("patches", OVERRIDE)}
+
+
+def with_exact_attention(options: Options) -> Options:
+    """For the stock code, whose own kernel may take no fp32."""
+    exact = {OVERRIDE: lambda _, *args, **kwargs: attention_pytorch(*args, **kwargs)}
+    return options | exact if known_kernel() else options
 
 
 def disagreement(x: Tensor, ours: Callable[[], Result], stock: Callable[[], Result]) -> str | None:

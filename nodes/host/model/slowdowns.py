@@ -1,6 +1,6 @@
 """Says where another node costs speed, which node it is, and what to do. Each is said once in a sampling."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from ....wansprint.engine.reporter import Topic
 from ....wansprint.util.codes import Code
@@ -15,11 +15,12 @@ def say_stock(runtime: Runtime, change: Change) -> None:
         runtime.reporter.warn(Topic.COMPILE, Code.STOCK_BLOCKS, text)
 
 
-def say_split(runtime: Runtime, changes: Sequence[Change], blocks: int | str = "some") -> None:
-    """For the first change of each part."""
+def say_split(runtime: Runtime, changes: Sequence[Change], blocks: Mapping[str, int] | None = None) -> None:
+    """For the first change of each part. `blocks` says how many have each."""
     for change in {change.part: change for change in reversed(changes)}.values():
         if runtime.is_news(change.what):
-            text = f"In {blocks} blocks, attention runs on stock code for {change.what}. The rest runs on ours."
+            count = blocks[change.what] if blocks else "some"
+            text = f"In {count} blocks, attention runs on stock code for {change.what}. The rest runs on ours."
             runtime.reporter.show(Topic.COMPILE, text + _advice(change.culprit))
 
 

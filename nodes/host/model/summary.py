@@ -33,11 +33,7 @@ def say_setup(model: "SprintPatcher", attention: str | None = None) -> None:
     weights = "weights as in the file"
     if quantization and len(quantization.keep_blocks) < engine.config.blocks:
         weights = "partly 8-bit weights" if quantization.keep_blocks else "8-bit weights"
-    failed = any(model.runtime.verdicts.values())
-    on_graphs = [
-        isinstance(block, Block) and not failed and not block.why_stock(list(block.changes(model.options)))
-        for block in model.model.blocks
-    ]
+    on_graphs = [isinstance(block, Block) and block.index not in model.runtime.on_stock for block in model.model.blocks]
     compiled = "not compiled"
     if engine.compiled.backend and any(on_graphs):
         compiled = "compiled" if all(on_graphs) else "partly compiled"
