@@ -26,7 +26,7 @@ from ..compat.xformers import OVERRIDE
 from .attention import SelfAttention
 
 TOKENS = 256
-# Relative to what the block adds to its input. The two ways agree to about 1e-6.
+# Relative to what the block adds to its input. The two ways agree to under 1e-6 on the small models.
 TOLERANCE = 1e-3
 
 Result = Tensor | tuple[Tensor, ...]
