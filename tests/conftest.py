@@ -43,10 +43,10 @@ FILE_ORDER += [
     "compile_backends",
     "variants",
     "stock_nodes",
-    "patches",
     "picture",
 ]
 FILE_ORDER += ["xformers", "faults", "pipeline", "command_line", "memory", "parallel", "attention", "checkpoints"]
+FILE_ORDER += ["patches", "weight_patches"]
 
 
 def pytest_addoption(parser):

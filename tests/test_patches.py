@@ -6,6 +6,8 @@ from studio import attention, compile_, eager, fuse, mentions, optimize, patch, 
 
 from harness.client import PromptError
 
+pytestmark = pytest.mark.core
+
 SPLIT, STOCK = "attention runs on stock code for", "Blocks run on stock code, uncompiled, where"
 OURS = [fuse("lightning"), eager()]
 

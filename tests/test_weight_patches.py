@@ -2,12 +2,15 @@
 
 import pytest
 import torch
+from cases import cases
 from safetensors.torch import load_file, save_file
 from studio import compile_, eager, fuse, mentions, optimize, patch, quantize, stock_lora, through
 
 from harness.client import PromptError
 from harness.graph import Graph
 from wansprint.util.quality import relative_error
+
+pytestmark = pytest.mark.core
 
 
 def extracted(studio, chain, kind):
@@ -91,7 +94,8 @@ def control(variants):
     save_file(wrong, variants / "loras/wider_head.safetensors")
 
 
-def test_a_control_lora_widens_the_patch_embedding(studio, control):
+@pytest.mark.parametrize("fast", cases({"eager": quantize(), "compiled": optimize()}, in_ci=["eager"]))
+def test_a_control_lora_widens_the_patch_embedding(studio, control, fast):
     def sample(*chain):
         return studio.sample(chain, model="t2v")
 
@@ -100,11 +104,11 @@ def test_a_control_lora_widens_the_patch_embedding(studio, control):
     for chain in (
         [fuse("control"), fuse("narrow"), eager()],
         [fuse("narrow"), stock_lora("control")],
-        [stock_lora("control"), stock_lora("narrow"), compile_()],
+        [stock_lora("control"), stock_lora("narrow"), eager()],
     ):
         video = sample(*chain)
         assert (video.distance(reference) < 4 * studio.rounding, video.codes) == (True, [])
-    assert sample(fuse("narrow"), fuse("control"), optimize()).distance(reference) < 0.06
+    assert sample(fuse("narrow"), fuse("control"), fast).distance(reference) < 0.06
     assert sample(eager()).distance(plain) == 0
 
 
