@@ -3,6 +3,7 @@
 Whatever is found goes to ComfyUI's code. What cannot be found from outside is left to the self-check.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from enum import Enum
 from functools import cache, partial
@@ -135,14 +136,17 @@ def in_torch() -> Iterator[Change]:
 
 def made_in_place(source: ModelPatcher, built: Mapping[str, Snapshot]) -> Iterator[Change]:
     """On the loader's own modules, which ours do not call. An object patch there is some branch's, and is left out."""
-    patched = source.object_patches_backup
+    patched, names = source.object_patches_backup, defaultdict(set)
+    for owner, _, name in (key.rpartition(".") for key in patched):
+        names[owner].add(name)
     for path, module in source.model.named_modules():
         is_own, like = is_own_module(type(module).__module__), built.get(path)
-        now = {name: value for name, value in vars(module).items() if f"{path}.{name}".lstrip(".") not in patched}
+        now = {name: value for name, value in vars(module).items() if name not in names.get(path, ())}
         # Later ComfyUIs keep a file's choice of kernel in `comfy_attention`.
         if path in patched or path.endswith("comfy_attention") or (path and like is None):
             continue
-        patches = [*hooks_of(module), *(value for name, value in now.items() if hasattr(type(module), name))]
+        methods = (value for name, value in now.items() if callable(value) and hasattr(type(module), name))
+        patches = [*hooks_of(module), *methods]
         # A loader may bring layers of its own. So do we, and ours miss a patch on the class of stock's.
         patches += [type(module).forward] if is_own and like and "in_features" in like.settings else []
         culprits = [patch for patch in patches if callable(patch) and is_foreign(patch)]

@@ -16,7 +16,7 @@ from ....wansprint.kernels.sdpa import LseKernel
 from ..compat.changes import BlockPart, Change, CodeReader, Options
 from . import self_check
 from .attention import attend, attn1_patches
-from .blocks import Block, Call, Graphs
+from .blocks import AN_OVERRIDE, Block, Call, Graphs
 from .self_check import Result
 
 CHECKED_FRAMES = 4
@@ -51,7 +51,7 @@ class Animate2Block(Block, WanAnimate2Block):
 
     def changes(self, options: Options, read: CodeReader) -> Iterator[Change]:
         for change in super().changes(options, read):
-            is_by_frame = change.part is BlockPart.SELF_ATTENTION or change.what == "an attention override"
+            is_by_frame = change.part is BlockPart.SELF_ATTENTION or change.what == AN_OVERRIDE
             yield change._replace(part=BlockPart.BLOCK) if is_by_frame else change
 
     def forward_pose(
@@ -75,7 +75,7 @@ class Animate2Block(Block, WanAnimate2Block):
 
         def stock(block: Block, call: Call) -> Result:
             inputs = call.x, call.e, call.freqs, call.context
-            return WanAnimate2Block.forward_pose(block, *inputs, **_settings(call), **unknown)
+            return WanAnimate2Block.forward_pose(block, *inputs, **call.settings, **unknown)
 
         call = Call(x, e, freqs, context, context_img_len, {} if transformer_options is None else transformer_options)
         return self.run("pose", call, ours, stock, unknown, keeps_weights=True)
@@ -102,7 +102,7 @@ class Animate2Block(Block, WanAnimate2Block):
         def stock(block: Block, call: VideoCall) -> Tensor:
             inputs = call.x, call.e, call.freqs, call.context, *(call.pose or (None, None))
             sizes = call.x.shape[1] // call.frame, call.frame, call.buffers
-            settings = {"ref_strength": ref_strength, **_settings(call), **unknown}
+            settings = {"ref_strength": ref_strength, **call.settings, **unknown}
             return WanAnimate2Block.forward_gen(block, *inputs, *sizes, **settings)
 
         pose = () if k_pose is None or v_pose is None else (k_pose, v_pose)
@@ -119,7 +119,3 @@ class Animate2Block(Block, WanAnimate2Block):
         pose = (t.flatten(2) for t in call.pose)
         [y] = by_sample(lambda *sample: [attend_with_pose(chosen, heads, call.frame, *sample)], q, k, v, *pose)
         return attn1_patches(self.runtime.dtype, heads, call.options, y, q, k)
-
-
-def _settings(call: Call) -> dict[str, Any]:
-    return {"context_img_len": call.image_tokens, "transformer_options": call.options}

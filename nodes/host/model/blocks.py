@@ -26,6 +26,7 @@ from .slowdowns import say_split, say_stock
 
 # The submodules whose work the graphs do. A split block leaves cross-attention to its module.
 IN_GRAPHS = ("norm1", "self_attn", "norm3", "cross_attn", "norm2", "ffn")
+AN_OVERRIDE = "an attention override"
 OUR_STATE = ("kind", "graph", "resident")
 
 
@@ -39,6 +40,16 @@ class Call:
     context: Tensor
     image_tokens: int | None
     options: Options
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """What ComfyUI passes by name to every kind of block."""
+        return {"context_img_len": self.image_tokens, "transformer_options": self.options}
+
+    @property
+    def by_name(self) -> dict[str, Any]:
+        """What it passes by name to `forward`."""
+        return {"e": self.e, "freqs": self.freqs, "context": self.context, **self.settings}
 
     def shortened(self) -> "Call":
         """For the self-check."""
@@ -135,7 +146,7 @@ class Block(wan.WanAttentionBlock):
         """All that needs the stock code, in the order in which it is best named."""
         runtime = self.runtime
         if override := runtime.foreign_override(options):
-            yield Change(BlockPart.ATTENTION, "an attention override", override)
+            yield Change(BlockPart.ATTENTION, AN_OVERRIDE, override)
         code = {"": read(self.stock, tuple(self.methods.get("", ["forward"])))}
         for path, module in self.members.items():
             parent, _, name = path.rpartition(".")
@@ -166,7 +177,7 @@ class Block(wan.WanAttentionBlock):
         **unknown: Any,
     ) -> Result:
         def stock(block: Block, call: Call) -> Tensor:
-            return wan.WanAttentionBlock.forward(block, call.x, **_by_name(call), **unknown)
+            return wan.WanAttentionBlock.forward(block, call.x, **call.by_name, **unknown)
 
         call = Call(x, e, freqs, context, context_img_len, {} if transformer_options is None else transformer_options)
         return self.run("forward", call, Graphs.__call__, stock, unknown)
@@ -233,11 +244,6 @@ class Block(wan.WanAttentionBlock):
         return weights | layer_weights(layers, fetch([self.linears[name] for name in layers], keep), self.runtime)
 
 
-def _by_name(call: Call) -> dict[str, Any]:
-    named = {"e": call.e, "freqs": call.freqs, "context": call.context}
-    return named | {"context_img_len": call.image_tokens, "transformer_options": call.options}
-
-
 class VaceBlock(wan.VaceWanAttentionBlock, Block):
     """The stock class adds its two projections around `super().forward`, which here is ours."""
 
@@ -270,7 +276,7 @@ class AudioBlock(Block, wan.WanAttentionBlockAudio):
             return graphs(call, after_cross_attention=with_audio)
 
         def stock(block: Block, call: Call) -> Tensor:
-            return wan.WanAttentionBlockAudio.forward(block, call.x, audio=audio, **_by_name(call), **unknown)
+            return wan.WanAttentionBlockAudio.forward(block, call.x, audio=audio, **call.by_name, **unknown)
 
         call = Call(x, e, freqs, context, context_img_len, {} if transformer_options is None else transformer_options)
         return self.run("forward", call, ours, stock, unknown)
