@@ -15,7 +15,7 @@ from wansprint.attention.backends import BACKENDS, SDPA, AttentionSpec, Backend,
 from wansprint.attention.choice import AttentionPlan, guarded, probe
 from wansprint.attention.guard import GuardStats
 from wansprint.engine.runner import NO_CONTEXT
-from wansprint.kernels.quantize import FP8
+from wansprint.kernels import eight_bit
 from wansprint.kernels.sdpa import attend
 from wansprint.kernels.triton.prepare import prepare
 from wansprint.util.quality import relative_error
@@ -37,7 +37,7 @@ def overheads(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> dict[str, fl
     out = attend(q, k, v, HEADS)
     guard = guarded(Backend("a finished result", Kind.EIGHT_BIT, lambda *_: out), SPEC, 1.0, GuardStats())
     runs = {
-        "preparation, ms": lambda: prepare(q, k, v, HEADS, FP8)[1].run(q.device),
+        "preparation, ms": lambda: prepare(q, k, v, HEADS, eight_bit.HOPPER)[1].run(q.device),
         "guard, ms": lambda: guard(q, k, v, HEADS, NO_CONTEXT),
     }
     return in_turns(runs, calls=20)

@@ -7,7 +7,7 @@ from comfy_api.latest import io
 from ..wansprint.attention.choice import DENSE_TOLERANCE, MODES, SPARSE_TOLERANCE
 from ..wansprint.compile.options import BACKENDS, PRESETS
 from ..wansprint.engine.recipe import QUALITIES
-from ..wansprint.weights.formats import FORMATS
+from ..wansprint.weights.matmul_choice import FORMATS
 from .base import CATEGORY, RecipeNode
 from .host import recipe
 from .host.compat.xformers import toggle_xformers
@@ -76,7 +76,7 @@ class QuantizeNode(RecipeNode):
                 io.Combo.Input(
                     "format",
                     options=list(FORMATS),
-                    tooltip="auto takes FP8 where the card has it, else INT8, as on RTX 30. fp8 and int8 run or fail.",
+                    tooltip="auto times both on your card once, and prefers INT8. fp8 and int8 run or fail.",
                 ),
                 io.String.Input(
                     "keep_blocks",

@@ -131,6 +131,12 @@ class DoctorNode(io.ComfyNode):
                     optional=True,
                     tooltip="Times the kernels again, in place of the kept timings. Another may then win.",
                 ),
+                io.Boolean.Input(
+                    "speed",
+                    default=False,
+                    optional=True,
+                    tooltip="Also times one block of the 14B model, stock's way and ours. It needs no model file.",
+                ),
             ],
             outputs=[io.String.Output("report", tooltip="It holds no user name or token.")],
             is_output_node=True,
@@ -142,8 +148,8 @@ class DoctorNode(io.ComfyNode):
         return time.time_ns()
 
     @classmethod
-    def execute(cls, model: ModelPatcher | None = None, retime: bool = False) -> io.NodeOutput:
-        text = diagnose(model, retime)
+    def execute(cls, model: ModelPatcher | None = None, retime: bool = False, speed: bool = False) -> io.NodeOutput:
+        text = diagnose(model, retime, speed)
         return io.NodeOutput(text, ui={"text": [text]})
 
 

@@ -33,7 +33,17 @@ if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):
 
 # Workers take whole files in this order, then the rest. One compiles the usual packages while another runs the files
 # that need none. The slowest follow, so that the workers end together.
-FILE_ORDER = ["compile", "eight_bit", "matmul", "other_cards", "interpreter", "schedules", "convert", "profiler"]
+FILE_ORDER = [
+    "compile",
+    "eight_bit",
+    "matmul",
+    "other_cards",
+    "clock",
+    "interpreter",
+    "schedules",
+    "convert",
+    "profiler",
+]
 FILE_ORDER += [
     "lora_properties",
     "dialects",

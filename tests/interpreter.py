@@ -4,11 +4,13 @@ import builtins
 
 import numpy
 import torch
+import triton
 import triton.language as tl
 from triton.runtime import interpreter
 
-from wansprint.kernels.triton import portable
-from wansprint.kernels.triton.prepare import prepare
+from wansprint.kernels.triton import int8, portable
+from wansprint.kernels.triton.prepare import in_operand_order, prepare
+from wansprint.kernels.triton.quantize import quantize_tokens
 from wansprint.kernels.triton.requantize import requantize
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16, "fp8e4nv": torch.float8_e4m3fn}
@@ -26,7 +28,17 @@ def start():
     interpreter._convert_float = _convert  # it truncates to bf16, and misrounds to FP8
     tl.constexpr.__rlshift__ = lambda bits, number: tl.constexpr(number << bits.value)  # only the compiler has it
     # With numpy 2.4 it cannot read a run-time bound, and its counter would be no tensor.
-    portable.range = lambda first, last: (first + i for i in builtins.range((last - first).handle.data.item()))
+    portable.range = int8.range = _range
+    portable.codes_and_sums = triton.jit(_codes_and_sums)  # it runs no assembly
+
+
+def _range(first, last, step=1):
+    return (0 * last + i for i in builtins.range(first, last.handle.data.item(), int(step)))
+
+
+def _codes_and_sums(subnormals):
+    codes = subnormals.to(tl.float16).to(tl.int16, bitcast=True)
+    return in_operand_order(codes).to(tl.int8), tl.sum(codes.to(tl.int32), 1)
 
 
 def _convert(data, source, target, _):
@@ -39,15 +51,27 @@ def _run(launch):
         launch.kernel[launch.grid](*launch.arguments)
 
 
-def prepared(q, k, v, heads, values):
-    operands, launch = prepare(q, k, v, heads, values)
+def prepared(q, k, v, heads, variant):
+    operands, launch = prepare(q, k, v, heads, variant)
     _run(launch)
     return operands
 
 
-def attended(q, k, v, heads, values):
+def attended(q, k, v, heads, variant, tile):
     out = torch.full_like(q, float("nan"))
-    _run(portable.launch(prepared(q, k, v, heads, values), out))
+    _run(portable.launch(prepared(q, k, v, heads, variant), out, variant, tile))
+    return out
+
+
+def quantized_tokens(x, gelu):
+    result, launch = quantize_tokens(x, gelu)
+    _run(launch)
+    return result
+
+
+def multiplied(x, weight, bias, dtype, tile):
+    out = torch.full((len(x.qdata), len(weight.qdata)), float("nan"), dtype=dtype)
+    _run(int8.launch([x.qdata, weight.qdata, x.scale, weight.scale, bias, out], tile))
     return out
 
 

@@ -94,6 +94,38 @@ def test_rotated_and_packed_codes_keep_their_values_and_their_size(studio, model
     assert studio.sample([fuse("lightning"), compile_()], model=model).distance(reference) < 4 * studio.rounding
 
 
+def as_in_file(graph, model):
+    return graph.add("HarnessMultiplyAsInFile", model=model)
+
+
+def with_fast_nvfp4(graph, model):
+    return graph.add("HarnessQuantizeWithFastNvfp4", "quantize", model=as_in_file(graph, model))
+
+
+@pytest.mark.parametrize("last", [[], pytest.param([compile_()], marks=pytest.mark.long)], ids=["eager", "compiled"])
+def test_nvfp4_that_the_host_multiplies_faster_keeps_its_format_in_our_blocks(studio, models, fp16, last):
+    """One layer of the file is in 16 bits, as the sensitive ones are in published files."""
+    spared = "blocks.1.cross_attn.k.weight"
+    tensors, metadata = in_comfy_format(
+        {name: t for name, t in fp16.items() if name != spared}, {"format": "nvfp4"}, False
+    )
+    save_file(tensors | {spared: fp16[spared]}, models / "diffusion_models/mixed NVFP4.safetensors", metadata)
+    decoded = {key: weight.dequantize().contiguous() for key, weight in by_kitchen(fp16, "nvfp4").items()}
+    save_file(fp16 | decoded | {spared: fp16[spared]}, models / "diffusion_models/decoded mix.safetensors")
+    model = loader("UNETLoader", unet_name="mixed NVFP4.safetensors", weight_dtype="default")
+    for loras in ([], [stock_lora("lightning")]):
+        reference = studio.sample(loras, model="decoded mix")
+        stock = studio.sample([*loras, as_in_file], model=model)
+        ours = studio.sample([*loras, with_fast_nvfp4, *last], model=model)
+        print(stock.distance(reference), ours.distance(reference))
+        assert 0.5 < ours.distance(reference) / stock.distance(reference) < 1.1
+        assert mentions(ours.text("quantize"), "NVFP4", "29 layers", "Any other has INT8")
+        assert (ours.codes, bool(last) and ours.graphs("compile").backend) == ([], bool(last) and "aoti")
+    assert loaded_bytes(studio, model, with_fast_nvfp4) < 0.8 * loaded_bytes(studio, model, quantize())
+    short = studio.sample([*loras, with_fast_nvfp4, *last, patch("half a MiB short")], model=model)
+    assert short.distance(ours) == 0
+
+
 def test_a_smoothed_file_is_refused(cpu, models, fp16):
     if cpu.comfyui_version < (0, 30):
         pytest.skip("this ComfyUI is older than that format")

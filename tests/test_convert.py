@@ -5,7 +5,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from wansprint.kernels.quantize import FP8, GROUP, from_bytes, hadamard, rotated
+from harness.formats import by_kitchen
+from wansprint.kernels.quantize import FP8, from_bytes, rotated_weight
 from wansprint.lora.delta import Delta
 from wansprint.util.quality import relative_error
 from wansprint.weights.convert import WeightSpec, convert_all, summed, why_not_fused
@@ -79,9 +80,28 @@ def test_a_lora_keeps_its_strength_in_rotated_int8(device, source_dtype, change)
     [result] = convert_all(
         [WeightSpec("w", qdata.to(source_dtype), torch.int8, source_scale, (lora,), rotate=True)], device
     )
-    after = rotated(result.dense(torch.float32).cpu(), hadamard(torch.device("cpu"), torch.float32).t() / GROUP)
+    after = rotated_weight(result.dense(torch.float32).cpu())
     assert float(((after - before) * delta).sum() / delta.square().sum()) == pytest.approx(1, abs=0.05)
     assert relative_error(after, before + delta) < 0.01
+
+
+@pytest.mark.parametrize("change", [0, 0.002, 0.01, 1.0])
+def test_a_convrot_weight_keeps_its_bytes_and_a_lora_on_it_keeps_its_strength(device, change):
+    pytest.importorskip("comfy_kitchen.tensor.int8")
+    qdata, source_scale = fp8_source()
+    [source] = by_kitchen({"blocks.0": qdata.float() * source_scale}, "int8_tensorwise").values()
+    before = source.dequantize()
+    loras = (lora_for(before, change),) if change else ()
+    spec = WeightSpec("w", source, torch.int8, deltas=loras, decode=lambda t: t.dequantize(), rotate=True)
+    [result] = convert_all([spec], device)
+    after = rotated_weight(result.dense(torch.float32).cpu())
+    if change:
+        delta = loras[0].scale * loras[0].factors[0] @ loras[0].factors[1]
+        assert float(((after - before) * delta).sum() / delta.square().sum()) == pytest.approx(1, abs=0.05)
+        assert relative_error(after, before + delta) < 0.011
+    else:
+        assert torch.equal(result.qdata.cpu(), source._qdata)
+        assert relative_error(after, before) < 1e-6
 
 
 @pytest.mark.gpu
@@ -95,7 +115,7 @@ def test_the_fused_kernel_is_as_close_to_the_sum_as_pytorch_is(dtype, columns, c
     deltas = tuple(replace(lora, factors=tuple(t.to(kind) for t in lora.factors)) for lora, kind in kinds)
     spec = WeightSpec("w", source, dtype, 0.001, deltas, rotate=dtype == torch.int8)
     exact = summed(spec) / 1000
-    exact = rotated(exact, hadamard(exact.device, exact.dtype)) if spec.rotate else exact
+    exact = rotated_weight(exact) if spec.rotate else exact
     assert why_not_fused(device, dtype) is None
     [fused] = convert_all([spec], device)
     monkeypatch.setattr("wansprint.weights.convert.can_fuse", lambda *_: False)

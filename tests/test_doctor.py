@@ -32,7 +32,7 @@ def test_it_reports_the_machine_and_no_user(studio):
     print(text)
     titles = [section.partition("\n")[0] for section in text.split("\n\n")]
     assert titles == ["Next step", "Versions", "ComfyUI", "Machine", "Compilers", "Probes", "What auto picks", "Cache"]
-    facts = ["WanSprint 0.", f"torch {torch.__version__}", "torchao 0.17", "Version 0.", "Quantize: auto chose FP8"]
+    facts = ["WanSprint 0.", f"torch {torch.__version__}", "torchao 0.17", "Version 0.", "Quantize: auto chose INT8"]
     facts += ["Compile: AOTInductor", "Attention: Self-attention: ", "SDPA's default kernel: works", ", writable"]
     facts += ["Use a GPU"] if "--cpu" in studio.flags else [torch.cuda.get_device_name(), "Triton: works"]
     assert [fact for fact in facts if fact not in text] == []
@@ -49,6 +49,19 @@ def test_with_a_model_it_gives_its_needs_and_the_nodes_that_it_lacks(studio):
     text = report(studio, [stock_lora("lightning"), stock_lora("lightning")])
     assert mentions(text, "Pass", "WanSprint Optimize") and "lightning" not in text
     assert "Pass this" not in report(studio, [optimize("exact")])
+
+
+def test_speed_times_a_block_stocks_way_and_ours_with_no_model(studio):
+    graph = Graph()
+    graph.add("WanSprintDoctor", "doctor", speed=True)
+    text = studio.run(graph).text("doctor")
+    print(section := text.partition("\n\nSpeed\n")[2].partition("\n\n")[0])
+    rows = re.findall(r"  (\w.*?) +([\d.]+) +([\d.]+)× +([\d.]+)%", section)
+    names, times, speeds, errors = zip(*((name, *map(float, figures)) for name, *figures in rows), strict=True)
+    assert names == ("Stock ComfyUI, 16-bit file", "Stock ComfyUI, FP8 file", "WanSprint, balanced")
+    assert speeds == pytest.approx([times[0] / ms for ms in times], rel=0.1, abs=0.01)
+    assert errors[0] == 0 < errors[2] < errors[1] < 10
+    assert mentions(section, "WanSprint ran compiled", "INT8")
 
 
 def test_a_model_that_is_not_wan_still_gets_a_report(cpu):

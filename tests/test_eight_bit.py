@@ -11,12 +11,14 @@ from wansprint.attention.backends import AttentionContext, AttentionSpec, ignori
 from wansprint.attention.choice import DENSE_TOLERANCE, guarded, probe
 from wansprint.attention.guard import LAST_ROWS, SAMPLE_ROWS, Guard, GuardStats, sample_rows
 from wansprint.engine.runner import NO_CONTEXT
-from wansprint.kernels import eight_bit
+from wansprint.kernels import eight_bit, tiles
 from wansprint.kernels.sdpa import attend
 from wansprint.util.quality import relative_error
 
 VARIANTS = {
     "without FP8": (eight_bit.WITHOUT_FP8, backends.WITHOUT_FP8),
+    "all INT8": (eight_bit.ALL_INT8, backends.ALL_INT8),
+    "with FP8 and fp16 sums": (eight_bit.SHORT_FP8, backends.SHORT_FP8),
     "with FP8": (eight_bit.WITH_FP8, backends.WITH_FP8),
     "Hopper": (eight_bit.HOPPER, backends.HOPPER),
 }
@@ -64,15 +66,25 @@ def test_the_reference_takes_any_length_and_zeros(tokens):
     assert torch.equal(eight_bit.reference_attention(*torch.zeros_like(qkv), 2), torch.zeros(tokens, 256))
 
 
+@pytest.mark.parametrize("variant", ["all INT8", "with FP8 and fp16 sums"])
+def test_a_large_channel_of_v_costs_the_others_nothing(variant):
+    q, k, v = stress.stress_set(stress.NAMES[0], 640, 1, "cpu")
+    v[:, 5] *= 3000
+    v[:, 6] = 7
+    out = eight_bit.reference_attention(q, k, v, 1, VARIANTS[variant][0])
+    expected = attend(q, k, v, 1)
+    assert ((out - expected).norm(dim=0) / expected.norm(dim=0)).max() < 0.06
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("variant", VARIANTS)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_a_kernel_matches_its_reference_in_every_row_and_repeats_itself(variant, dtype):
     settings, kernel = VARIANTS[variant]
-    run = working(kernel, dtype).attend
+    run, tile = working(kernel, dtype).attend, tiles.attention_tiles(tiles.capability(GPU), settings)[0]
     for tokens in (1, 63, 128, 129, 192, 193, 640, 4099):
         qkv = stress.stress_set("logits of deviation 4", tokens, 3, "cuda").to(dtype)
-        out, expected = run(*qkv, 3), eight_bit.reference_attention(*qkv, 3, settings).float()
+        out, expected = run(*qkv, 3), eight_bit.reference_attention(*qkv, 3, settings, run=tile.keys).float()
         assert relative_error(out, expected) < 0.01, tokens
         assert ((out - expected).norm(dim=1) / expected.norm(dim=1)).max() < 0.05, tokens
         assert torch.equal(out, run(*qkv, 3))

@@ -12,11 +12,12 @@ pytest.importorskip("triton", minversion="3.6")
 import interpreter
 
 from harness import stress
-from wansprint.kernels import eight_bit
+from wansprint.kernels import eight_bit, tiles
+from wansprint.kernels.int8 import reference_linear, reference_tokens
 from wansprint.kernels.quantize import FP8, quantize_rows, rotated_rows
 from wansprint.util.quality import relative_error
 
-VARIANTS = {"without FP8": eight_bit.WITHOUT_FP8, "with FP8": eight_bit.WITH_FP8}
+VARIANTS = {name: getattr(eight_bit, name) for name in ("WITHOUT_FP8", "ALL_INT8", "WITH_FP8", "SHORT_FP8")}
 
 
 @pytest.fixture(scope="module")
@@ -43,10 +44,7 @@ def test_requantize_rounds_the_sum_as_pytorch_does(run, dtype, source_dtype, col
     source = weight.to(source_dtype)
     result = run(interpreter.requantized, source, change if changed else None, 0.5, dtype, None, 7)
     expected = (quantize_rows if dtype == FP8 else rotated_rows)(0.5 * (source.float() + change))
-    # In FP8 only ties may fall otherwise. INT8's codes differ, since torchao scales to 127.5 and the kernel to 127.
-    assert relative_error(result.dense(torch.float32), expected.dense(torch.float32)) < (
-        0.01 if dtype == FP8 else 0.015
-    )
+    assert relative_error(result.dense(torch.float32), expected.dense(torch.float32)) < 0.01
     assert not result.qdata[0].float().any()
 
 
@@ -74,7 +72,7 @@ def test_requantize_does_not_round_a_nan_away(run, dtype):
 @pytest.mark.parametrize("variant", VARIANTS.values(), ids=VARIANTS)
 def test_prepare_centres_rotates_and_rounds_each_head_and_pads_it_with_zeros(run, variant):
     q, k, v = (stress.stress_set("an offset on all keys, RMS 40", 200, 2, "cpu") + 1).half()
-    operands = run(interpreter.prepared, q, k, v, 2, variant.values)
+    operands = run(interpreter.prepared, q, k, v, 2, variant)
 
     def tiles(x):
         return F.pad(x, (0, 0, 0, 56)).view(256, 2, 128).transpose(0, 1).reshape(4, 128, 128)
@@ -85,9 +83,11 @@ def test_prepare_centres_rotates_and_rounds_each_head_and_pads_it_with_zeros(run
     assert relative_error(queries.view(4, 128, 128), tiles(q) @ rotation) < 0.01
     assert relative_error(operands.k.view(4, 128, 128) * k_scales, tiles(k - k.mean(0)) @ rotation) < 0.015
     values = operands.v.float().view(4, 128, 128).mT * v_octaves.exp2()
-    if variant.values == FP8:  # back from the order of an 8-bit operand
+    if variant.values.itemsize == 1:  # back from the order of an 8-bit operand
         values = values.reshape(4, 8, 4, 2, 2, 128).transpose(2, 3).reshape(4, 128, 128)
-    assert relative_error(values, tiles(v - v.mean(0))) < (0.03 if variant.values == FP8 else 5e-4)
+    assert relative_error(operands.v_spread, v.std(0, correction=0)) < 1e-3
+    limit = {FP8: 0.03, torch.int8: 0.012, torch.float16: 5e-4}[variant.values]
+    assert relative_error(values, tiles((v - v.mean(0)) / operands.v_spread)) < limit
 
 
 @pytest.mark.parametrize("variant", VARIANTS.values(), ids=VARIANTS)
@@ -96,8 +96,27 @@ def test_prepare_centres_rotates_and_rounds_each_head_and_pads_it_with_zeros(run
 )
 def test_the_portable_kernel_matches_its_variant_in_every_row(run, variant, tokens, dtype):
     qkv = stress.stress_set("logits of deviation 4", tokens, 2, "cpu").to(dtype)
-    out, expected = (
-        run(interpreter.attended, *qkv, 2, variant.values),
-        eight_bit.reference_attention(*qkv, 2, variant).float(),
-    )
-    assert ((out - expected).norm(dim=1) / expected.norm(dim=1)).max() < 0.01
+    for tile in tiles.attention_tiles(tiles.ADA, variant):
+        out = run(interpreter.attended, *qkv, 2, variant, tile)
+        expected = eight_bit.reference_attention(*qkv, 2, variant, run=tile.keys).float()
+        assert ((out - expected).norm(dim=1) / expected.norm(dim=1)).max() < 0.01
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize(("columns", "gelu"), [(128, False), (384, True), (1280, False), (1280, True)])
+def test_tokens_are_rotated_and_rounded_as_pytorch_does(run, dtype, columns, gelu):
+    x = torch.randn(5, columns, generator=torch.Generator().manual_seed(0))
+    x[1], x[2], x[3], x[4, 7] = 0, 1e-3 * x[2], 60_000, float("nan")
+    result = run(interpreter.quantized_tokens, x.to(dtype), gelu).dense(torch.float32)
+    expected = reference_tokens(x.to(dtype), gelu).dense(torch.float32)
+    assert all(relative_error(result[row], expected[row]) < 0.008 for row in (0, 2, 3))
+    assert not result[1].any()
+    assert result[4].isnan().all()
+
+
+@pytest.mark.parametrize("tile", tiles.MATMUL_TILES, ids=str)
+@pytest.mark.parametrize(("tokens", "has_bias"), [(1, False), (2200, True)])
+def test_the_int8_matmul_gives_its_references_numbers_up_to_every_edge(run, tile, tokens, has_bias):
+    x, weight = (rotated_rows(torch.randn(rows, 256)) for rows in (tokens, 384))
+    arguments = x, weight, torch.randn(384) if has_bias else None, torch.float32
+    assert torch.equal(run(interpreter.multiplied, *arguments, tile), reference_linear(*arguments))

@@ -1,38 +1,48 @@
 """The 8-bit matmuls, and the choice between their kernels."""
 
 from dataclasses import replace
-from functools import partial
 
 import pytest
 import torch
+import torch.nn.functional as F
 from studio import mentions
 
 from harness import stress
 from harness.one_block import OneBlock
 from harness.random_wan import TINY
+from wansprint.compile.options import Compilation
+from wansprint.kernels import kitchen
+from wansprint.kernels.int8 import reference_linear
 from wansprint.kernels.matmul import (
     INT8_EXPANDED,
+    INT8_REFERENCE,
     INT_MM,
-    MATMUL_KERNELS,
+    KITCHEN_FP8,
+    KITCHEN_INT8,
+    KITCHEN_NVFP4,
     SCALED_MM,
-    MatmulKernel,
+    TRITON_INT8,
+    kernels_for,
     linear,
     quantize_tokens,
-    why_not,
 )
-from wansprint.kernels.quantize import FP8, quantize_rows, rotated_rows, token_rotation
+from wansprint.kernels.matmul_trials import weight_for, why_not
+from wansprint.kernels.quantize import QuantizedWeight, token_rotation
+from wansprint.kernels.select import BlockWork
 from wansprint.util.codes import Code
 from wansprint.util.errors import WanSprintError
 from wansprint.util.quality import relative_error
-from wansprint.weights import formats
-from wansprint.weights.formats import MatmulChoice, choose_matmul
+from wansprint.weights import matmul_choice
+from wansprint.weights.matmul_choice import MatmulChoice, choose_matmul
 
 pytestmark = pytest.mark.core
 
+CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
 
-def multiply(kernel, x, weight):
-    qdata = (quantize_rows if kernel.dtype == FP8 else rotated_rows)(weight)
-    return linear(kernel, quantize_tokens(kernel, x, token_rotation(x.device, x.dtype)), qdata, None, x.dtype).float()
+
+def multiply(kernel, x, weight, gelu=False):
+    tokens = quantize_tokens(kernel, x, x.dtype, token_rotation(x.device, x.dtype), gelu)
+    return linear(kernel, tokens, weight_for(kernel, weight), None, x.dtype).float()
 
 
 def random_weight(columns, device):
@@ -84,19 +94,19 @@ def garbage(x, weight, _):
 
 
 def test_on_a_card_without_fp8_auto_takes_int8_and_fp8_says_why_not(device, monkeypatch):
-    monkeypatch.setattr(formats, "kernels_for", lambda _: [replace(SCALED_MM, multiply=no_such_kernel), INT_MM])
+    monkeypatch.setattr(matmul_choice, "kernels_for", lambda _: [replace(SCALED_MM, multiply=no_such_kernel), INT_MM])
     chosen = choose_matmul("auto", device, torch.float32)
     assert chosen.kernel is INT_MM
-    assert mentions(chosen.why, "INT8", "compute capability >= 8.9")
-    with pytest.raises(WanSprintError, match=r"(?s)FP8.*RTX 40.*auto"):
+    assert mentions(chosen.why, "INT8")
+    with pytest.raises(WanSprintError, match=r"(?s)FP8.*RTX 40.*capability >= 8.9.*auto"):
         choose_matmul("fp8", device, torch.float32)
 
 
 def test_a_kernel_that_gives_garbage_is_passed_over(device, monkeypatch):
     broken = [replace(kernel, multiply=garbage) for kernel in (SCALED_MM, INT_MM)]
-    monkeypatch.setattr(formats, "kernels_for", lambda _: [*broken, INT8_EXPANDED])
+    monkeypatch.setattr(matmul_choice, "kernels_for", lambda _: [*broken, INT8_EXPANDED])
     assert choose_matmul("int8", device, torch.float32).kernel is INT8_EXPANDED
-    monkeypatch.setattr(formats, "kernels_for", lambda _: broken)
+    monkeypatch.setattr(matmul_choice, "kernels_for", lambda _: broken)
     chosen = choose_matmul("auto", device, torch.float32)
     assert chosen.kernel is None
     assert chosen.why.count("gives wrong numbers") == 2
@@ -111,22 +121,61 @@ def test_int8_that_saves_no_time_is_a_warning_only_on_a_card():
 
 
 def test_sizes_that_a_format_cannot_take_are_refused(device):
-    assert choose_matmul("auto", device, torch.float32, frozenset({256, 80})).kernel.format == "fp8"
+    assert choose_matmul("auto", device, torch.float32, BlockWork(256, 80)).kernel.format == "fp8"
     with pytest.raises(WanSprintError, match="INT8 needs layers whose sizes are multiples of 128"):
-        choose_matmul("int8", device, torch.float32, frozenset({256, 80}))
+        choose_matmul("int8", device, torch.float32, BlockWork(256, 80))
 
 
-def test_a_kernel_may_apply_the_scales_and_the_bias_itself(monkeypatch):
-    def scaled(x, weight, bias, dtype, bias_factor=1):
-        return (x.dense(torch.float32) @ weight.dense(torch.float32).t() + bias_factor * bias).to(dtype)
+def test_a_kernel_that_forgets_the_bias_fails_its_probe():
+    def without_bias(x, weight, _, dtype):
+        return INT8_REFERENCE.scaled_multiply(x, weight, None, dtype)
 
-    cpu, kernel = torch.device("cpu"), MatmulKernel("scaled", torch.int8, "a test's kernel", scaled_multiply=scaled)
-    assert why_not(kernel, cpu, torch.float32) is None
-    forgets_the_bias = replace(kernel, scaled_multiply=partial(scaled, bias_factor=0))
-    assert "wrong numbers" in why_not(forgets_the_bias, cpu, torch.float32)
+    assert "wrong numbers" in why_not(replace(INT8_REFERENCE, scaled_multiply=without_bias), CPU, torch.float32)
 
-    monkeypatch.setitem(MATMUL_KERNELS, kernel.name, kernel)
-    usual = OneBlock.random(TINY, torch.float32, "cpu").quantized("int8")
-    inputs = usual.inputs(40)
-    ours, theirs = (each.runner(None)(each.weights, *inputs) for each in (replace(usual, kernel_name="scaled"), usual))
-    assert 0 < relative_error(ours, theirs) < 0.005
+
+@pytest.mark.parametrize("gelu", [False, True])
+@pytest.mark.parametrize("columns", [384, 1280])
+@pytest.mark.parametrize(("kernel", "limit"), [(KITCHEN_INT8, 0.02), (KITCHEN_FP8, 0.045), (KITCHEN_NVFP4, 0.16)])
+def test_comfy_kitchens_kernels_take_our_weights(device, kernel, limit, columns, gelu):
+    if cause := why_not(kernel, device, torch.bfloat16):
+        assert device.type == "cpu", cause
+        pytest.skip(cause)
+    x, weight = torch.randn(333, columns, device=device) * 900, random_weight(columns, device)
+    expected = (F.gelu(x, approximate="tanh") if gelu else x) @ weight.t()
+    assert relative_error(multiply(kernel, x.bfloat16(), weight, gelu), expected) < limit
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32], ids=str)
+def test_our_kernels_give_their_references_numbers_and_the_same_bits_as_each_other(dtype):
+    kernels = [kernel for kernel in kernels_for(GPU) if kernel.in_triton]
+    for tokens, columns, depth in ((1, 128, 128), (129, 384, 384), (20_001, 1536, 8960)):
+        x, weight = (torch.randn(rows, depth, device=GPU, dtype=dtype) for rows in (tokens, columns))
+        x, weight = quantize_tokens(kernels[0], x, dtype, None), weight_for(kernels[0], weight / 64)
+        for bias in (None, torch.randn(columns, device=GPU, dtype=dtype)):
+            first, *others = (linear(kernel, x, weight, bias, dtype) for kernel in kernels)
+            assert relative_error(first, reference_linear(QuantizedWeight(*x[:2]), weight, bias, dtype)) < 2e-4
+            assert all(torch.equal(first, other) for other in others) and others
+
+
+@pytest.mark.gpu
+def test_our_kernels_reach_past_32_bit_offsets():
+    x, weight = torch.randn(160_000, 13824, device=GPU, dtype=torch.float16), random_weight(13824, GPU)
+    for kernel in (kernel for kernel in kernels_for(GPU) if kernel.in_triton):
+        assert relative_error(multiply(kernel, x, weight)[-99:], x[-99:].float() @ weight.t()) < 0.02
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", [None, "aoti", "jit"])
+@pytest.mark.parametrize("kernel", ["portable", KITCHEN_INT8], ids=["portable", "kitchen"])
+def test_a_block_is_right_on_a_kernel_that_this_card_would_not_choose(kernel, backend):
+    plain = OneBlock.random(TINY, torch.float16, "cuda")
+    block = plain.quantized(TRITON_INT8[0] if kernel == "portable" else kernel)
+    inputs = plain.inputs(1031, timesteps=3)
+    with torch.inference_mode():
+        runner = block.runner(backend and Compilation(backend))
+        ours, exact = runner(block.weights, *inputs), plain.runner(None).in_fp32()
+        expected = exact(plain.weights, *(t.float() for t in inputs))
+    assert relative_error(ours - inputs[0], expected - inputs[0]) < 0.025
+    assert runner.specs.config.kitchen_steps == (() if backend else ("modulated_norm", "rope"))
+    assert kitchen.working_steps(GPU, torch.float32) == ()

@@ -1,71 +1,106 @@
-"""The kernels compile for the cards that users have, and fit their shared memory. This needs no GPU."""
-
-from dataclasses import replace
+"""The kernels compile for the cards that users have, to the instructions that they are meant for. This needs no GPU."""
 
 import pytest
 import torch
-import triton
-from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
-from triton.experimental.gluon._runtime import GluonASTSource
-from triton.runtime.jit import mangle_type
 
 from harness import stress
-from wansprint.kernels import eight_bit
-from wansprint.kernels.quantize import FP8
-from wansprint.kernels.triton import hopper, portable
+from harness.assembly import assembled, built_for
+from harness.cards import CARDS
+from wansprint.attention.backends import BACKENDS
+from wansprint.kernels import eight_bit, tiles
+from wansprint.kernels.int8 import reference_linear, reference_tokens
+from wansprint.kernels.matmul import TRITON_INT8, linear, quantize_tokens
+from wansprint.kernels.quantize import FP8, QuantizedWeight, rotated_rows
+from wansprint.kernels.triton import hopper, hopper_int8, int8, portable, quantize
 from wansprint.kernels.triton.prepare import prepare
 from wansprint.kernels.triton.requantize import requantize
 from wansprint.util.quality import relative_error
 
-# Compute capability, the KiB of shared memory that one program may have, the kernel, and the instruction of P @ V.
-CARDS = {
-    "RTX 30": (86, 99, portable, eight_bit.WITHOUT_FP8, "f16.f16.f16.f16"),
-    "RTX 40": (89, 99, portable, eight_bit.WITH_FP8, "f32.e4m3.e4m3.f32"),
-    "RTX 40 without FP8": (89, 99, portable, eight_bit.WITHOUT_FP8, "f16.f16.f16.f16"),
-    "RTX 50": (120, 99, portable, eight_bit.WITH_FP8, "f32.e4m3.e4m3.f32"),
-    "RTX 50 without FP8": (120, 99, portable, eight_bit.WITHOUT_FP8, "f16.f16.f16.f16"),
-    "Hopper": (90, 227, hopper, eight_bit.HOPPER, "m64n128k32.f32.e4m3.e4m3"),
+CAPABILITIES = [card.capability for card in CARDS.values()]
+INT8_PRODUCT, ASYNCHRONOUS_COPY = "IMMA.16832.S8.S8.SAT", "LDGSTS.E.BYPASS.128"
+# The instruction of P @ V, and the first card that has it.
+VARIANTS = {
+    "WITHOUT_FP8": ("HMMA.16816.F16", 86),
+    "ALL_INT8": (INT8_PRODUCT, 86),
+    "WITH_FP8": ("QMMA.16832.F32.E4M3.E4M3", 89),
+    "SHORT_FP8": ("QMMA.16832.F16.E4M3.E4M3", 89),
 }
+X = torch.zeros(300, 256, dtype=torch.float16)
+LAYER = [X.char(), X.char()[:256], X[:, :1].float(), X[:, :1].float(), X[0], X]
 
 
-def compiled(launch, capability):
-    kernel, arguments = launch.kernel, launch.arguments
-    signature = dict(zip(kernel.arg_names, map(mangle_type, arguments), strict=True))
-    constants = {
-        name: value for name, value in zip(kernel.arg_names, arguments, strict=True) if value is None or name.isupper()
-    }
-    signature |= dict.fromkeys(constants, "constexpr")
-    aligned = {(i,): [["tt.divisibility", 16]] for i, argument in enumerate(arguments) if torch.is_tensor(argument)}
-    source = (GluonASTSource if kernel.is_gluon() else ASTSource)(kernel, signature, constants, aligned)
-    return triton.compile(source, GPUTarget("cuda", capability, 32), launch.options)
+def fitting(launch, capability):
+    """Within the shared memory that the card allows a program, and within its registers."""
+    assembly = assembled(launch, capability)
+    assert assembly.shared <= (227 if capability == tiles.HOPPER else 99) * 1024
+    assert assembly.spilled == 0
+    return assembly
 
 
-@pytest.mark.parametrize("card", CARDS)
-def test_it_compiles_to_tensor_core_code_within_the_shared_memory(card):
-    capability, kib, module, variant, product = CARDS[card]
-    x = torch.zeros(300, 256, dtype=torch.float16)
-    operands, preparation = prepare(x, x, x, 2, variant.values)
-    kernels = [compiled(launch, capability) for launch in (preparation, module.launch(operands, x))]
-    assert max(kernel.metadata.shared for kernel in kernels) <= kib * 1024
-    assert product in kernels[1].asm["ptx"]
-    assert "s32.s8.s8" in kernels[1].asm["ptx"]
+def products(instructions):
+    return {name for name in instructions if "MMA" in name}
 
 
-@pytest.mark.parametrize(("capability", "dtype"), [(86, torch.int8), (89, FP8), (120, FP8)], ids=str)
-def test_the_kernel_that_fuses_and_rounds_compiles_for_the_widest_layer(capability, dtype):
+@pytest.mark.parametrize("dtype", [torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.long)], ids=str)
+@pytest.mark.parametrize(
+    ("capability", "name"), [(card, name) for card in CAPABILITIES for name in VARIANTS if card >= VARIANTS[name][1]]
+)
+def test_attention_has_its_products_and_asynchronous_copies_in_every_tile_shape(capability, name, dtype):
+    variant, x = getattr(eight_bit, name), X.to(dtype)
+    operands, preparation = prepare(x, x, x, 2, variant)
+    fitting(preparation, capability)
+    for tile in tiles.attention_tiles(capability, variant):
+        loop = fitting(portable.launch(operands, x, variant, tile), capability).loop
+        assert products(loop) == {INT8_PRODUCT, VARIANTS[name][0]}
+        assert ASYNCHRONOUS_COPY in loop
+
+
+@pytest.mark.parametrize("capability", CAPABILITIES)
+def test_the_int8_layer_has_its_product_and_asynchronous_copies_in_every_tile_shape(capability):
+    for columns, gelu in ((5120, False), (13824, True)):
+        assert "HMMA" in fitting(quantize.quantize_tokens(X.new_zeros(2, columns), gelu)[1], capability).code
+    for tile in tiles.MATMUL_TILES:
+        loop = fitting(int8.launch(LAYER, tile), capability).loop
+        assert products(loop) == {INT8_PRODUCT}
+        assert ASYNCHRONOUS_COPY in loop
+        assert not any(name.startswith("STG") for name in loop)
+
+
+@pytest.mark.parametrize(("capability", "dtype"), [(86, torch.int8), (89, FP8), (120, torch.int8), (120, FP8)], ids=str)
+def test_the_kernel_that_fuses_and_rounds_fits_for_the_widest_layer(capability, dtype):
     source, on_grid = torch.zeros(2, 13824).to(FP8), torch.tensor(True) if dtype == FP8 else None
-    _, launch = requantize(source, source.float(), 0.5, dtype, on_grid, seed=7)
-    assert compiled(launch, capability).metadata.shared <= 99 * 1024
+    fitting(requantize(source, source.float(), 0.5, dtype, on_grid, seed=7)[1], capability)
+
+
+def test_the_hopper_kernels_have_its_own_products():
+    attention = fitting(hopper.launch(prepare(X, X, X, 2, eight_bit.HOPPER)[0], X), tiles.HOPPER).code
+    assert "IGMMA.64x128x32.S8.S8" in attention and "QGMMA.64x128x32.F32.E4M3.E4M3" in attention
+    layer = fitting(hopper_int8.launch(LAYER, 132), tiles.HOPPER).code
+    assert "IGMMA.64x128x32.S8.S8" in layer and "UTMALDG" in layer
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("card", ["RTX 30", "RTX 40"])
-def test_the_code_that_triton_makes_for_an_older_card_is_right_on_this_one(card):
-    capability, _, module, variant, _ = CARDS[card]
-    q, k, v = stress.stress_set("one channel 12 times the rest", 4099, 3, "cuda").half()
-    operands, preparation = prepare(q, k, v, 3, variant.values)
-    out = torch.full_like(q, float("nan"))
-    for launch in (preparation, module.launch(operands, out)):
-        replace(launch, options={**launch.options, "arch": f"sm{capability}"}).run(q.device)
-    assert relative_error(out, eight_bit.reference_attention(q, k, v, 3, variant)) < 0.01
+@pytest.mark.parametrize("capability", [86, 89])
+def test_attention_as_built_for_an_older_card_is_right_on_this_one(capability):
+    qkv = stress.stress_set("one channel 12 times the rest", 4099, 3, "cuda").half()
+    variants = [getattr(eight_bit, name) for name, (_, lowest) in VARIANTS.items() if capability >= lowest]
+    with built_for(capability):
+        rows = [row for row in BACKENDS if row.arithmetic in variants and row.runs_on(qkv.device)]
+        assert len(rows) == {86: 3, 89: 6}[capability]
+        for row in rows:
+            keys = tiles.attention_tiles(capability, row.arithmetic)[row.shape].keys
+            expected = eight_bit.reference_attention(*qkv, 3, row.arithmetic, run=keys)
+            assert relative_error(row.attend(*qkv, 3), expected) < 0.005, row.name
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kernel", TRITON_INT8, ids=lambda kernel: kernel.name)
+def test_the_int8_layer_as_built_for_an_rtx_30_is_right_on_this_one(kernel):
+    x, weight = torch.randn(2, 2177, 1280, device="cuda", dtype=torch.float16)
+    weight, bias = rotated_rows(weight[:640] / 30), x[0, :640]
+    with built_for(86):
+        tokens = quantize_tokens(kernel, x, x.dtype, None, after_gelu=True)
+        y = linear(kernel, tokens, weight, bias, x.dtype)
+    rounded = QuantizedWeight(tokens.values, tokens.scale)
+    assert relative_error(rounded.dense(torch.float32), reference_tokens(x, True).dense(torch.float32)) < 0.005
+    assert relative_error(y, reference_linear(rounded, weight, bias, x.dtype)) < 1e-4

@@ -10,25 +10,32 @@ from comfy.ldm.wan.model import WanModel
 from comfy.model_patcher import ModelPatcher
 
 from ...wansprint.doctor.report import as_text, examine
+from ...wansprint.doctor.speed import speed_table
 from ...wansprint.engine.recipe import Recipe
+from ...wansprint.engine.reporter import Reporter
 from ...wansprint.util.errors import size_text
 from .compat.patches import compute_dtype
+from .model.comfy_host import ComfyHost
 from .model.meta_model import wrap
 from .model.sprint_patcher import SprintPatcher
 from .prompt import current_node
+from .stock_block import STOCK_BLOCKS
 from .ui import status
+from .ui.node_reporter import NodeReporter, shown_by
 
 SIZES = {"832×480×81": (1, 16, 21, 60, 104), "1280×720×81": (1, 16, 21, 90, 160)}
 
 
-def diagnose(model: ModelPatcher | None, retime: bool) -> str:
+def diagnose(model: ModelPatcher | None, retime: bool, speed: bool) -> str:
     device, node = model.load_device if model else manager.get_torch_device(), current_node()
     dtype = torch.float16 if device.type != "cpu" and manager.should_use_fp16(device) else torch.float32
     sections = {"ComfyUI": _comfyui(), "Model": _model(model) if model else ()}
     with status.progress(node) as update:
         update(0, "Trying the kernels")
         check, cancels = manager.throw_exception_if_processing_interrupted, (manager.InterruptProcessingException,)
-        text = as_text(examine(device, dtype, sections, _steps(model), check, cancels, retime))
+        reporter = Reporter(shown_by(update))
+        table = speed_table(STOCK_BLOCKS, device, dtype, reporter, ComfyHost(None, None, NodeReporter()))
+        text = as_text(examine(device, dtype, sections, _steps(model), check, cancels, retime, table if speed else ()))
     status.say(node, text)
     return text
 

@@ -9,17 +9,16 @@ from comfy.patcher_extension import WrappersMP
 
 from ...wansprint.attention.choice import AttentionPlan
 from ...wansprint.compile.options import Compilation, resolve_options
-from ...wansprint.engine.recipe import QUALITIES, plan_quantization
+from ...wansprint.engine.recipe import QUALITIES
 from ...wansprint.engine.reporter import Reporter, Topic
 from ...wansprint.util.codes import Code
 from ...wansprint.util.errors import WanSprintError
-from .compat.patches import compute_dtype
 from .model.meta_model import wrap
 from .model.patcher import RECIPE, REPORTER
 from .model.sprint_patcher import SprintPatcher
 from .model.summary import sample_and_sum_up
 from .prompt import current_node
-from .recipe import KEEPS_ATTENTION, why_no_attention, why_not_sparse, with_attention
+from .recipe import KEEPS_ATTENTION, quantization_for, why_no_attention, why_not_sparse, with_attention
 from .ui.node_reporter import NodeReporter, OptimizeSettings
 
 
@@ -54,7 +53,7 @@ def optimize(model: ModelPatcher, wired_to: str, quality: str, strict: bool, exp
         out.note(Topic.GENERAL, f"Nothing to do: node {earlier.node} has optimized this model, and shows its status.")
         return out
     if settings.quantize and not out.reporter.own_node(Topic.QUANTIZE):
-        found = plan_quantization(settings.quantize, "", out.model.config, out.load_device, compute_dtype(out), said)
+        found = quantization_for(out, settings.quantize, "", said)
         out.set_attachments(RECIPE, replace(out.recipe, quantization=found))
         out.patches_uuid = uuid.uuid4()  # the weights change
     if settings.compile and not out.reporter.own_node(Topic.COMPILE):

@@ -25,6 +25,8 @@ from .model.patcher import RECIPE
 from .model.source import PREFIX
 from .model.sprint_patcher import SprintPatcher
 from .prompt import current_node
+from .ui import status
+from .ui.node_reporter import shown_by
 
 KEEPS_ATTENTION = "This kind of Wan keeps its own attention, {}."
 
@@ -32,7 +34,7 @@ KEEPS_ATTENTION = "This kind of Wan keeps its own attention, {}."
 def quantize(model: ModelPatcher, format: str, keep_blocks: str) -> SprintPatcher:
     out = wrap(model)
     said = Reporter()
-    quantization = plan_quantization(format, keep_blocks, out.model.config, out.load_device, compute_dtype(out), said)
+    quantization = quantization_for(out, format, keep_blocks, said)
     if quantization is not None:
         _refuse_second(out, Topic.QUANTIZE, out.recipe.quantization, quantization)
         out.set_attachments(RECIPE, replace(out.recipe, quantization=quantization))
@@ -41,6 +43,16 @@ def quantize(model: ModelPatcher, format: str, keep_blocks: str) -> SprintPatche
     for message in said.messages:
         out.note(*message)
     return out
+
+
+def quantization_for(model: SprintPatcher, format: str, keep_blocks: str, said: Reporter) -> Quantization | None:
+    """It may time the kernels, with its progress on the running node."""
+    packed = (layer.name for layer in model.model.linears if layer.in_file is WeightFormat.PACKED)
+    in_nvfp4 = frozenset(filter(model.runtime.source.multiplies_in_nvfp4, packed))
+    with status.progress(current_node()) as update:
+        said.on_progress = shown_by(update)
+        place = model.load_device, compute_dtype(model)
+        return plan_quantization(format, keep_blocks, model.model.config, *place, said, in_nvfp4)
 
 
 def compile_blocks(model: ModelPatcher, backend: str, preset: str, options: str) -> SprintPatcher:
@@ -104,11 +116,12 @@ def set_executor(model: ModelPatcher, mode: str, plan: str, plan_json: str, prof
 def _sizes_text(model: SprintPatcher, quantization: Quantization) -> str:
     layers = [layer for layer in model.model.linears if quantization.covers(layer.name)]
     size = sum(layer.options(model.recipe, compute_dtype(model))[-1].size for layer in layers)
+    converted = [layer for layer in layers if layer.name not in quantization.nvfp4_layers]
     in_file = sum(layer.file_size for layer in layers)
     plain = sum(2 * layer.weight.numel() for layer in layers)
     text = f"Their {len(layers)} layers take {size_text(size)}, which saves {size_text(plain - size)} against 16 bits"
     text += f"; the file has them in {size_text(in_file)}." if in_file < plain else "."
-    if any(layer.in_file is WeightFormat.PACKED for layer in layers):
+    if any(layer.in_file is WeightFormat.PACKED for layer in converted):
         text += (
             f" Layers for which VRAM has no room in {quantization.format.upper()} stay there in the file's own format."
         )

@@ -44,7 +44,7 @@ def save(model: ModelPatcher, prefix: str, metadata: Mapping[str, str]) -> dict[
     formats = {layer.key: layer.weight_format(model.recipe) for layer in model.model.linears}
     # The file is for stock ComfyUI on any card.
     formats = {
-        key: WeightFormat.FP8 if weight_format is WeightFormat.INT8 else weight_format
+        key: WeightFormat.FP8 if weight_format.quantizes_input else weight_format
         for key, weight_format in formats.items()
     }
     meta_tensors = model.model.diffusion_model.state_dict()
@@ -95,8 +95,9 @@ def _metadata(model: SprintPatcher) -> dict[str, str]:
 def _remarks(model: SprintPatcher, errors: Mapping[str, float], formats: Mapping[str, WeightFormat]) -> list[str]:
     unquantized = "No layer is FP8. Put WanSprint Quantize before this node for a smaller file."
     lines = [describe_errors(errors) if errors else unquantized]
-    if model.recipe.quantization and model.recipe.quantization.weight_format is WeightFormat.INT8:
-        lines.append("INT8 is saved as FP8. Keep WanSprint Quantize after the loader of this file.")
+    if (found := model.recipe.quantization) and (found.nvfp4_layers or found.format == "int8"):
+        name = "NVFP4" if found.nvfp4_layers else "INT8"
+        lines.append(f"{name} is saved as FP8. Keep WanSprint Quantize after the loader of this file.")
     if WeightFormat.PACKED in formats.values():
         lines.append("Layers that the source holds in a format of its own, such as GGUF's, are saved decoded.")
     return [*lines, "The file holds weights only: keep nodes for shift, guidance, attention and compiling."]

@@ -10,10 +10,13 @@ from wansprint.compile.options import Compilation
 from wansprint.engine.builder import build
 from wansprint.engine.recipe import Recipe
 from wansprint.engine.runner import BlockRunner
-from wansprint.kernels.quantize import FP8, quantize_rows, rotated_rows, token_rotation
+from wansprint.kernels.matmul import MatmulKernel
+from wansprint.kernels.matmul_trials import weight_for
+from wansprint.kernels.quantize import token_rotation
 from wansprint.wan.block import rotations
 from wansprint.wan.config import WanConfig
-from wansprint.weights.formats import Quantization, choose_matmul
+from wansprint.weights.formats import Quantization
+from wansprint.weights.matmul_choice import choose_matmul
 
 from . import random_wan
 
@@ -30,15 +33,15 @@ class OneBlock:
         model = random_wan.model(random_wan.Size(size.width, size.feed_forward, 1), 0, dtype, device=device)
         return OneBlock({name.removeprefix("blocks.0."): t for name, t in model.items() if name.startswith("blocks.")})
 
-    def quantized(self, format: str = "fp8") -> "OneBlock":
+    def quantized(self, format: str | MatmulKernel = "fp8") -> "OneBlock":
         weights, table = dict(self.weights), self.weights["modulation"]
-        kernel = choose_matmul(format, table.device, table.dtype).kernel
+        kernel = choose_matmul(format, table.device, table.dtype).kernel if isinstance(format, str) else format
         assert kernel is not None
-        if kernel.dtype != FP8:
+        if kernel.dtype == torch.int8:
             weights["rotation"] = token_rotation(table.device, table.dtype)
         for name, weight in self.weights.items():
             if weight.ndim == 2:
-                weights[name], scale = (quantize_rows if kernel.dtype == FP8 else rotated_rows)(weight)
+                weights[name], scale = weight_for(kernel, weight)
                 assert scale is not None
                 weights[name.removesuffix("weight") + "scale"] = scale
         return OneBlock(weights, kernel.name)

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..kernels import eight_bit
+from ..kernels import eight_bit, tiles
 from ..kernels.cudnn_fp8 import cudnn_fp8_attention
 from ..kernels.sdpa import SDPA_KERNELS, AttentionKernel, LseKernel, attend_in_pieces, attend_on
 from ..util.errors import WanSprintError
@@ -81,6 +81,15 @@ class Backend:
     """`attend` is an `LseKernel`."""
     variant: str = ""
     """Tells the timings of kernels with one name apart."""
+    arithmetic: eight_bit.Variant | None = None
+    """Of our own kernels, which are in Triton."""
+    shape: int = 0
+    """Which of the card's tile shapes such a kernel takes."""
+
+    @property
+    def grade(self) -> object:
+        """Equal for backends that are as accurate."""
+        return self.kind if self.kind is Kind.EXACT else self.arithmetic or self.name
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, heads: int, context: AttentionContext) -> Tensor:
         if self.takes_context:
@@ -88,6 +97,8 @@ class Backend:
         return self.attend(q, k, v, heads, **context.lse_argument(heads))
 
     def runs_on(self, device: torch.device) -> bool:
+        if self.arithmetic and self.shape >= len(tiles.attention_tiles(tiles.capability(device), self.arithmetic)):
+            return False
         return self.on_cuda if device.type == "cuda" else self.elsewhere
 
 
@@ -146,34 +157,46 @@ def _kitchen_sparse(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     return _from_kitchen("sol_attn", q.device)(q, k, v)
 
 
-def _own(name: str, module: str, variant: eight_bit.Variant, lowest: int, highest: float, cards: str) -> Backend:
-    """`lowest` and `highest` are compute capabilities. Triton may end the process on a card outside them."""
+def _own(name: str, variant: eight_bit.Variant, lowest: int, cards: str, shape: int = 0) -> Backend:
+    """`lowest` is a compute capability. Triton may end the process on an older card."""
 
     def attend(q: Tensor, k: Tensor, v: Tensor, heads: int, lse: Tensor | None = None) -> Tensor:
-        major, minor = torch.cuda.get_device_capability(q.device)
-        if torch.version.hip or not lowest <= 10 * major + minor <= highest:
+        card = tiles.capability(q.device)
+        if card < lowest or (variant is eight_bit.HOPPER and card != tiles.HOPPER):
             raise WanSprintError(f"it needs {cards}")
         from ..kernels.triton.prepare import prepare
 
-        operands, launch = prepare(q, k, v, heads, variant.values)
+        operands, launch = prepare(q, k, v, heads, variant)
         launch.run(q.device)
         out = q.new_empty(q.shape)
-        importlib.import_module(f"..kernels.triton.{module}", __package__).launch(operands, out).run(q.device)
+        if variant is eight_bit.HOPPER:
+            from ..kernels.triton import hopper
+
+            hopper.launch(operands, out).run(q.device)
+        else:
+            from ..kernels.triton import portable
+
+            portable.launch(operands, out, variant, tiles.attention_tiles(card, variant)[shape]).run(q.device)
         if lse is not None:
             lse.copy_(eight_bit.natural_lse(operands.log_sums.view(heads, -1)[:, : len(q)], q, k))
         return out
 
-    return Backend(name, Kind.EIGHT_BIT, attend, gives_lse=True)
+    name += " in smaller tiles" * shape
+    return Backend(name, Kind.EIGHT_BIT, attend, gives_lse=True, arithmetic=variant, shape=shape)
 
 
-NEWEST = float("inf")
+_from_rtx_30 = partial(_own, lowest=tiles.AMPERE, cards="an RTX 30 card or newer")
+_from_rtx_40 = partial(_own, lowest=tiles.ADA, cards="an RTX 40 card or newer")
 SDPA = Backend("SDPA's default kernel", Kind.EXACT, attend_in_pieces, elsewhere=True, gives_lse=True)
 XFORMERS = Backend("xformers", Kind.EXACT, _by_token(_xformers), elsewhere=True)
-WITHOUT_FP8 = _own("WanSprint's INT8 kernel", "portable", eight_bit.WITHOUT_FP8, 80, NEWEST, "an RTX 30 card or newer")
-WITH_FP8 = _own(
-    "WanSprint's INT8 and FP8 kernel", "portable", eight_bit.WITH_FP8, 89, NEWEST, "an RTX 40 card or newer"
+WITHOUT_FP8 = _from_rtx_30("WanSprint's INT8 kernel", eight_bit.WITHOUT_FP8)
+KITCHEN_INT8 = Backend("comfy-kitchen's INT8", Kind.EIGHT_BIT, _by_token(_kitchen_int8))
+ALL_INT8, ALL_INT8_SMALLER = (_from_rtx_30("WanSprint's all-INT8 kernel", eight_bit.ALL_INT8, shape=n) for n in (0, 1))
+WITH_FP8 = _from_rtx_40("WanSprint's INT8 and FP8 kernel", eight_bit.WITH_FP8)
+SHORT_FP8, SHORT_FP8_SMALLER = (
+    _from_rtx_40("WanSprint's INT8 and FP8 kernel with fp16 sums", eight_bit.SHORT_FP8, shape=n) for n in (0, 1)
 )
-HOPPER = _own("WanSprint's Hopper kernel", "hopper", eight_bit.HOPPER, 90, 90, "an H100 or H200")
+HOPPER = _own("WanSprint's Hopper kernel", eight_bit.HOPPER, tiles.HOPPER, "an H100 or H200")
 EIGHT_BIT_REFERENCE = Backend(
     "WanSprint's 8-bit code in PyTorch",
     Kind.EIGHT_BIT,
@@ -192,9 +215,13 @@ BACKENDS = [
     Backend("FlashAttention 3", Kind.EXACT, _by_token(partial(_flash_attention, "flash_attn_interface"))),
     XFORMERS,
     WITHOUT_FP8,
-    Backend("comfy-kitchen's INT8", Kind.EIGHT_BIT, _by_token(_kitchen_int8)),
+    KITCHEN_INT8,
+    ALL_INT8,
+    ALL_INT8_SMALLER,
     Backend("SageAttention", Kind.EIGHT_BIT, _by_token(_sage)),
     WITH_FP8,
+    SHORT_FP8,
+    SHORT_FP8_SMALLER,
     HOPPER,
     EIGHT_BIT_REFERENCE,
     Backend("cuDNN's FP8", Kind.EIGHT_BIT, cudnn_fp8_attention),

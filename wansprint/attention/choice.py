@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..kernels.sdpa import on_kernels
-from ..kernels.select import ProbeResult, fastest, selector
+from ..kernels.select import WAN_14B, BlockWork, ProbeResult, best_for_block, fastest, selector
 from ..util.errors import WanSprintError
 from ..util.quality import relative_error
 from .backends import BACKENDS, SDPA, XFORMERS, Attention, AttentionContext, AttentionSpec, Backend, Kind
@@ -69,16 +69,14 @@ def choose_attention(
     xformers: bool = True,
     check_cancel: Callable[[], None] = lambda: None,
     candidate: Backend | None = None,
+    work: BlockWork = WAN_14B,
 ) -> AttentionChoice:
     """`candidate` is a kernel that the user chose in the host."""
     # Off a GPU, 8-bit attention is only an imitation, and slow.
     kinds = (Kind.EXACT,) if plan.mode == "auto" and spec.device.type != "cuda" else MODES[plan.mode]
     left_out = ([] if xformers else [XFORMERS]) + ([SDPA] if _sdpa_rows(spec) else [])  # the default is one of those
-    results = {}
-    for row in [*BACKENDS, *filter(None, [candidate])]:
-        if row.kind in kinds and row.runs_on(spec.device) and row not in left_out:
-            check_cancel()
-            results[row] = probe(row, spec)
+    rows = [row for row in [*BACKENDS, *filter(None, [candidate])] if row.kind in kinds and row not in left_out]
+    results = probe_all([row for row in rows if row.runs_on(spec.device)], spec, check_cancel)
     working = [row for row, result in results.items() if result.failure is None]
     if not working:
         causes = " ".join(f"{row.name}: {result.failure}." for row, result in results.items())
@@ -89,7 +87,8 @@ def choose_attention(
     reasons = []
     if len(rivals) > 1 and spec.device.type == "cuda":
         seconds = timings(rivals, spec, check_cancel)
-        best = next(row for row in rivals if row.name == fastest(seconds))
+        winner = best_for_block(seconds, {row.name: row.grade for row in rivals}, 1 - work.matmul_share)
+        best = next(row for row in rivals if row.name == winner)
         times = (f"{name} {f'{1000 * s:.1f} ms' if s < math.inf else 'failed'}" for name, s in seconds.items())
         reasons.append(f"Timed here: {', '.join(times)}.")
     if kinds != MODES[plan.mode]:
@@ -169,6 +168,18 @@ def _exact_if_short(guard: Guard, q: Tensor, k: Tensor, v: Tensor, heads: int, c
         return guard(q, k, v, heads, context)
     guard.stats.short_calls += 1
     return guard.fallback(q, k, v, heads, **context.lse_argument(heads))
+
+
+def probe_all(
+    backends: Sequence[Backend], spec: AttentionSpec, check_cancel: Callable[[], None]
+) -> dict[Backend, ProbeResult]:
+    own = {(row, spec, False): partial(_error, row, spec) for row in backends if row.arithmetic}
+    selector.build_ahead(own, check_cancel)
+    results = {}
+    for row in backends:
+        check_cancel()
+        results[row] = probe(row, spec)
+    return results
 
 
 def probe(backend: Backend, spec: AttentionSpec, backward: bool = False) -> ProbeResult:

@@ -44,6 +44,7 @@ def _doctor(command: Parser) -> None:
     """Checks this machine, and says what would make it faster."""
     _add_device(command, "the dtype to probe in")
     command.add_argument("--retime", action="store_true", help="time the kernels again, in place of the kept timings")
+    command.add_argument("--speed", action="store_true", help="also time one 14B block, diffusers' way and ours")
 
 
 def _bake(command: Parser) -> None:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..engine.builder import Engine, build
+from ..engine.random_block import converted, random_weights
 from ..engine.reporter import Reporter, Topic
 from ..engine.runner import NO_CONTEXT, BlockRunner
 from ..graph.green import sm_count
@@ -20,7 +21,6 @@ from ..graph.profile.wan import SIZES, block_inputs, block_programs
 from ..util.cache import key_of
 from ..util.codes import Code
 from ..util.devices import device_named
-from ..weights.convert import WeightSpec
 from ..weights.model_file import read_wan_configs
 from .console import CommandResult, Console
 from .flags import dtype_of, settings_of
@@ -54,13 +54,7 @@ def _subject(engine: Engine) -> Subject:
     config, device, dtype = engine.config, engine.device, engine.dtype
     index = max(range(config.blocks), key=engine.kind)
     runner = engine.runners[engine.kind(index)]
-    flat = engine.flat_weights(engine.kind(index))
-    generator = torch.Generator().manual_seed(0)
-    sources = []
-    for name, shape in config.block_shapes.items():
-        values = torch.randn(shape, generator=generator) / shape[-1] ** 0.5 + ("norm" in name and "weight" in name)
-        sources.append(WeightSpec(name, values, values.dtype))
-    weights = flat.unpack(flat.pack("", sources, device))
+    weights = converted(random_weights(config, dtype), engine, engine.kind(index))
 
     def prepare(block: BlockRunner, tokens: int) -> Callable[[], Tensor]:
         inputs = block_inputs(tokens, config.width, config.heads, config.image_layers, device, dtype)

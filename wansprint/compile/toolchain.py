@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from ..util.errors import first_line
+from ..kernels.triton_trial import triton_failure
 from ..util.libraries import pip_command
 
 # Each torch is made for one Triton.
@@ -57,20 +57,11 @@ class Interpreter:
 
 
 def missing_triton(device: torch.device) -> MissingTool | None:
-    """Runs a kernel. A failure is not remembered, so that a mended machine needs no restart."""
     interpreter = Interpreter.this()
     missing_tools = missing_for_triton(interpreter)
     if not interpreter.has_triton:
         return missing_tools[0]
-    try:
-        from ..kernels.triton.launch import trial_error
-
-        failure = None if trial_error(device) == 0 else "it gives wrong numbers"
-    except torch.OutOfMemoryError:
-        raise
-    except Exception as error:  # one that does not fit this machine may raise anything
-        failure = first_line(error)
-    if failure is None:
+    if (failure := triton_failure(device)) is None:
         return None
     reinstall = MissingTool(f"Triton does not work ({failure})", _install(interpreter, "--force-reinstall"))
     return next(iter(missing_tools), reinstall)

@@ -10,13 +10,14 @@ import psutil
 import torch
 
 from ..attention.backends import BACKENDS, AttentionSpec
-from ..attention.choice import AttentionPlan, choose_attention, probe
+from ..attention.choice import AttentionPlan, choose_attention, probe_all
 from ..attention.guard import GuardStats
 from ..compile import options, toolchain
 from ..compile.graphs import package_store
 from ..compile.toolchain import Interpreter, missing_for_triton, missing_triton
 from ..compile.torch_private import why_not_tuned
-from ..kernels.matmul import kernels_for, why_not
+from ..kernels.matmul import kernels_for
+from ..kernels.matmul_trials import failures
 from ..kernels.quantize import FP8, holds_fp8
 from ..util import cache
 from ..util.cache import why_unwritable
@@ -24,7 +25,7 @@ from ..util.errors import size_text
 from ..util.libraries import features, installed_versions, own_version
 from ..wan.config import HEAD_SIZE
 from ..weights.convert import TARGETS, why_not_fused
-from ..weights.formats import choose_matmul
+from ..weights.matmul_choice import choose_matmul
 
 LIBRARIES = (
     *("torchao", "triton", "triton-windows", "safetensors", "diffusers"),
@@ -69,21 +70,20 @@ def compilers(device: torch.device) -> Iterator[str]:
 
 def probes(device: torch.device, dtype: torch.dtype, check: Check) -> Iterator[str]:
     yield f"Holding FP8: {'works' if holds_fp8(device) else 'no, so FP8 files are decoded by table'}"
-    for kernel in kernels_for(device):
-        check()
-        yield f"{kernel.format.upper()} on {kernel.text}: {why_not(kernel, device, dtype) or 'works'}"
+    for kernel, failure in failures(kernels_for(device), device, dtype, check).items():
+        yield f"{kernel.format.upper()} on {kernel.text}: {failure or 'works'}"
     for target in TARGETS if device.type == "cuda" else ():
         check()
         name = "FP8" if target == FP8 else "INT8"
         yield f"Fusing to {name} in one kernel: {why_not_fused(device, target) or 'works'}"
-    for backend in (backend for backend in BACKENDS if backend.runs_on(device)):
-        check()
-        verdict = probe(backend, _spec(device, dtype))
+    backends = [backend for backend in BACKENDS if backend.runs_on(device)]
+    for backend, verdict in probe_all(backends, _spec(device, dtype), check).items():
         yield f"Attention on {backend.name}: {verdict.failure or f'works, error {verdict.error:.4f}'}"
 
 
 def picks(device: torch.device, dtype: torch.dtype, check: Check) -> Iterator[str]:
-    yield f"Quantize: {choose_matmul('auto', device, dtype).why}"
+    matmul = choose_matmul("auto", device, dtype, check_cancel=check)
+    yield f"Quantize: {matmul.why} {matmul.timed}".strip()
     missing_tools = {name: toolchain.missing_tool(backend, device) for backend, name in options.BACKENDS.items()}
     best = next((name for name, missing in missing_tools.items() if missing is None), "not possible")
     reasons = [f"Not {name}: {missing.cause}." for name, missing in missing_tools.items() if missing]

@@ -19,8 +19,9 @@ def examine(
     check: findings.Check = lambda: None,
     cancels: tuple[type[BaseException], ...] = (),
     retime: bool = False,
+    speed: Iterable[str] = (),
 ) -> dict[str, list[str]]:
-    """Each section's lines. `host` has more. `check` is called between probes, and may raise one of `cancels`.
+    """Lines by section. `host` and `speed` have more. `check` is called between probes, and may raise one of `cancels`.
 
     With `retime`, all that was remembered of the kernels is dropped first.
     """
@@ -33,6 +34,7 @@ def examine(
         "Compilers": findings.compilers(device),
         "Probes": findings.probes(device, dtype, check),
         "What auto picks": findings.picks(device, dtype, check),
+        "Speed": speed,
         "Cache": chain(dropped, findings.cache_state()),
     }
     lines = {title: _gathered(section, cancels) for title, section in sections.items()}

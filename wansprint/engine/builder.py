@@ -14,19 +14,20 @@ from ..attention.guard import GuardStats
 from ..compile.children import MAX_CHILDREN, VRAM_PER_CHILD, Progress
 from ..compile.graphs import CompiledGraphs, compile_graphs
 from ..compile.spec import GraphSpec
+from ..kernels import kitchen
 from ..kernels.sdpa import on_kernels
-from ..kernels.select import selector
+from ..kernels.select import BlockWork, selector
 from ..util.codes import Code
 from ..util.devices import default_dtype
 from ..wan.config import WanConfig
 from ..weights.convert import FlatWeights
-from ..weights.formats import choose_matmul
+from ..weights.matmul_choice import choose_matmul
 from .host import Host
 from .memory import BlockMemory
 from .recipe import Recipe
 from .reporter import DETAIL, Reporter, Topic
 from .runner import BlockRunner, chunk_tokens
-from .specs import block_specs, meta_weights
+from .specs import BlockSpecs, block_specs, meta_weights
 
 # What the compiling processes take from the card, together.
 COMPILE_VRAM = MAX_CHILDREN * VRAM_PER_CHILD
@@ -38,6 +39,8 @@ class BlockKind(NamedTuple):
     quantized: bool
     split: bool = False
     """Its two attentions run on the host's code, for a patch's sake."""
+    nvfp4_layers: frozenset[str] = frozenset()
+    """By their names within the block."""
 
 
 @dataclass
@@ -57,6 +60,10 @@ class Engine:
     """What the recipe's mode came to."""
     _attentions: dict[AttentionSpec, Attention] = field(default_factory=dict)
 
+    @property
+    def work(self) -> BlockWork:
+        return BlockWork(self.config.width, self.config.feed_forward)
+
     def kind(self, block: int) -> BlockKind:
         """VACE's blocks count on after the model's own."""
         quantization, own = self.recipe.quantization, self.config.blocks
@@ -75,19 +82,23 @@ class Engine:
         """For the same weights on another device, which may multiply them with another kernel."""
         recipe = self.recipe
         if recipe.quantization:
-            kernel = choose_matmul(recipe.quantization.format, device, self.dtype).kernel
+            kernel = choose_matmul(
+                recipe.quantization.format, device, self.dtype, self.work, has_row_scales=True
+            ).kernel
             assert kernel is not None
             recipe = replace(recipe, quantization=replace(recipe.quantization, kernel=kernel.name))
         return build(recipe, self.config, device, self.dtype, reporter=self.reporter, host=self.host, stats=self.stats)
 
     def flat_weights(self, kind: BlockKind) -> FlatWeights:
-        return FlatWeights(meta_weights(self.config, self.runners[kind].specs.config, self.dtype), self.dtype)
+        block = self.runners[kind].specs.config
+        one_scale = block.kernel is not None and block.kernel.one_scale
+        return FlatWeights(meta_weights(self.config, block, self.dtype), self.dtype, one_scale)
 
     def _guarded_attention(self, plan: AttentionPlan, spec: AttentionSpec) -> Attention:
         reporter, topic = self.reporter, Topic.ATTENTION
-        with reporter.failing_on(topic), reporter.progress(topic, "Trying the attention kernels") as update:
+        with reporter.failing_on(topic), reporter.trying(topic, "attention") as check:
             xformers, candidate = self.host.allows_xformers(spec), self.host.candidate
-            choice = choose_attention(plan, spec, self.stats, xformers, lambda: update(0, ""), candidate)
+            choice = choose_attention(plan, spec, self.stats, xformers, check, candidate, self.work)
         if candidate:
             self.host.say_of_candidate(choice.verdict)
         reporter.say(topic, choice.text, Code.NO_8BIT_ATTENTION if choice.fell_back else logging.INFO)
@@ -130,7 +141,7 @@ def build(
     specs = {}
     for kind in dict.fromkeys(map(engine.kind, range(config.blocks)) if kinds is None else kinds):
         block = recipe.block_config(config, kind.quantized)
-        specs[kind] = block_specs(block, meta_weights(config, block, dtype, small_dtype), dtype)
+        specs[kind] = block_specs(block, meta_weights(config, block, dtype, small_dtype, kind.nvfp4_layers), dtype)
     if not specs:
         return engine
 
@@ -143,17 +154,23 @@ def build(
     needed = {kind: specs[kind].needed(kind.split) for kind in specs}
     engine.compiled = _compile(engine, [*more_graphs, *chain.from_iterable(needed.values())])
     is_compiled = engine.compiled.backend is not None
+    steps = () if is_compiled else kitchen.working_steps(device, dtype)
     for kind in specs:
+        graphs = {spec.name: engine.compiled.graphs[spec] for spec in needed[kind]}
+        if steps:
+            block = replace(specs[kind].config, kitchen_steps=steps)
+            specs[kind] = BlockSpecs(*(replace(spec, config=block) for spec in specs[kind]))
+            graphs = {spec.name: spec.eager for spec in specs[kind].needed(kind.split)}
         runner = BlockRunner(
             specs=specs[kind],
-            graphs={spec.name: engine.compiled.graphs[spec] for spec in needed[kind]},
+            graphs=graphs,
             self_attention=attentions[kind],
             attention_spec=places[kind],
             kernels=fastest_kernels(places[kind]),
             memory=BlockMemory.of(config, specs[kind].config, dtype, is_compiled),
             host=engine.host,
             reporter=engine.reporter,
-            chunk=chunk_tokens(device, is_compiled),
+            chunk=chunk_tokens(device, is_compiled, specs[kind].config.kernel),
         )
         engine.runners[kind] = recipe.execution.schedule(runner) if recipe.execution else runner
     return engine

@@ -5,17 +5,16 @@ from typing import NamedTuple
 
 import torch
 
-from ..kernels.quantize import FP8
 from ..wan.block import BlockConfig
 from ..wan.config import WanConfig
 
 # What a token holds at the peak of `before`, in tensors of the model's width, and at that of `after`, in tensors of the
-# feed-forward's. By the weights' 8-bit dtype, and whether compiled.
+# feed-forward's. By the bytes of a quantized matmul's sums, and whether compiled.
 COPIES = {
-    (FP8, True): (6, 1.5),
-    (FP8, False): (6, 3.5),
-    (torch.int8, True): (9, 3.0),
-    (torch.int8, False): (9, 4.0),
+    (2, True): (6, 1.5),
+    (2, False): (6, 3.5),
+    (4, True): (9, 3.0),
+    (4, False): (9, 4.0),
     (None, True): (6, 2.0),
     (None, False): (6, 2.0),
 }
@@ -44,12 +43,15 @@ class BlockMemory:
     feed_forward: int
     heads: int
     dtype: torch.dtype
-    weight_dtype: torch.dtype | None
+    sums_size: int | None
+    """None where the block is not quantized."""
     compiled: bool
 
     @staticmethod
     def of(config: WanConfig, block: BlockConfig, dtype: torch.dtype, compiled: bool) -> "BlockMemory":
-        return BlockMemory(config.width, config.feed_forward, config.heads, dtype, block.weight_dtype, compiled)
+        kernel = block.kernel
+        sums_size = None if kernel is None else 4 if kernel.multiply and kernel.dtype == torch.int8 else 2
+        return BlockMemory(config.width, config.feed_forward, config.heads, dtype, sums_size, compiled)
 
     @property
     def row(self) -> int:
@@ -59,7 +61,7 @@ class BlockMemory:
     def need(self, tokens: int, split: Split) -> int:
         """The peak for one sample, beside the block's input and weights."""
         whole, chunk = tokens * self.row, min(tokens, split.chunk)
-        (narrow, wide), chunked = COPIES[self.weight_dtype, self.compiled], chunk < tokens
+        (narrow, wide), chunked = COPIES[self.sums_size, self.compiled], chunk < tokens
         before = chunk * narrow * self.row + 3 * whole * chunked
         after = chunk * (self.row + wide * self.feed_forward * self.dtype.itemsize) + whole * (1 + chunked)
         copies = ATTENTION_COPIES if split.group >= self.heads else (3 + ATTENTION_COPIES) * split.group / self.heads
@@ -86,6 +88,6 @@ class BlockMemory:
         return splits[next((i for i, split in enumerate(splits) if self.reserve(tokens, split) <= room), -1) :]
 
     def _narrow(self, tokens: int) -> int:
-        """The chunk whose widest temporary is as large as Q. INT8's sums take four bytes."""
-        widest = self.feed_forward * (4 if self.weight_dtype == torch.int8 else self.dtype.itemsize)
+        """The chunk whose widest temporary is as large as Q."""
+        widest = self.feed_forward * max(self.sums_size or 0, self.dtype.itemsize)
         return max(SMALLEST_CHUNK, tokens * self.row // widest)

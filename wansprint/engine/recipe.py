@@ -2,20 +2,22 @@
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 import torch
 
 from ..attention.choice import MODES, AttentionPlan
 from ..compile.options import BACKENDS, Compilation, resolve_options
+from ..kernels.select import BlockWork
 from ..lora.request import Fusion
 from ..lora.stack import AddedLora
 from ..util.errors import WanSprintError
 from ..wan.block import BlockConfig
 from ..wan.config import WanConfig
-from ..weights.formats import FORMATS, Quantization, choose_matmul, parse_blocks
-from .reporter import Reporter, Topic
+from ..weights.formats import Quantization, WeightFormat, parse_blocks
+from ..weights.matmul_choice import FORMATS, choose_matmul
+from .reporter import DETAIL, Reporter, Topic
 from .runner import BlockRunner
 
 
@@ -48,17 +50,31 @@ class Recipe:
 
 
 def plan_quantization(
-    format: str, keep_blocks: str, config: WanConfig, device: torch.device, dtype: torch.dtype, reporter: Reporter
+    format: str,
+    keep_blocks: str,
+    config: WanConfig,
+    device: torch.device,
+    dtype: torch.dtype,
+    reporter: Reporter,
+    nvfp4_layers: frozenset[str] = frozenset(),
 ) -> Quantization | None:
-    """None where `auto` finds nothing worth using."""
-    kept = parse_blocks(keep_blocks, config.blocks)
-    choice = choose_matmul(format, device, dtype, frozenset((config.width, config.feed_forward)))
+    """None where `auto` finds nothing worth using. `nvfp4_layers` are those that the host would multiply in NVFP4."""
+    kept, work = parse_blocks(keep_blocks, config.blocks), BlockWork(config.width, config.feed_forward)
+    with reporter.trying(Topic.QUANTIZE, "matmul") as check:
+        choice = choose_matmul(format, device, dtype, work, check, has_nvfp4=bool(nvfp4_layers))
     reporter.warn_all(Topic.QUANTIZE, choice.warnings(device))
+    if choice.timed:
+        reporter.say(Topic.QUANTIZE, choice.timed, DETAIL)
     if choice.kernel is None:
         return None
     quantization = Quantization.of(choice.kernel, kept, config)
-    blocks = f"{config.blocks - len(kept)} of {config.blocks} blocks"
-    sentences = [f"{quantization.weight_format.value}, scaled per row, in {blocks}.", choice.why]
+    blocks, name = f"{config.blocks - len(kept)} of {config.blocks} blocks", quantization.weight_format.value
+    text = f"{name}, scaled per {'tensor' if quantization.one_scale else 'row'}, in {blocks}."
+    if choice.keeps_nvfp4:
+        layers = frozenset(filter(quantization.covers, nvfp4_layers))
+        quantization = replace(quantization, nvfp4_layers=layers)
+        text = f"{WeightFormat.NVFP4.value} in {len(layers)} layers of {blocks}. Any other has {name}."
+    sentences = [text, choice.why]
     if kept:
         sentences.append(f"Kept as in the file: blocks {', '.join(map(str, sorted(kept)))}.")
     reporter.say(Topic.QUANTIZE, " ".join(filter(None, sentences)))

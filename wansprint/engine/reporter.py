@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from enum import Enum
+from time import monotonic
 from typing import NamedTuple
 
 from ..util.codes import Code, CodedWarning
@@ -14,6 +15,9 @@ log = logging.getLogger(__name__)
 RESULT, DETAIL = logging.INFO + 1, logging.INFO - 1
 Level = int | Code
 """A warning has its code in place of a level."""
+
+# What a first trial of the matmul kernels, or of the attention kernels, takes on a usual machine.
+TRIAL_SECONDS = 10
 
 OnProgress = Callable[[str, float, str], None]
 """Gets a stage's name, the share of it that is done, and a detail. It cancels by raising."""
@@ -98,6 +102,18 @@ class Reporter:
         yield update
         if started:
             self.on_progress(stage, 1, "")
+
+    @contextmanager
+    def trying(self, topic: Topic, what: str) -> Iterator[Callable[[], None]]:
+        """Gives what a trial of kernels calls now and then, to show its progress and to be cancelled."""
+        started = monotonic()
+        with self.progress(topic, f"Trying the {what} kernels") as update:
+
+            def check() -> None:
+                seconds = int(monotonic() - started)
+                update(min(seconds / TRIAL_SECONDS, 0.95), f"{seconds} s" if seconds else "")
+
+            yield check
 
     def failing_on(self, topic: Topic) -> AbstractContextManager[None]:
         """Around work whose errors belong to this topic."""

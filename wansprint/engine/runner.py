@@ -14,6 +14,7 @@ from ..attention.backends import Attention, AttentionContext, AttentionSpec, ign
 from ..attention.choice import heads_within
 from ..compile.graphs import PackageError
 from ..compile.spec import Graph
+from ..kernels.matmul import MatmulKernel
 from ..kernels.sdpa import LseKernel, on_kernels, preferring
 from ..util.codes import Code
 from ..util.errors import size_text
@@ -37,11 +38,11 @@ def no_pause() -> None:
     pass
 
 
-def chunk_tokens(device: torch.device, compiled: bool) -> int:
-    """The most at once. Eager code, and any code on a CPU, holds more intermediates."""
+def chunk_tokens(device: torch.device, compiled: bool, kernel: MatmulKernel | None = None) -> int:
+    """The most at once. Any code on a CPU holds more intermediates, and so does eager code that applies scales."""
     if device.type == "cpu":
         return 2048
-    return TOKENS.most if compiled else 8192
+    return TOKENS.most if compiled or (kernel and kernel.scaled_multiply) else 8192
 
 
 @dataclass
@@ -106,7 +107,7 @@ class BlockRunner:
 
     def uncompiled(self) -> "BlockRunner":
         graphs = {spec.name: spec.eager for spec in self.specs}
-        chunk = chunk_tokens(self.attention_spec.device, compiled=False)
+        chunk = chunk_tokens(self.attention_spec.device, False, self.specs.config.kernel)
         return replace(self, graphs=graphs, memory=replace(self.memory, compiled=False), chunk=chunk)
 
     def in_fp32(self) -> "BlockRunner":

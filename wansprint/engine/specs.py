@@ -1,7 +1,7 @@
 """Wan's graphs as the compiler takes them: their inputs, their limits, and the reference that checks a package."""
 
 from collections import UserDict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from ..compile.spec import Axis, GraphSpec, Input
-from ..kernels.quantize import FP8, QuantizedWeight, rotated, token_rotation
+from ..kernels import kitchen
+from ..kernels.quantize import FP8, NVFP4, QuantizedWeight, rotated_weight, stored_shape, token_rotation
 from ..wan import block
 from ..wan.block import BlockConfig, Weights, scale_name, with_rotation
 from ..wan.config import WanConfig
@@ -44,14 +45,19 @@ class BlockSpecs(NamedTuple):
 
 
 def meta_weights(
-    config: WanConfig, block_config: BlockConfig, dtype: torch.dtype, small_dtype: torch.dtype | None = None
+    config: WanConfig,
+    block_config: BlockConfig,
+    dtype: torch.dtype,
+    small_dtype: torch.dtype | None = None,
+    nvfp4_layers: Collection[str] = (),
 ) -> dict[str, Tensor]:
     """What a block holds, on meta. Its norms, biases and modulation are in `small_dtype`, by default `dtype`."""
     weights = {}
     for name, shape in config.block_shapes.items():
         is_linear = len(shape) == 2
         own_dtype = block_config.weight_dtype if is_linear else small_dtype
-        weights[name] = torch.empty(shape, dtype=own_dtype or dtype, device="meta")
+        own_dtype = NVFP4 if name.removesuffix(".weight") in nvfp4_layers else own_dtype or dtype
+        weights[name] = torch.empty(stored_shape(shape, own_dtype), dtype=own_dtype, device="meta")
         if is_linear and block_config.weight_dtype:
             weights[scale_name(name)] = torch.empty(shape[0], 1, dtype=torch.float32, device="meta")
     return weights
@@ -106,11 +112,14 @@ def _example(wanted: Input, sizes: Mapping[str, int], device: torch.device) -> T
         return token_rotation(device, wanted.dtype)
     if wanted.name == "rows":
         return torch.randint(sizes[TIMESTEPS.name], shape, dtype=wanted.dtype, device=device)
+    if wanted.dtype == NVFP4:
+        dense = torch.randn(shape[0], shape[1] * 16 // 9, device=device)
+        return kitchen.to_nvfp4(dense, scale=torch.ones((), device=device)).qdata
     values = torch.randn(shape, device=device)
     if wanted.name.endswith(".scale"):
         values = 0.01 + 0.005 * values.abs()
     elif wanted.dtype == torch.int8:
-        values = (values * 12).round()
+        values = values.round()
     elif wanted.name.endswith(".weight") and len(shape) == 2 and wanted.dtype != FP8:
         values /= shape[1] ** 0.5
     return values.to(wanted.dtype)
@@ -119,7 +128,7 @@ def _example(wanted: Input, sizes: Mapping[str, int], device: torch.device) -> T
 def _unquantized(spec: GraphSpec, weights: Weights, *activations: Tensor) -> Sequence[Tensor]:
     """In fp32, with the same weights and no rounding of activations."""
     precise = (t.float() if t.is_floating_point() else t for t in activations)
-    return spec.function(replace(spec.config, kernel_name=None), Dequantized(weights), *precise)
+    return spec.function(replace(spec.config, kernel_name=None, kitchen_steps=()), Dequantized(weights), *precise)
 
 
 class Dequantized(UserDict[str, Tensor]):
@@ -128,5 +137,5 @@ class Dequantized(UserDict[str, Tensor]):
     def __getitem__(self, name: str) -> Tensor:
         stored = self.data[name]
         weight = QuantizedWeight(stored, self.data[scale_name(name)] if stored.itemsize == 1 else None)
-        dense = weight.dense(torch.float32)
-        return rotated(dense, self.data["rotation"].float().T) if stored.dtype == torch.int8 else dense
+        dense = kitchen.from_nvfp4(weight) if stored.dtype == NVFP4 else weight.dense(torch.float32)
+        return rotated_weight(dense) if stored.dtype == torch.int8 else dense

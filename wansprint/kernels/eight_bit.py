@@ -2,10 +2,11 @@
 
 Subtracting the mean of K, and rotating Q and K by one orthogonal matrix, leave the softmax as it is. Together they
 spread outliers over all channels, which is what lets INT8 carry QKᵀ. The mean of V is subtracted and added back.
-Each tile of keys has its own scales, and its probabilities are taken against its own maximum, so that FP8's narrow
-range has to span only one tile.
+Each tile of keys has its own scales, and its probabilities are taken against its own maximum, so that 8 bits have to
+span only one tile.
 """
 
+import functools
 import math
 from dataclasses import dataclass
 
@@ -13,8 +14,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..util.devices import lasting
 from ..util.errors import WanSprintError
-from .quantize import FP8, FP8_MAX, INT8_MAX, hadamard
+from .quantize import FP8, FP8_MAX, INT8_MAX
 
 HEAD_SIZE = 128
 TILE = 128
@@ -30,13 +32,21 @@ SCORES_AT_ONCE = 1 << 24
 class Variant:
     values: torch.dtype
     """Of P and V."""
+    largest_probability: float = FP8_MAX
+    largest_value: float = FP8_MAX
+    short_sums: bool = False
+    """A tile's P @ V is summed in fp16, which GeForce cards do twice as fast. The largest of each let it fit."""
     linear_exp: bool = False
     """Takes 8x, rounded, as the FP8 code of 2^x. That is exact at whole numbers, and linear between them."""
+    by_channel: bool = True
+    """Each channel of V is divided by its spread."""
 
 
+WITHOUT_FP8 = Variant(torch.float16, 1, short_sums=True)
+ALL_INT8 = Variant(torch.int8, INT8_MAX, INT8_MAX)
 WITH_FP8 = Variant(FP8)
-WITHOUT_FP8 = Variant(torch.float16)
-HOPPER = Variant(FP8, linear_exp=True)
+SHORT_FP8 = Variant(FP8, 32, 15, short_sums=True)
+HOPPER = Variant(FP8, linear_exp=True, by_channel=False)
 
 
 def check_head_size(width: int, heads: int) -> None:
@@ -44,17 +54,29 @@ def check_head_size(width: int, heads: int) -> None:
         raise WanSprintError(f"it needs heads of {HEAD_SIZE}, not {width // heads}")
 
 
+@functools.cache
 def rotation(device: torch.device) -> Tensor:
-    return hadamard(device, torch.bfloat16)
+    """A Hadamard matrix. Its rows have fixed random signs, or a constant vector would land on one channel."""
+    matrix = torch.ones(1, 1)
+    while len(matrix) < HEAD_SIZE:
+        matrix = torch.kron(matrix, torch.tensor([[1.0, 1.0], [1.0, -1.0]]))
+    signs = torch.randint(2, (HEAD_SIZE, 1), generator=torch.Generator().manual_seed(0)) * 2 - 1
+    return lasting((matrix * signs).bfloat16(), device)
+
+
+def spread_of(v: Tensor, mean: Tensor) -> Tensor:
+    """Each channel's deviation, in one pass. The floor is above what rounding leaves of a constant channel's."""
+    squares = torch.linalg.vector_norm(v, dim=0, dtype=torch.float32).square_().div_(len(v))
+    return squares.addcmul_(mean, mean, value=-0.9999).sqrt_().clamp_min_(SMALLEST_PEAK)
 
 
 def reference_attention(
-    q: Tensor, k: Tensor, v: Tensor, heads: int, variant: Variant = WITH_FP8, lse: Tensor | None = None
+    q: Tensor, k: Tensor, v: Tensor, heads: int, variant: Variant = WITH_FP8, lse: Tensor | None = None, run: int = TILE
 ) -> Tensor:
-    """q [L, C], k and v [S, C] -> [L, C]"""
+    """q [L, C], k and v [S, C] -> [L, C]. A kernel may take probabilities against the maximum of a shorter `run`."""
     check_head_size(q.shape[1], heads)
     by_head = zip(*(t.split(HEAD_SIZE, dim=1) for t in (q, k, v)), strict=True)
-    outs, log_sums = zip(*(_head(variant, *(t.float() for t in head)) for head in by_head), strict=True)
+    outs, log_sums = zip(*(_head(variant, run, *(t.float() for t in head)) for head in by_head), strict=True)
     if lse is not None:
         lse.copy_(natural_lse(torch.stack(log_sums), q, k))
     return torch.cat(outs, dim=1).to(q.dtype)
@@ -68,29 +90,37 @@ def natural_lse(log_sums: Tensor, q: Tensor, k: Tensor) -> Tensor:
     return log_sums * math.log(2) + offsets[..., 0] * HEAD_SIZE**-0.5
 
 
-def _head(variant: Variant, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+def _head(variant: Variant, run: int, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
     keys, v_mean = len(k), v.mean(0)
+    spread = spread_of(v, v_mean) if variant.by_channel else 1
     q, q_scale = _scaled(_rotated(q), INT8_MAX)
     k, k_scale = _scaled(_tiles(_rotated(k - k.mean(0))), INT8_MAX)
-    v, v_scale = _scaled(_tiles(v - v_mean), FP8_MAX)
-    q, k, v = q.round(), k.round(), v.to(variant.values).float() * v_scale
-    padding = (torch.arange(len(k) * TILE, device=q.device) >= keys).view(-1, 1, TILE)
+    v, v_scale = _scaled(_tiles((v - v_mean) / spread), variant.largest_value)
+    runs = -(-keys // run)
+    q, k, v = q.round(), k.round().view(-1, run, HEAD_SIZE)[:runs], _rounded(v, variant).view(-1, run, HEAD_SIZE)[:runs]
+    k_scale, v_scale = (scale.repeat_interleave(TILE // run, 0)[:runs] for scale in (k_scale, v_scale))
+    padding = (torch.arange(runs * run, device=q.device) >= keys).view(-1, 1, run)
     rows, results, log_sums = max(1, SCORES_AT_ONCE // keys), [], []
     for codes, scale in zip(q.split(rows), q_scale.split(rows), strict=True):
-        logits = (codes @ k.mT * (scale * LOGIT_SCALE * k_scale)).masked_fill(padding, -math.inf)  # [tiles, rows, TILE]
+        logits = (codes @ k.mT * (scale * LOGIT_SCALE * k_scale)).masked_fill(padding, -math.inf)  # [runs, rows, run]
         peaks = logits.amax(-1, keepdim=True)
         p, weights = _probabilities(logits - peaks, variant), (peaks - peaks.amax(0)).exp2()
-        total = (p * weights).sum((0, 2))
-        results.append((p.to(variant.values).float() @ v * weights).sum(0) / total[:, None])
-        log_sums.append((total / FP8_MAX).log2() + peaks.amax(0)[:, 0])
-    return torch.cat(results) + v_mean, torch.cat(log_sums)
+        total, products = (p * weights).sum((0, 2)), _rounded(p, variant) @ v
+        products = products.half() if variant.short_sums else products
+        results.append((products * (weights * v_scale)).sum(0) / total[:, None])
+        log_sums.append((total / variant.largest_probability).log2() + peaks.amax(0)[:, 0])
+    return torch.cat(results) * spread + v_mean, torch.cat(log_sums)
 
 
 def _probabilities(octaves: Tensor, variant: Variant) -> Tensor:
-    """A tile's largest is FP8_MAX, whose code is 126."""
     if not variant.linear_exp:
-        return FP8_MAX * octaves.exp2()
-    return (126 + 8 * octaves).round().clamp_min(0).to(torch.uint8).view(FP8).float()
+        p = variant.largest_probability * octaves.exp2()
+        return p.round() if variant.values == torch.int8 else p
+    return (126 + 8 * octaves).round().clamp_min(0).to(torch.uint8).view(FP8).float()  # 126 is the code of FP8_MAX
+
+
+def _rounded(x: Tensor, variant: Variant) -> Tensor:
+    return x.round() if variant.values == torch.int8 else x.to(variant.values).float()
 
 
 def _rotated(x: Tensor) -> Tensor:

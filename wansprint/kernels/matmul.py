@@ -4,43 +4,38 @@ For a compiler the steps around it are in fp32, since they are fused. Run eagerl
 they stay in the model's dtype.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..util.errors import WanSprintError
-from ..util.libraries import torchao
-from ..util.quality import relative_error
 from ..util.tracing import for_compiler
-from .quantize import (
-    FP8,
-    GROUP,
-    INT8_MAX,
-    SMALLEST_PEAK,
-    QuantizedWeight,
-    quantize_rows,
-    rotated,
-    rotated_rows,
-    token_rotation,
-)
-from .select import fastest, selector
+from . import int8, kitchen, tiles
+from .quantize import FP8, GELU_FACTORS, INT8_MAX, NVFP4, SMALLEST_PEAK, QuantizedWeight, quantize_rows, rotated
 
 INT_MM_ROWS = 17
 # Short of each format's largest value, by what two roundings in bf16 may add.
 EAGER_MAX = {FP8: 440, torch.int8: 126}
 SMALLEST_HALF = 2.0**-24
-# Above this a kernel is broken, not merely lossy.
-WORST_ERROR = 0.1
-TIMED_SIZE = 4096
+LOWEST_GELU = -0.171
+FORMAT_NAMES = {torch.int8: "int8", FP8: "fp8", NVFP4: "nvfp4"}
+
+
+class Tokens(NamedTuple):
+    """A layer's input [tokens, K], as its kernel takes it."""
+
+    values: Tensor
+    scale: Tensor | None = None
+    needs_gelu: bool = False
+    """The kernel is to apply that first."""
 
 
 @dataclass(frozen=True)
 class MatmulKernel:
-    """It has either `multiply` or `scaled_multiply`."""
+    """It has either `multiply`, or `quantize` and `scaled_multiply`."""
 
     name: str
     """Part of a package's key."""
@@ -48,20 +43,25 @@ class MatmulKernel:
     text: str
     multiply: Callable[[Tensor, Tensor, torch.dtype], tuple[Tensor, int]] | None = None
     """From 8-bit values [M, K] and [N, K] and the dtype that is wanted: the sums [M, N] ÷ root², and that root."""
-    scaled_multiply: Callable[[QuantizedWeight, QuantizedWeight, Tensor | None, torch.dtype], Tensor] | None = None
-    """For a kernel that applies the scales and the bias itself. It takes what `linear` takes."""
+    quantize: Callable[[Tensor, torch.dtype, bool], Tokens] | None = None
+    """From the input, the model's dtype, and whether GELU comes first."""
+    scaled_multiply: Callable[[Tokens, QuantizedWeight, Tensor | None, torch.dtype], Tensor] | None = None
+    """It applies the scales and the bias itself, and takes what `linear` takes."""
     native: bool = True
     """Otherwise it expands its operands first, which saves memory and no time."""
     least_rows: int = 1
+    one_scale: bool = False
+    """All rows of a weight must have the same scale."""
+    in_triton: bool = False
 
     @property
     def format(self) -> str:
-        return "fp8" if self.dtype == FP8 else "int8"
+        return FORMAT_NAMES[self.dtype]
 
     @property
     def alignment(self) -> int:
         """Of both sides of a weight."""
-        return 16 if self.dtype == FP8 else GROUP
+        return 16 if self.dtype == FP8 else 128
 
 
 def _scaled_mm(x: Tensor, weight: Tensor, dtype: torch.dtype) -> tuple[Tensor, int]:
@@ -86,40 +86,112 @@ def _expanded(x: Tensor, weight: Tensor, dtype: torch.dtype) -> tuple[Tensor, in
     return (x.to(dtype) / 128) @ (weight.to(dtype) / 128).t(), 128
 
 
+def _own(name: str, text: str, tile: str, native: bool = True) -> MatmulKernel:
+    def quantize(x: Tensor, dtype: torch.dtype, after_gelu: bool) -> Tokens:
+        return Tokens(*torch.ops.wansprint.int8_tokens(x.to(dtype), after_gelu))
+
+    def multiply(x: Tokens, weight: QuantizedWeight, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+        return torch.ops.wansprint.int8_linear(x.values, x.scale, *weight, bias, dtype, tile)
+
+    return MatmulKernel(name, torch.int8, text, None, quantize, multiply, native, in_triton=native)
+
+
+def _convrot_tokens(x: Tensor, dtype: torch.dtype, after_gelu: bool) -> Tokens:
+    return Tokens(x.to(dtype), None, after_gelu)
+
+
+def _convrot(x: Tokens, weight: QuantizedWeight, bias: Tensor | None, _: torch.dtype) -> Tensor:
+    return torch.ops.wansprint.convrot_linear(x.values, *weight, bias, x.needs_gelu)
+
+
+def _fp8_tokens(x: Tensor, dtype: torch.dtype, after_gelu: bool) -> Tokens:
+    return Tokens(*kitchen.fp8_tokens((gelu(x) if after_gelu else x).to(dtype)))
+
+
+def _by_tensor(x: Tokens, weight: QuantizedWeight, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+    assert x.scale is not None and weight.scale is not None
+    scales, bias = (x.scale, weight.scale[0, 0]), None if bias is None else bias.to(dtype)
+    return torch._scaled_mm(x.values, weight.qdata.t(), *scales, bias, out_dtype=dtype, use_fast_accum=True)
+
+
+def _nvfp4_tokens(x: Tensor, dtype: torch.dtype, after_gelu: bool) -> Tokens:
+    x = (gelu(x) if after_gelu else x).to(dtype)
+    return Tokens(x, kitchen.tensor_scale(x, kitchen.NVFP4_MAX))
+
+
+def _nvfp4(x: Tokens, weight: QuantizedWeight, bias: Tensor | None, _: torch.dtype) -> Tensor:
+    return torch.ops.wansprint.nvfp4_linear(x.values, x.scale, *weight, bias)
+
+
+HOPPER_INT8 = _own("hopper_int8", "WanSprint's Hopper kernel", int8.HOPPER)
+TRITON_INT8 = [_own(f"triton_{tile}", f"WanSprint's kernel in tiles of {tile}", tile) for tile in int8.TILES]
+INT8_REFERENCE = _own("int8_reference", "WanSprint's code in PyTorch", "", native=False)
+KITCHEN_INT8 = MatmulKernel("kitchen_int8", torch.int8, "comfy-kitchen's kernel", None, _convrot_tokens, _convrot)
+INT_MM = MatmulKernel("int_mm", torch.int8, "torch's INT8 kernel", _int_mm, least_rows=INT_MM_ROWS)
 SCALED_MM = MatmulKernel("scaled_mm", FP8, "torch's FP8 kernel", _scaled_mm)
 FP8_IN_FP32 = MatmulKernel("fp8_in_fp32", FP8, "a matmul in fp32", _in_fp32, native=False)
-INT_MM = MatmulKernel("int_mm", torch.int8, "torch's INT8 kernel", _int_mm, least_rows=INT_MM_ROWS)
+KITCHEN_FP8 = MatmulKernel("kitchen_fp8", FP8, "comfy-kitchen's kernels", None, _fp8_tokens, _by_tensor, one_scale=True)
 INT8_EXPANDED = MatmulKernel("int8_expanded", torch.int8, "a matmul in the model's dtype", _expanded, native=False)
-MATMUL_KERNELS = {kernel.name: kernel for kernel in (SCALED_MM, FP8_IN_FP32, INT_MM, INT8_EXPANDED)}
+KITCHEN_NVFP4 = MatmulKernel("kitchen_nvfp4", NVFP4, "comfy-kitchen's kernels", None, _nvfp4_tokens, _nvfp4)
+"""Only for layers that a file holds in that format."""
+
+_ON_CPU = [INT8_REFERENCE, FP8_IN_FP32]
+_ON_ANY_GPU = [KITCHEN_INT8, INT_MM, SCALED_MM, KITCHEN_FP8, INT8_EXPANDED]
+MATMUL_KERNELS = {kernel.name: kernel for kernel in (HOPPER_INT8, *TRITON_INT8, *_ON_ANY_GPU, *_ON_CPU, KITCHEN_NVFP4)}
+
+
+def kernels_for(device: torch.device) -> list[MatmulKernel]:
+    """The more accurate first. A CPU imitates both formats."""
+    return _ON_CPU if device.type == "cpu" else kernels_on(tiles.capability(device))
+
+
+def kernels_on(card: int) -> list[MatmulKernel]:
+    """`card` is a compute capability. No GPU imitates FP8, since `fp8` is asked for to gain time."""
+    own = [HOPPER_INT8, TRITON_INT8[0]] if card == tiles.HOPPER else TRITON_INT8 if card >= tiles.AMPERE else []
+    return [*own, *_ON_ANY_GPU]
+
+
+def own_layers() -> list[object]:
+    """Our operators that multiply. The first argument of each is its tokens."""
+    return [getattr(torch.ops.wansprint, f"{name}_linear") for name in ("int8", "convrot", "nvfp4")]
+
+
+def gelu(x: Tensor) -> Tensor:
+    if not for_compiler():
+        return F.gelu(x, approximate="tanh")
+    x = x.float()  # a GPU has an instruction for exp, and none for exact tanh
+    return x * torch.sigmoid(x * (GELU_FACTORS[0] + GELU_FACTORS[1] * x * x))
 
 
 def quantize_tokens(
-    kernel: MatmulKernel, x: Tensor, rotation: Tensor | None, bound: Tensor | None = None
-) -> QuantizedWeight:
-    """x [tokens, K]. INT8 needs the `rotation`. For FP8, a compiler takes the scales from `bound` if there is one."""
+    kernel: MatmulKernel, x: Tensor, dtype: torch.dtype, rotation: Tensor | None, after_gelu: bool = False
+) -> Tokens:
+    """x [tokens, K], or its GELU. `dtype` is the model's. INT8 needs the `rotation`."""
+    if kernel.quantize:
+        return kernel.quantize(x, dtype, after_gelu)
+    if kernel.dtype == FP8 and for_compiler():
+        # The scale comes from a bound on GELU, which spares computing it once more only to find each row's largest.
+        return Tokens(*(quantize_rows(gelu(x), x.clamp_min(LOWEST_GELU)) if after_gelu else quantize_rows(x)))
+    x, factor = gelu(x) if after_gelu else x, 1.0
     if kernel.dtype == torch.int8:
         assert rotation is not None
-        x = rotated(x, rotation)
-    if not for_compiler():
+        x, factor = rotated(x, rotation)
+    if for_compiler():
+        scale = x.abs().amax(-1, keepdim=True).float().clamp_min(SMALLEST_PEAK) / INT8_MAX
+        x = x.float() * (1 / scale)
+    else:
         smallest = SMALLEST_HALF if x.dtype == torch.float16 else SMALLEST_PEAK
         scale = torch.linalg.vector_norm(x, torch.inf, -1, keepdim=True) / EAGER_MAX[kernel.dtype] + smallest
         x = x / scale
-    elif kernel.dtype == FP8:
-        return quantize_rows(x, bound)
-    else:
-        scale = x.abs().amax(-1, keepdim=True).float().clamp_min(SMALLEST_PEAK) / INT8_MAX
-        x = x.float() * (1 / scale)
-    return QuantizedWeight((x if kernel.dtype == FP8 else x.round()).to(kernel.dtype), scale)
+    return Tokens(x.to(FP8), scale) if kernel.dtype == FP8 else Tokens(x.round().to(torch.int8), scale * factor)
 
 
-def linear(
-    kernel: MatmulKernel, x: QuantizedWeight, weight: QuantizedWeight, bias: Tensor | None, dtype: torch.dtype
-) -> Tensor:
+def linear(kernel: MatmulKernel, x: Tokens, weight: QuantizedWeight, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
     """`x @ weight.T + bias`, in `dtype`. For a compiler it may be in fp32."""
     if kernel.scaled_multiply:
         return kernel.scaled_multiply(x, weight, bias, dtype)
     assert kernel.multiply is not None and x.scale is not None and weight.scale is not None
-    y, root = kernel.multiply(x.qdata, weight.qdata, dtype)
+    y, root = kernel.multiply(x.values, weight.qdata, dtype)
     columns, rows = (scale if root == 1 else scale * root for scale in (weight.scale.t(), x.scale))
     if for_compiler():
         return y * rows * columns if bias is None else torch.addcmul(bias, y * rows, columns)
@@ -127,56 +199,3 @@ def linear(
     # The columns first: until a token's own scale is applied, its sums are of the size of the weights.
     y, rows = y * columns.to(work), rows.to(work)
     return (y * rows if bias is None else torch.addcmul(bias.to(work), y, rows)).to(dtype)
-
-
-def kernels_for(device: torch.device) -> list[MatmulKernel]:
-    """A CPU imitates both formats. No GPU imitates FP8, since `fp8` is asked for to gain time."""
-    if device.type == "cpu":
-        return [kernel for kernel in MATMUL_KERNELS.values() if not kernel.native]
-    return [kernel for kernel in MATMUL_KERNELS.values() if kernel.native or kernel is INT8_EXPANDED]
-
-
-def why_not(kernel: MatmulKernel, device: torch.device, dtype: torch.dtype) -> str | None:
-    """Runs a small matmul, with an odd number of tokens."""
-    try:
-        torchao("quantization")
-    except WanSprintError as error:
-        return str(error)
-
-    def error_of_kernel() -> float:
-        x, weight = torch.randn(2, 128, 256, generator=torch.Generator().manual_seed(0))
-        x, bias = x[:49], 8 * x[-1, :128]
-        y = linear(kernel, *_operands(kernel, x.to(device, dtype), weight.to(device)), bias.to(device, dtype), dtype)
-        return relative_error(y.cpu(), x @ weight.t() + bias)
-
-    result = selector.probe((kernel, device, dtype), device, error_of_kernel, WORST_ERROR)
-    if result.failure is None:
-        return None
-    if result.ran:
-        return f"{kernel.text} gives wrong numbers on {device}"
-    needs = ", which takes an RTX 40 card or newer" * (kernel.dtype == FP8)
-    return f"{device} cannot multiply in {kernel.format.upper()}{needs} ({result.failure})"
-
-
-def fastest_matmul(kernels: Sequence[MatmulKernel], device: torch.device, dtype: torch.dtype) -> MatmulKernel:
-    """Of kernels that passed their probe. Scaling that a kernel leaves to the next one is fused, and is not timed."""
-    if device.type != "cuda" or len(kernels) == 1:
-        return kernels[0]
-
-    def run_of(kernel: MatmulKernel) -> Callable[[], object]:
-        generator = torch.Generator(device).manual_seed(0)
-        both = torch.randn(2, TIMED_SIZE, TIMED_SIZE, generator=generator, device=device, dtype=dtype)
-        x, weight = _operands(kernel, *both)
-        if kernel.multiply:
-            return partial(kernel.multiply, x.qdata, weight.qdata, dtype)
-        return partial(linear, kernel, x, weight, None, dtype)
-
-    by_name = {kernel.name: kernel for kernel in kernels}
-    task = ("matmul", dtype, TIMED_SIZE)
-    seconds = selector.timings(task, list(by_name), device, lambda: {k.name: run_of(k) for k in kernels})
-    return by_name[fastest(seconds)]
-
-
-def _operands(kernel: MatmulKernel, x: Tensor, weight: Tensor) -> tuple[QuantizedWeight, QuantizedWeight]:
-    tokens = quantize_tokens(kernel, x, token_rotation(x.device, x.dtype))
-    return tokens, quantize_rows(weight) if kernel.dtype == FP8 else rotated_rows(weight)

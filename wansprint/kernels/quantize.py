@@ -2,9 +2,11 @@
 
 One large channel would take up INT8's whole range, and leave the others a few levels. So each run of GROUP channels is
 multiplied by a Hadamard matrix, in the weights and in the activations alike, which leaves their matmul as it is.
+The matrix is that of ComfyUI's ConvRot files, whose weights are thus ready as they are.
 """
 
 import functools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -19,12 +21,19 @@ FP8 = torch.float8_e4m3fn
 FP8_MAX = 448.0
 SMALLEST_PEAK = 1e-12
 FP8_DTYPES = (FP8, torch.float8_e5m2)
+NVFP4 = torch.uint8
+"""What holds that format. A row of 16 n weights takes 9 n bytes, with the scales of its blocks."""
 
-GROUP = 128
+GROUP, SHORT_GROUP = 256, 64
 INT8_MAX = 127
+# GELU is x × sigmoid(x × (a + b x²)), since 1 + tanh(u) = 2 sigmoid(2u).
+GELU_FACTORS = 1.5957691216057308, 0.07135481627260025
 
 # Above this change, relative to the weights, rounding to nearest is unbiased and has the smaller error.
 SMALL_CHANGE = 0.03
+# For INT8 that already lies on a row's usual grid. On this wider one its values fall anywhere between two steps, so
+# that rounding to nearest does not pull them back, and a small LoRA keeps its strength.
+OFF_GRID_MAX = 116.5
 # fp32 has 23 bits of mantissa and e4m3 has 3.
 DROPPED_BITS = 20
 SAMPLED_ROWS = 64
@@ -44,6 +53,10 @@ class QuantizedWeight(NamedTuple):
         values = self.qdata.to(dtype)
         # The scale stays fp32: in fp16 it is often subnormal.
         return values if self.scale is None else values.mul_(self.scale)
+
+
+def stored_shape(shape: Sequence[int], dtype: torch.dtype) -> tuple[int, ...]:
+    return (shape[0], shape[1] * 9 // 16) if dtype == NVFP4 else tuple(shape)
 
 
 def quantize_rows(x: Tensor, bound: Tensor | None = None) -> QuantizedWeight:
@@ -83,27 +96,39 @@ def int8_rows(weight: Tensor) -> QuantizedWeight:
     return QuantizedWeight(quantized.qdata, quantized.scale.reshape(-1, 1))
 
 
+def group_size(columns: int) -> int:
+    return SHORT_GROUP if columns % GROUP else GROUP
+
+
 @functools.cache
-def hadamard(device: torch.device, dtype: torch.dtype, scale: float = 1.0) -> Tensor:
-    """Its entries are ±scale. Its rows have fixed random signs, or a constant vector would land on one channel."""
-    matrix = torch.ones(1, 1)
-    while len(matrix) < GROUP:
-        matrix = torch.kron(matrix, torch.tensor([[1.0, 1.0], [1.0, -1.0]]))
-    signs = torch.randint(2, (GROUP, 1), generator=torch.Generator().manual_seed(0)) * 2 - 1
-    return lasting((matrix * signs * scale).to(dtype), device)
-
-
 def token_rotation(device: torch.device, dtype: torch.dtype) -> Tensor:
-    """It divides by all that the two rotations add, so no value grows, and fp16 cannot overflow."""
-    return hadamard(device, dtype, 1 / GROUP)
+    """The Hadamard matrix ÷ GROUP, so that no value grows and fp16 cannot overflow. Its corner is SHORT_GROUP's.
+
+    It is symmetric, and regular: all its rows have one sum, so a constant vector does not land on one channel.
+    """
+    matrix = four = 1 - 2 * torch.eye(4).flip(0)
+    while len(matrix) < GROUP:
+        matrix = torch.kron(matrix, four)
+    return lasting((matrix / GROUP).to(dtype), device)
 
 
-def rotated(x: Tensor, rotation: Tensor) -> Tensor:
-    return (x.to(rotation.dtype).unflatten(-1, (-1, GROUP)) @ rotation).flatten(-2)
+def rotated(x: Tensor, rotation: Tensor) -> tuple[Tensor, float]:
+    """And the factor that makes it orthogonal. With that, rotating twice gives x back."""
+    size = group_size(x.shape[-1])
+    return (x.to(rotation.dtype).unflatten(-1, (-1, size)) @ rotation[:size, :size]).flatten(-2), GROUP / size**0.5
 
 
-def rotated_rows(weight: Tensor) -> QuantizedWeight:
-    return int8_rows(rotated(weight, hadamard(weight.device, torch.float32)))
+def rotated_weight(weight: Tensor) -> Tensor:
+    """In fp32."""
+    values, factor = rotated(weight, token_rotation(weight.device, torch.float32))
+    return values.mul_(factor)
+
+
+def rotated_rows(weight: Tensor, largest: float = INT8_MAX) -> QuantizedWeight:
+    """Each row's peak becomes `largest`."""
+    values = rotated_weight(weight)
+    scale = torch.linalg.vector_norm(values, torch.inf, -1, keepdim=True).clamp_min_(SMALLEST_PEAK) / largest
+    return QuantizedWeight(values.div_(scale).round_().to(torch.int8), scale)
 
 
 def sample_of(weight: Tensor) -> Tensor:

@@ -7,13 +7,16 @@ Timings are therefore kept in the cache folder. What may be of the moment is pro
 import functools
 import json
 import math
+import os
 import statistics
 import warnings
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from time import monotonic
+from typing import Any, NamedTuple
 
 import torch
 
@@ -26,16 +29,44 @@ Samples = Mapping[str, Sequence[float]]
 
 # A kernel's failure of any other kind may come from the state of the card or the disk.
 LASTING_ERRORS = (ImportError, WanSprintError, NotImplementedError, TypeError, AttributeError, ValueError)
-# Rivals are listed in order of accuracy, and a later one must win by this factor.
+# A later rival must win by this factor: in its own time if it is as accurate, else in that of a whole block.
 CLEAR_WIN = 1.05
+# The fastest attention kernels take this much longer than a matmul for the same arithmetic.
+ATTENTION_COST = 1.5
 # Where rivals do not separate, the winner is kept only if it is surely no more than this much slower than any other.
 HARMLESS = 1.2
 WARM_UP_SECONDS, MOST_SECONDS = 0.2, 2.0
-FEWEST_ROUNDS = 7
+ROUNDS, FEWEST_ROUNDS = 7, 3
+"""The second is for a card that is too slow for the first within MOST_SECONDS."""
+POLL_SECONDS = 0.1
 LIBRARIES = (
     *("triton", "triton-windows", "xformers", "flash-attn", "flash-attn-3"),
     *("sageattention", "comfy-kitchen", "nvidia-cudnn-frontend"),
 )
+
+
+class BlockWork(NamedTuple):
+    """The arithmetic of one block, by default at 832×480×81."""
+
+    width: int
+    feed_forward: int
+    tokens: int = 32_760
+
+    @property
+    def in_matmuls(self) -> int:
+        return 2 * self.tokens * self.width * (6 * self.width + 2 * self.feed_forward)
+
+    @property
+    def in_attention(self) -> int:
+        return 4 * self.tokens**2 * self.width
+
+    @property
+    def matmul_share(self) -> float:
+        """Of its time. Attention has the rest."""
+        return self.in_matmuls / (self.in_matmuls + ATTENTION_COST * self.in_attention)
+
+
+WAN_14B = BlockWork(5120, 13_824)
 
 
 @dataclass(frozen=True)
@@ -74,6 +105,17 @@ class KernelSelector:
                 wrong = None if error < limit else f"it gives wrong numbers (relative error {error:.2g})"
                 self._probes[key] = ProbeResult(error, wrong, ran=True)
         return self._probes[key]
+
+    def build_ahead(self, probes: Mapping[Any, Run], check_cancel: Run) -> None:
+        """Runs those whose keys are new side by side, since Triton takes seconds for each. `probe` judges later."""
+        if new := [run for key, run in probes.items() if key not in self._probes]:
+            threads = ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="wansprint-build")
+            try:
+                futures = [threads.submit(run) for run in new]
+                while wait(futures, POLL_SECONDS).not_done:
+                    check_cancel()
+            finally:
+                threads.shutdown(wait=False, cancel_futures=True)
 
     def timings(
         self,
@@ -125,12 +167,21 @@ def fastest(seconds: Mapping[str, float]) -> str:
     return next(name for name in seconds if seconds[name] <= CLEAR_WIN * min(seconds.values()))
 
 
+def best_for_block(seconds: Mapping[str, float], grades: Mapping[str, Hashable], share: float) -> str:
+    """Rivals come in order of accuracy, and equal grades are as accurate. They take `share` of a block's time."""
+    limit = min(seconds.values()) * (1 + (CLEAR_WIN - 1) / share)
+    close = {name: each for name, each in seconds.items() if each <= limit}
+    return fastest({name: each for name, each in close.items() if grades[name] == grades[next(iter(close))]})
+
+
 def _race(runs: Mapping[str, Run], device: torch.device, check_cancel: Run) -> tuple[dict[str, float], bool]:
     """Times them in turns, so that a card whose clock drifts slows all alike. And whether the outcome is sure."""
     samples: dict[str, list[float]] = {name: [] for name in runs}
     warm_at = monotonic() + WARM_UP_SECONDS
     rounds = 0
-    while rounds < FEWEST_ROUNDS or (monotonic() < warm_at + MOST_SECONDS and not _have_separated(samples)):
+    while rounds < FEWEST_ROUNDS or (
+        monotonic() < warm_at + MOST_SECONDS and (rounds < ROUNDS or not _have_separated(samples))
+    ):
         check_cancel()
         is_warm = monotonic() >= warm_at
         seconds = time_round(runs, device)

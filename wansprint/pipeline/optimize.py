@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 import torch
@@ -12,11 +12,13 @@ from ..engine.builder import Engine, build
 from ..engine.recipe import Settings, report_fusion, step
 from ..engine.reporter import OnProgress, Reporter, Topic, no_progress
 from ..engine.ulysses import Ranks, check_shares
+from ..kernels.select import BlockWork
 from ..lora.request import as_loras, fusion_for
 from ..util.codes import Code
 from ..util.errors import WanSprintError, size_text
 from ..util.libraries import torchao
 from ..wan.config import WanConfig
+from ..weights.matmul_choice import choose_matmul
 from .convert import Expert, parameters_of, quantize_layers
 from .target import MODELS, PipelineTarget, check_blocks, check_fusion, check_present, check_transformer, check_weights
 from .transformer import NO_RANKS, TransformerState
@@ -178,9 +180,23 @@ def _engines(
         if dtype == torch.float32 and device.type == "cuda":
             text = "The transformer is in float32, which is slow. Load it with dtype=torch.bfloat16."
             reporter.warn(Topic.GENERAL, Code.FLOAT32, text)
-        recipe = settings.recipe(config, device, dtype, reporter)
+        agreed = _agreed(settings, ranks, config, device, dtype, reporter) if ranks else settings
+        recipe = agreed.recipe(config, device, dtype, reporter)
         built[config, dtype] = build(recipe, config, device, dtype, reporter=reporter, stats=stats)
     return {name: built[key] for name, key in configs.items()}
+
+
+def _agreed(
+    settings: Settings, ranks: Ranks, config: WanConfig, device: torch.device, dtype: torch.dtype, reporter: Reporter
+) -> Settings:
+    """Each rank has its own timings. FP8 changes the dtype that ranks exchange, so all of them take it or none."""
+    if settings.quantize != "auto":
+        return settings
+    with reporter.trying(Topic.QUANTIZE, "matmul") as check:
+        kernel = choose_matmul("auto", device, dtype, BlockWork(config.width, config.feed_forward), check).kernel
+    is_fp8 = kernel is not None and kernel.format == "fp8"
+    all_are = bool(ranks.gather(torch.full((1, 1), float(is_fp8), device=device), ranks.size).all())
+    return settings if kernel is None else replace(settings, quantize="fp8" if all_are else "int8")
 
 
 def _wants_int8(value: str | bool | None, target: PipelineTarget) -> bool:

@@ -19,13 +19,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..kernels.matmul import MATMUL_KERNELS, MatmulKernel, linear, quantize_tokens
-from ..kernels.quantize import FP8, QuantizedWeight, token_rotation
+from ..kernels import kitchen
+from ..kernels.matmul import KITCHEN_NVFP4, MATMUL_KERNELS, MatmulKernel, Tokens, gelu, linear, quantize_tokens
+from ..kernels.quantize import FP8, NVFP4, QuantizedWeight, token_rotation
 from ..kernels.sdpa import attend
 from ..util.tracing import for_compiler, part
 
 Weights = Mapping[str, Tensor]
-LOWEST_GELU = -0.171
+Operand = Mapping[MatmulKernel | None, Tokens]
+"""The input of some layers, in the form that each of their kernels takes."""
 # What ends the names of a context's layers, and what its two parts are called.
 CONTEXTS = (("", "prompt", "cross-attention"), ("_img", "image", "image attention"))
 
@@ -37,8 +39,10 @@ class BlockConfig:
     kernel_name: str | None = None
     """With one, each linear layer has a `.scale` beside its 8-bit weight, and its input is quantized per token.
 
-    INT8 also takes the weight `rotation`.
+    INT8 also takes the weight `rotation`. A weight in NVFP4 has a kernel of its own.
     """
+    kitchen_steps: tuple[str, ...] = ()
+    """The element-wise steps that are comfy-kitchen's, in a block that is not compiled."""
 
     @property
     def kernel(self) -> MatmulKernel | None:
@@ -64,7 +68,7 @@ def before(config: BlockConfig, w: Weights, x: Tensor, e: Tensor, rows: Tensor, 
     """Up to self-attention: Q, K and V, each [L, C]."""
     dtype = config.attention_dtype(x.dtype)
     with part("self-attention norm"):
-        h = _operand(config, w, _modulated(config, w, x, e, rows, 0), x.dtype)
+        h = _operand(config, w, [f"self_attn.{name}" for name in "qkv"], _modulated(config, w, x, e, rows, 0), x.dtype)
     q, k = (_rotated(config, w, h, letter, freqs, dtype) for letter in "qk")
     with part("self-attention V"):
         return q, k, _project(config, w, "self_attn.v", h, dtype).to(dtype)
@@ -89,14 +93,12 @@ def feed(config: BlockConfig, w: Weights, x: Tensor, e: Tensor, rows: Tensor) ->
     """`after` from cross-attention on."""
     dtype = x.dtype
     with part("feed-forward norm"):
-        operand = _operand(config, w, _modulated(config, w, x, e, rows, 3), dtype)
+        operand = _operand(config, w, ["ffn.0"], _modulated(config, w, x, e, rows, 3), dtype)
     with part("feed-forward up"):
         h = _project(config, w, "ffn.0", operand, dtype)
     with part("feed-forward GELU"):
-        # The scale comes from a bound on GELU, which spares computing it once more only to find each row's largest.
-        bound = h.clamp_min(LOWEST_GELU) if config.weight_dtype == FP8 and for_compiler() else None
-        h = _gelu(h)
-        operand = _operand(config, w, h, dtype, bound)
+        operand = _operand(config, w, ["ffn.2"], h, dtype, after_gelu=True)
+        del h
     with part("feed-forward down"):
         y = _project(config, w, "ffn.2", operand, dtype)
         return (torch.addcmul(x, y, _modulation(w, e, rows, 5)).to(dtype),)
@@ -104,7 +106,7 @@ def feed(config: BlockConfig, w: Weights, x: Tensor, e: Tensor, rows: Tensor) ->
 
 def matmul(config: BlockConfig, w: Weights, x: Tensor) -> tuple[Tensor]:
     """One linear layer, for the host's code between `middle` and `feed`."""
-    return (_project(config, w, "layer", _operand(config, w, x, x.dtype), x.dtype).to(x.dtype),)
+    return (_project(config, w, "layer", _operand(config, w, ["layer"], x, x.dtype), x.dtype).to(x.dtype),)
 
 
 def layer_input(config: BlockConfig, w: Weights, x: Tensor, e: Tensor, rows: Tensor) -> tuple[Tensor]:
@@ -118,23 +120,23 @@ def layer_output(config: BlockConfig, w: Weights, x: Tensor, y: Tensor, e: Tenso
     return x, _norm3(config, w, x)
 
 
-def _rotated(
-    config: BlockConfig, w: Weights, h: QuantizedWeight, letter: str, freqs: Tensor, dtype: torch.dtype
-) -> Tensor:
+def _rotated(config: BlockConfig, w: Weights, h: Operand, letter: str, freqs: Tensor, dtype: torch.dtype) -> Tensor:
     with part(f"self-attention {letter.upper()}"):
         y = _project(config, w, f"self_attn.{letter}", h, dtype)
     with part(f"{letter.upper()} norm and RoPE"):
         y = _rms_norm(config, y, w[f"self_attn.norm_{letter}.weight"])
-        return _rope(y, freqs.to(y.dtype)).to(dtype)
+        return (kitchen.rope(y, freqs) if "rope" in config.kitchen_steps else _rope(y, freqs.to(y.dtype))).to(dtype)
 
 
 def _add_attended(config: BlockConfig, w: Weights, x: Tensor, attended: Tensor, e: Tensor, rows: Tensor) -> Tensor:
     with part("self-attention output"):
-        y = _project(config, w, "self_attn.o", _operand(config, w, attended, x.dtype), x.dtype)
+        y = _project(config, w, "self_attn.o", _operand(config, w, ["self_attn.o"], attended, x.dtype), x.dtype)
         return _stored(torch.addcmul(x, y, _modulation(w, e, rows, 2)).to(x.dtype))
 
 
 def _modulated(config: BlockConfig, w: Weights, x: Tensor, e: Tensor, rows: Tensor, index: int) -> Tensor:
+    if "modulated_norm" in config.kitchen_steps:
+        return kitchen.modulated_norm(x, _modulation(w, e, rows, index + 1), _modulation(w, e, rows, index), config.eps)
     shift, scale = _modulation(w, e, rows, index), _modulation(w, e, rows, index + 1, plus_one=True)
     return torch.addcmul(shift, _layer_norm(config, x), scale)
 
@@ -149,32 +151,41 @@ def _norm3(config: BlockConfig, w: Weights, x: Tensor) -> Tensor:
 def _add_cross_attention(config: BlockConfig, w: Weights, x: Tensor, contexts: Sequence[Tensor]) -> Tensor:
     dtype = x.dtype
 
-    def project(layer: str, h: QuantizedWeight) -> Tensor:
+    def project(layer: str, h: Operand) -> Tensor:
         return _project(config, w, f"cross_attn.{layer}", h, dtype)
 
     with part("cross-attention norm"):
-        h = _operand(config, w, _norm3(config, w, x), dtype)
+        h = _operand(config, w, ["cross_attn.q"], _norm3(config, w, x), dtype)
     with part("cross-attention Q"):
         q = _rms_norm(config, project("q", h), w["cross_attn.norm_q.weight"]).to(dtype)
     results = []
     for (kind, source, name), context in zip(CONTEXTS, contexts, strict=False):
         with part(f"{source} K and V"):
-            h = _operand(config, w, context, dtype)
+            h = _operand(config, w, [f"cross_attn.{name}{kind}" for name in "kv"], context, dtype)
             k = _rms_norm(config, project(f"k{kind}", h), w[f"cross_attn.norm_k{kind}.weight"]).to(dtype)
             v = project(f"v{kind}", h).to(dtype)
         with part(name):
             results.append(attend(q, k, v, config.heads))
     with part("cross-attention output"):
-        y = project("o", _operand(config, w, reduce(torch.add, results), dtype))
+        y = project("o", _operand(config, w, ["cross_attn.o"], reduce(torch.add, results), dtype))
         return _stored((x + y).to(dtype))
 
 
 def _operand(
-    config: BlockConfig, w: Weights, x: Tensor, dtype: torch.dtype, bound: Tensor | None = None
-) -> QuantizedWeight:
-    kernel = config.kernel
-    values, scale = quantize_tokens(kernel, x, w.get("rotation"), bound) if kernel else QuantizedWeight(x.to(dtype))
-    return QuantizedWeight(_stored(values), scale)
+    config: BlockConfig, w: Weights, layers: Sequence[str], x: Tensor, dtype: torch.dtype, after_gelu: bool = False
+) -> Operand:
+    operand = {}
+    for kernel in dict.fromkeys(_kernel(config, w, layer) for layer in layers):
+        if kernel:
+            tokens = quantize_tokens(kernel, x, dtype, w.get("rotation"), after_gelu)
+        else:
+            tokens = Tokens((gelu(x) if after_gelu else x).to(dtype))
+        operand[kernel] = tokens._replace(values=_stored(tokens.values))
+    return operand
+
+
+def _kernel(config: BlockConfig, w: Weights, layer: str) -> MatmulKernel | None:
+    return KITCHEN_NVFP4 if config.kernel and w[f"{layer}.weight"].dtype == NVFP4 else config.kernel
 
 
 def _stored(x: Tensor) -> Tensor:
@@ -182,11 +193,11 @@ def _stored(x: Tensor) -> Tensor:
     return x.as_strided(x.shape, x.stride()) if for_compiler() else x
 
 
-def _project(config: BlockConfig, w: Weights, layer: str, x: QuantizedWeight, dtype: torch.dtype) -> Tensor:
+def _project(config: BlockConfig, w: Weights, layer: str, x: Operand, dtype: torch.dtype) -> Tensor:
     weight, bias = w[f"{layer}.weight"], w.get(f"{layer}.bias")
-    if config.kernel:
-        return linear(config.kernel, x, QuantizedWeight(weight, w[f"{layer}.scale"]), bias, dtype)
-    return F.linear(x.qdata, weight, None if bias is None else bias.to(x.qdata.dtype))
+    if kernel := _kernel(config, w, layer):
+        return linear(kernel, x[kernel], QuantizedWeight(weight, w[f"{layer}.scale"]), bias, dtype)
+    return F.linear(x[None].values, weight, None if bias is None else bias.to(x[None].values.dtype))
 
 
 def _modulation(w: Weights, e: Tensor, rows: Tensor, index: int, plus_one: bool = False) -> Tensor:
@@ -210,14 +221,6 @@ def _layer_norm(config: BlockConfig, x: Tensor) -> Tensor:
 def _rms_norm(config: BlockConfig, x: Tensor, weight: Tensor) -> Tensor:
     x = x.float() if for_compiler() else x
     return F.rms_norm(x, x.shape[-1:], weight.to(x.dtype), config.eps)
-
-
-def _gelu(x: Tensor) -> Tensor:
-    if not for_compiler():
-        return F.gelu(x, approximate="tanh")
-    # The same function, by 1 + tanh(u) = 2 sigmoid(2u). A GPU has an instruction for exp, and none for exact tanh.
-    x = x.float()
-    return x * torch.sigmoid(x * (1.5957691216057308 + 0.07135481627260025 * x * x))
 
 
 def _rope(x: Tensor, freqs: Tensor) -> Tensor:

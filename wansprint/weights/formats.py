@@ -1,30 +1,19 @@
 """Which layers are quantized, to which format, and the kernel that multiplies them."""
 
-import math
 import re
 from dataclasses import dataclass
 from enum import Enum
 
 import torch
 
-from ..kernels.matmul import (
-    MATMUL_KERNELS,
-    MatmulKernel,
-    fastest_matmul,
-    kernels_for,
-    why_not,
-)
-from ..kernels.quantize import FP8
-from ..kernels.select import selector
-from ..util.codes import Code, CodedWarning
+from ..kernels.matmul import MATMUL_KERNELS, MatmulKernel
+from ..kernels.quantize import FP8, NVFP4
 from ..util.errors import WanSprintError
 from ..wan.config import WanConfig
 
 BLOCK_LAYER = re.compile(r"(vace_)?blocks\.(\d+)\.(?:self_attn|cross_attn|ffn)\.")
 BLOCK_RANGE = re.compile(r"(-?\d{1,4})(?:-(\d{1,4}))?")
 MAX_TEXT = 1000
-
-FORMATS = ("auto", "fp8", "int8")
 
 
 class WeightFormat(Enum):
@@ -35,6 +24,7 @@ class WeightFormat(Enum):
     FP8 = "FP8 weights and activations"
     INT8 = "INT8 weights and activations"
     INT8_STORED = "INT8 weights, expanded for each matmul"
+    NVFP4 = "NVFP4 weights and activations"
     PACKED = "the file's own format, as in GGUF, decoded and fused for each matmul"
 
     def dtype(self, plain: torch.dtype) -> torch.dtype:
@@ -44,12 +34,13 @@ class WeightFormat(Enum):
             WeightFormat.FP8_STORED: FP8,
             WeightFormat.INT8: torch.int8,
             WeightFormat.INT8_STORED: torch.int8,
+            WeightFormat.NVFP4: NVFP4,
         }
         return dtypes.get(self, plain)
 
     @property
     def quantizes_input(self) -> bool:
-        return self in (WeightFormat.FP8, WeightFormat.INT8)
+        return self in (WeightFormat.FP8, WeightFormat.INT8, WeightFormat.NVFP4)
 
 
 @dataclass(frozen=True)
@@ -58,6 +49,8 @@ class Quantization:
     """Its name in `MATMUL_KERNELS`, which also gives the format."""
     keep_blocks: frozenset[int] = frozenset()
     keep_vace_blocks: frozenset[int] = frozenset()
+    nvfp4_layers: frozenset[str] = frozenset()
+    """They stay in that format, which the file has them in."""
 
     @staticmethod
     def of(kernel: MatmulKernel, kept: frozenset[int], config: WanConfig) -> "Quantization":
@@ -73,6 +66,10 @@ class Quantization:
     def weight_format(self) -> WeightFormat:
         return WeightFormat.FP8 if self.format == "fp8" else WeightFormat.INT8
 
+    @property
+    def one_scale(self) -> bool:
+        return MATMUL_KERNELS[self.kernel].one_scale
+
     def covers(self, layer: str) -> bool:
         found = BLOCK_LAYER.match(layer)
         return found is not None and int(found[2]) not in (self.keep_vace_blocks if found[1] else self.keep_blocks)
@@ -80,7 +77,7 @@ class Quantization:
 
 def format_of(layer: str, in_file: WeightFormat, quantization: Quantization | None) -> WeightFormat:
     if quantization is not None and quantization.covers(layer):
-        return quantization.weight_format
+        return WeightFormat.NVFP4 if layer in quantization.nvfp4_layers else quantization.weight_format
     # The blocks of a quantized file must not grow. Its few other layers take a LoRA better unrounded.
     return in_file if "blocks." in layer else WeightFormat.PLAIN
 
@@ -100,51 +97,3 @@ def parse_blocks(text: str, count: int) -> frozenset[int]:
             raise WanSprintError(f"keep_blocks: '{item}' is not among this model's blocks, 0-{count - 1}.")
         blocks.update(block % count for block in range(first, last + 1))
     return frozenset(blocks)
-
-
-@dataclass(frozen=True)
-class MatmulChoice:
-    kernel: MatmulKernel | None
-    """None where `auto` found nothing worth using."""
-    why: str
-    """What `auto` chose or passed over."""
-
-    def warnings(self, device: torch.device) -> list[CodedWarning]:
-        if self.kernel is None:
-            return [CodedWarning(Code.NOT_QUANTIZED, self.why)]
-        saves_time = self.kernel.native or device.type == "cpu"
-        text = f"This card does better with {self.kernel.text}, so INT8 saves no time."
-        return [] if saves_time else [CodedWarning(Code.INT8_NO_FASTER, text)]
-
-
-def choose_matmul(
-    format: str, device: torch.device, dtype: torch.dtype, sizes: frozenset[int] = frozenset()
-) -> MatmulChoice:
-    """`sizes` are those of the layers. A named format that cannot run raises."""
-    if format not in FORMATS:
-        raise WanSprintError(f"format is one of {', '.join(FORMATS)}, not {format!r}.")
-    selector.begin_run()
-    causes = {}
-    for name in FORMATS[1:] if format == "auto" else [format]:
-        rows = [kernel for kernel in kernels_for(device) if kernel.format == name]
-        failures = {kernel: _misfit(kernel, sizes) or why_not(kernel, device, dtype) for kernel in rows}
-        working = [kernel for kernel, failure in failures.items() if failure is None]
-        if not working:
-            causes[name] = str(failures[rows[0]])
-            continue
-        best = fastest_matmul(working, device, dtype)
-        if format != "auto":
-            return MatmulChoice(best, "")
-        if best.native or device.type == "cpu":
-            because = f", since {causes['fp8']}" if causes else f", since it works on {device}"
-            return MatmulChoice(best, f"auto chose {name.upper()}{because}.")
-        causes[name] = f"{device} has no INT8 kernel that is faster than 16 bits"
-    if format != "auto":
-        raise WanSprintError(f"{format.upper()} cannot run: {causes[format]}\nOr set format to auto.")
-    return MatmulChoice(None, f"Not quantized: {'; '.join(dict.fromkeys(causes.values()))}")
-
-
-def _misfit(kernel: MatmulKernel, sizes: frozenset[int]) -> str | None:
-    if math.gcd(*sizes) % kernel.alignment:
-        return f"{kernel.format.upper()} needs layers whose sizes are multiples of {kernel.alignment}"
-    return None

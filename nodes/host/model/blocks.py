@@ -16,6 +16,7 @@ from ....wansprint.engine.builder import BlockKind
 from ....wansprint.engine.recipe import Recipe
 from ....wansprint.engine.runner import HostAttention
 from ....wansprint.kernels.sdpa import LseKernel
+from ....wansprint.weights.formats import WeightFormat
 from ..compat.changes import BlockPart, Change, CodeReader, Options, Snapshot, code_reader, in_options, in_torch
 from . import self_check
 from .attention import attend
@@ -138,6 +139,10 @@ class Block(wan.WanAttentionBlock):
 
     def is_quantized(self, recipe: Recipe) -> bool:
         return self.linears["self_attn.q"].weight_format(recipe).quantizes_input
+
+    def layers_in_nvfp4(self, recipe: Recipe) -> frozenset[str]:
+        layers = self.linears.items()
+        return frozenset(name for name, layer in layers if layer.weight_format(recipe) is WeightFormat.NVFP4)
 
     def is_on_graphs(self, recipe: Recipe) -> bool:
         return recipe.replaces_blocks

@@ -87,7 +87,8 @@ def build_engine(meta_model: MetaModel, options: Options) -> None:
     runtime.on_stock = {block.index for block, found in parts.items() if BlockPart.BLOCK in found}
     for block in blocks:
         is_split = bool(parts.get(block, set()) - {BlockPart.BLOCK})
-        block.kind = BlockKind(block.is_quantized(recipe), is_split) if block in parts else None
+        kind = BlockKind(block.is_quantized(recipe), is_split, block.layers_in_nvfp4(recipe))
+        block.kind = kind if block in parts else None
     if recipe.replaces_blocks:
         _say_own_parts(meta_model)
     engine = runtime.engine = build(
@@ -114,8 +115,9 @@ def build_engine(meta_model: MetaModel, options: Options) -> None:
         embed.graph = engine.compiled.graphs[embed.compiled_for]
     for block in parts if engine.compiled.backend else ():
         assert block.kind is not None
+        compiled_for = block.linears["self_attn.o"].weight_format(recipe)
         for name, layer in block.linears.items():
-            if not name.startswith("ffn"):
+            if not name.startswith("ffn") and layer.weight_format(recipe) is compiled_for:
                 layer.graph = engine.runners[block.kind].graphs.get("matmul")
 
 

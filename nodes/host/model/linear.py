@@ -1,5 +1,6 @@
 """The meta model's linear layer."""
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial, reduce
 
@@ -12,7 +13,7 @@ from torch import Tensor
 from ....wansprint.compile.spec import Graph
 from ....wansprint.engine.recipe import Recipe
 from ....wansprint.engine.runner import chunk_tokens, in_chunks
-from ....wansprint.kernels.quantize import QuantizedWeight
+from ....wansprint.kernels.quantize import QuantizedWeight, stored_shape
 from ....wansprint.wan.block import BlockConfig, matmul, with_rotation
 from ....wansprint.weights.convert import SCALED
 from ....wansprint.weights.formats import WeightFormat, format_of
@@ -67,9 +68,8 @@ class Linear(torch.nn.Module):
         if weight_format is WeightFormat.PACKED:
             return [packed]
         dtype = weight_format.dtype(dtype)
-        ready = ResidencyOption(
-            Residency.READY, self.weight.numel() * dtype.itemsize + 4 * self.out_features * (dtype in SCALED)
-        )
+        size = math.prod(stored_shape(self.weight.shape, dtype)) * dtype.itemsize
+        ready = ResidencyOption(Residency.READY, size + 4 * self.out_features * (dtype in SCALED))
         return [packed, ready] if self.in_file is WeightFormat.PACKED and packed.size < ready.size else [ready]
 
     @property

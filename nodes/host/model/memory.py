@@ -84,7 +84,7 @@ class SamplerMemory:
             for quantized in {block.is_quantized(model.recipe) for block in meta_model.blocks}:
                 block_config = model.recipe.block_config(meta_model.config, quantized)
                 memory = BlockMemory.of(meta_model.config, block_config, runtime.dtype, compiled)
-                ways.append((memory, chunk_tokens(runtime.device, compiled)))
+                ways.append((memory, chunk_tokens(runtime.device, compiled, block_config.kernel)))
         plain = type(meta_model.diffusion_model) is WanModel and not meta_model.memory_usage_factor_conds
         row = meta_model.diffusion_model.dim * runtime.dtype.itemsize
         return SamplerMemory(tuple(ways), row, source_bytes, results, work, None if plain else weakref.ref(meta_model))

@@ -131,8 +131,9 @@ class Runtime:
 
     def spec(self, name: str, dtype: torch.dtype) -> WeightSpec:
         spec = self.source.spec(name, dtype, self.replaced.get(name))
-        rotate = dtype == torch.int8 and self.recipe.quantization is not None
-        spec = replace(spec, source=self.packed.get(name, spec.source), rotate=rotate)
+        spec = replace(spec, source=self.packed.get(name, spec.source))
+        if quantization := self.recipe.quantization:
+            spec = replace(spec, rotate=dtype == torch.int8, one_scale=quantization.one_scale)
         key = self.source.prefix + name
         return with_patches(spec, key, self.patches.get(key, ()), self.hooked.get(key, ()))
 

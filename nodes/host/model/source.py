@@ -8,7 +8,8 @@ from comfy.model_patcher import ModelPatcher
 from comfy.quant_ops import QuantizedTensor
 from torch import Tensor
 
-from ....wansprint.kernels.quantize import FP8_DTYPES, from_bytes, holds_fp8
+from ....wansprint.kernels import kitchen
+from ....wansprint.kernels.quantize import FP8_DTYPES, NVFP4, from_bytes, holds_fp8
 from ....wansprint.util.errors import WanSprintError
 from ....wansprint.weights.convert import WeightSpec
 from ....wansprint.weights.formats import WeightFormat
@@ -49,6 +50,11 @@ class SourceWeights:
         is_fp8 = spec.source.dtype in FP8_DTYPES or (self._was_asked_for_fp8 and holds_fp8(self.patcher.load_device))
         format = WeightFormat.PACKED if spec.decode else WeightFormat.FP8_STORED if is_fp8 else WeightFormat.PLAIN
         return format, sum(part.nbytes for part in parts)
+
+    def multiplies_in_nvfp4(self, layer: str) -> bool:
+        """As stock ComfyUI would. It expands the weight if the card cannot, or if the file asks for that."""
+        is_expanded = getattr(self._attribute(self.prefix + layer), "_full_precision_mm", True)
+        return not is_expanded and kitchen.format_of(self.tensor(f"{layer}.weight")) == NVFP4
 
     def spec(self, name: str, dtype: torch.dtype, tensor: Tensor | None = None) -> WeightSpec:
         """With no patch yet. `tensor` stands in for the file's."""

@@ -33,6 +33,7 @@ def say_setup(model: "SprintPatcher", attention: str | None = None) -> None:
     weights = "weights as in the file"
     if quantization and len(quantization.keep_blocks) < engine.config.blocks:
         weights = "partly 8-bit weights" if quantization.keep_blocks else "8-bit weights"
+        weights = "the file's 4-bit weights" if quantization.nvfp4_layers else weights
     on_graphs = [isinstance(block, Block) and block.index not in model.runtime.on_stock for block in model.model.blocks]
     compiled = "not compiled"
     if engine.compiled.backend and any(on_graphs):

@@ -4,8 +4,9 @@ import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 
-from ....wansprint.engine.reporter import Level, Message, Reporter, Topic
+from ....wansprint.engine.reporter import Level, Message, OnProgress, Reporter, Topic
 from ....wansprint.util.codes import Code
 from ....wansprint.util.errors import WanSprintError
 from ..prompt import current_node
@@ -75,7 +76,7 @@ class NodeReporter(Reporter):
     @contextmanager
     def progress(self, topic: Topic, stage: str) -> Iterator[Callable[[float, str], None]]:
         with status.progress(self.node(topic)) as update:
-            yield lambda done, detail: update(done, f"{stage}, {detail}" if detail else stage)
+            yield partial(shown_by(update), stage)
 
     @contextmanager
     def failing_on(self, topic: Topic) -> Iterator[None]:
@@ -93,6 +94,11 @@ class NodeReporter(Reporter):
         if self.optimize and self.optimize.strict and isinstance(message.level, Code) and message.level.is_fallback:
             text = f"Stopped, since strict is on ({message.level.value}). {message.text}"
             raise _shown_error(self.optimize.node, "Optimize", text)
+
+
+def shown_by(update: Callable[[float, str], None]) -> OnProgress:
+    """`update` is that of `status.progress`."""
+    return lambda stage, done, detail: update(done, f"{stage}, {detail}" if detail else stage)
 
 
 def _shown_error(node: str, name: str, text: str) -> WanSprintError:

@@ -10,6 +10,7 @@ from comfy_api.latest import ComfyExtension, io
 from torch import Tensor
 
 from .attention import CountXformers, LogContexts, OnlyKernel, Sabotage, TinyFlux
+from .cards import MultiplyAsInFile, QuantizeWithFastNvfp4
 from .files import Encode, LoadFrames, LoadGguf, LoraText, TinyTextEncoder, TinyVae, WeightDigests
 from .patches import STEPS, Patch
 from .replacements import Replace
@@ -117,7 +118,16 @@ class Helpers(ComfyExtension):
             LoraText,
             TinyFlux,
         ]
-        patches = [Patch, Replace, Sabotage, OnlyKernel, LogContexts, CountXformers]
+        patches = [
+            Patch,
+            Replace,
+            Sabotage,
+            OnlyKernel,
+            LogContexts,
+            CountXformers,
+            MultiplyAsInFile,
+            QuantizeWithFastNvfp4,
+        ]
         return [*sources, *patches, Report, LoadedBytes, WeightDigests, Encode]
 
 

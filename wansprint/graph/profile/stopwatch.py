@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...kernels.matmul import own_layers
 from ..node import tensors_in
 from .grid import Grid
 
@@ -72,9 +73,13 @@ def counted(call: Callable[[], Any], read: Any, flops: int | None = None) -> tup
     def attention(q: Any, k: Any, v: Any, *_: Any, **__: Any) -> int:
         return flop_counter.sdpa_flop_count(q, k, v)
 
+    def layer(x: Any, *_: Any, out_shape: Any, **__: Any) -> int:
+        return 2 * x[1] * out_shape.numel()
+
     if flops is None:
-        on_cpu = {torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: attention}
-        with flop_counter.FlopCounterMode(display=False, custom_mapping=on_cpu) as counter:
+        unknown: dict[Any, Any] = {torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: attention}
+        unknown |= dict.fromkeys(own_layers(), layer)
+        with flop_counter.FlopCounterMode(display=False, custom_mapping=unknown) as counter:
             result = call()
         flops = counter.get_total_flops()
     else:

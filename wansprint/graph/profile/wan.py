@@ -3,22 +3,22 @@
 import copy
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, fx
 
 from ...compile.spec import GraphSpec
+from ...engine.random_block import IMAGE_TOKENS, PROMPT_TOKENS, random_inputs
 from ...engine.specs import TIMESTEPS, TOKENS, BlockSpecs
 from ...kernels.sdpa import AttentionKernel
-from ...wan.block import Weights, rotations
+from ...wan.block import Weights
 from ..node import traced_value
 from ..program import Program
 from ..wan import SELF_ATTENTION, single_node, traced
 from .inputs import check_room
 
-SIZES = {"timesteps": 1, "prompt": 512, "image": 257}
+SIZES = {"timesteps": 1, "prompt": PROMPT_TOKENS, "image": IMAGE_TOKENS}
 # The tensors of [tokens, width] that our block cannot do without.
 ON_GRAPHS = 6
 
@@ -54,12 +54,9 @@ def block_programs(
 def block_inputs(
     tokens: int, width: int, heads: int, image: bool, device: torch.device, dtype: torch.dtype, copies: int = ON_GRAPHS
 ) -> tuple[Tensor, ...]:
-    """x, e, freqs, the prompt, and with `image` the image's tokens. The block is to hold `copies` of x."""
+    """The block is to hold `copies` of x."""
     check_room(copies * tokens * width * dtype.itemsize, device)
-    normal = partial(torch.randn, device=device, dtype=dtype)
-    freqs = rotations(normal(1, tokens, width // heads // 2))
-    contexts = [normal(1, SIZES[name], width) for name in ("prompt", "image")[: 1 + image]]
-    return normal(1, tokens, width), normal(1, 1, 6, width) / 2, freqs, *contexts
+    return random_inputs(tokens, width, heads, image, device, dtype)
 
 
 def _matmul(layer: HostLayer) -> Callable[[Tensor], Tensor]:

@@ -1,4 +1,4 @@
-"""The kernel for H100 and H200, in the Gluon of Triton 3.6 and later.
+"""The attention kernel for H100 and H200, in Gluon.
 
 One warp loads tiles of K and V into a ring. Three warp groups share them, with 64 queries each, so that the softmax of
 one runs beside the products of the others. The card then runs at its power limit, where every instruction costs time:
@@ -6,6 +6,8 @@ one runs beside the products of the others. The card then runs at its power limi
 - A score becomes its FP8 code by one subtraction and one multiply-add, with no exponential and no conversion.
 - The rows of P are summed by the tensor cores, in a product with ones.
 """
+
+import math
 
 import triton
 from torch import Tensor
@@ -15,17 +17,14 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from ...util.errors import WanSprintError
+from ..quantize import FP8_MAX
+from .gluon import SHARED, barriers, start_load, sync_warps
 from .launch import Launch
-from .prepare import DEPTH, HEAD_SIZE, MASKED, TILE, VALUE_OCTAVES, Operands, in_operand_order
-
-if tuple(map(int, triton.__version__.split(".")[:2])) < (3, 6):
-    raise WanSprintError(f"it needs Triton 3.6, which comes with torch 2.10, and this is {triton.__version__}")
+from .prepare import DEPTH, HEAD_SIZE, MASKED, TILE, Operands, in_operand_order
 
 GROUPS, ROWS, STAGES = gl.constexpr(3), gl.constexpr(64), gl.constexpr(4)
 NARROWEST = gl.constexpr(8)
 """Columns of a product."""
-SHARED = gl.constexpr(gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=8))
 WIDE = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, TILE.value, 32]))
 NARROW = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, NARROWEST.value, 32]))
 BY_ROW, BY_COLUMN = gl.constexpr(gl.SliceLayout(1, WIDE.value)), gl.constexpr(gl.SliceLayout(0, WIDE.value))
@@ -34,30 +33,19 @@ BY_ROW, BY_COLUMN = gl.constexpr(gl.SliceLayout(1, WIDE.value)), gl.constexpr(gl
 # at 0, and 0x7E is the code of FP8's largest value.
 TO_CODE = gl.constexpr("fma.rn.sat.f32 $0, $1, $2, 0f0000007E;")
 CODES_PER_OCTAVE = gl.constexpr(8.0)
+VALUE_OCTAVES = gl.constexpr(math.log2(FP8_MAX))
 CODE_OF_ONE = gl.constexpr(0x38)
 PACK = gl.constexpr("{ .reg .b32 t; cvt.pack.sat.u8.s32.b32 t, $4, $3, 0; cvt.pack.sat.u8.s32.b32 $0, $2, $1, t; }")
 
-# Triton renamed both after 3.6.
-_sync_warps = getattr(gl, "barrier", None) or gl.thread_barrier
-_start_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
-
 
 def launch(operands: Operands, out: Tensor) -> Launch:
-    q, k, v, *scales = operands
+    q, k, v, *scales, _, log_sums = operands
     descriptors = (
         TensorDescriptor.from_tensor(codes, [rows.value, HEAD_SIZE.value], SHARED.value)
         for codes, rows in ((q, ROWS), (k, TILE), (v, TILE))
     )
     grid = (triton.cdiv(len(out), GROUPS.value * ROWS.value), out.shape[1] // HEAD_SIZE.value)
-    return Launch(_attend, grid, (*descriptors, *scales, out, len(out)), {"num_warps": 4, "maxnreg": 128})
-
-
-@gluon.jit
-def _barriers(count: gl.constexpr, arrivals: gl.constexpr) -> gl.shared_memory_descriptor:
-    barriers = gl.allocate_shared_memory(gl.int64, [count, 1], mbarrier.MBarrierLayout())
-    for i in gl.static_range(count):
-        mbarrier.init(barriers.index(i), arrivals)
-    return barriers
+    return Launch(_attend, grid, (*descriptors, *scales, log_sums, out, len(out)), {"num_warps": 4, "maxnreg": 128})
 
 
 @gluon.jit(do_not_specialize=["tokens"])
@@ -75,12 +63,12 @@ def _attend(
     """GROUPS × ROWS queries of one head."""
     keys = gl.allocate_shared_memory(gl.int8, [STAGES, TILE, HEAD_SIZE], SHARED)
     values = gl.allocate_shared_memory(gl.float8e4nv, [STAGES, HEAD_SIZE, TILE], SHARED)
-    ring = keys, values, _barriers(STAGES, 1), _barriers(STAGES, GROUPS)
+    ring = keys, values, barriers(STAGES, 1), barriers(STAGES, GROUPS)
     queries = gl.allocate_shared_memory(gl.int8, [GROUPS, ROWS, HEAD_SIZE], SHARED)
     # From its code: ptxas 12.8 leaves half of the bytes unset when it converts a constant to FP8.
     codes = gl.full([NARROWEST, TILE], CODE_OF_ONE, gl.int8, gl.BlockedLayout([1, 8], [2, 16], [4, 1], [1, 0]))
     ones = gl.allocate_shared_memory(gl.float8e4nv, codes.shape, SHARED, codes.to(gl.float8e4nv, bitcast=True))
-    common = q, queries, _barriers(GROUPS, 1), ring, ones, q_scales, tile_scales, v_mean, log_sums, out, tokens
+    common = q, queries, barriers(GROUPS, 1), ring, ones, q_scales, tile_scales, v_mean, log_sums, out, tokens
     hopper.fence_async_shared()
     gl.warp_specialize(
         [(_group, (0, common)), (_group, (1, common)), (_group, (2, common)), (_loader, (k, v, ring, tokens))],
@@ -98,8 +86,8 @@ def _loader(k: tma.tensor_descriptor, v: tma.tensor_descriptor, ring: gl.tuple, 
         stage, row = turn % STAGES, ((gl.program_id(1) + 1) * tiles - 1 - turn) * TILE
         mbarrier.wait(emptied.index(stage), (turn // STAGES & 1) ^ 1)
         mbarrier.expect(filled.index(stage), 2 * TILE * HEAD_SIZE)
-        _start_load(k, [row, 0], filled.index(stage), keys.index(stage))
-        _start_load(v, [row, 0], filled.index(stage), values.index(stage))
+        start_load(k, [row, 0], filled.index(stage), keys.index(stage))
+        start_load(v, [row, 0], filled.index(stage), values.index(stage))
 
 
 @gluon.jit
@@ -109,7 +97,7 @@ def _group(group: gl.constexpr, common: gl.tuple) -> None:
     first_row = (gl.program_id(0) * GROUPS + group) * ROWS
     rows = first_row + gl.arange(0, ROWS, BY_ROW)
     mbarrier.expect(arrived.index(group), ROWS * HEAD_SIZE)
-    _start_load(q, [head * tiles * TILE + first_row, 0], arrived.index(group), queries)
+    start_load(q, [head * tiles * TILE + first_row, 0], arrived.index(group), queries)
     fixed = queries, gl.load(q_scales + head * tiles * TILE + rows, rows < tokens, 0.0), ring, ones
     last = (head + 1) * tiles - 1
     lowest = gl.full([ROWS], float("-inf"), gl.float32, BY_ROW)
@@ -159,7 +147,7 @@ def _add_tile(
     new_unit = gl.maximum(peak, top - DEPTH) + v_octaves
     ratio = gl.exp2(unit - new_unit)
     product, sums = hopper.warpgroup_mma_wait(deps=[product, sums])
-    _sync_warps()  # one thread arrives for all four warps
+    sync_warps()  # one thread arrives for all four warps
     mbarrier.arrive(emptied.index(stage))
     sums = gl.convert_layout(gl.reduce(sums, 1, _either), BY_ROW, assert_trivial=True)
     return gl.fma(weighted, ratio[:, None], product), total * ratio + sums * gl.exp2(-v_octaves), top, new_unit

@@ -1,64 +1,92 @@
 """The kernel for any NVIDIA card from the RTX 30 series on, in plain Triton.
 
-It loads through pointers, since tensor descriptors lose their asynchronous copies before Hopper.
+It loads through pointers, since tensor descriptors lose their asynchronous copies before Hopper. It has no
+register to spare: tests/test_other_cards.py shows whether a change makes it spill.
 """
+
+import math
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..eight_bit import Variant
+from ..tiles import AttentionTile
 from .launch import Launch
-from .prepare import DEPTH, HEAD_SIZE, MASKED, TILE, VALUE_OCTAVES, Operands, in_operand_order
+from .prepare import DEPTH, HEAD_SIZE, MASKED, TILE, Operands, in_operand_order
 
-# With fewer rows than keys, Triton spreads a row over the warps, and the softmax goes through shared memory.
-ROWS = TILE
+SUBNORMAL = tl.constexpr(24.0)
+"""Octaves. The bits of fp16's n × 2^-24 are the integer n, so a cast to it rounds two probabilities at once."""
+LOW_BYTES = tl.constexpr(
+    "{ .reg .b32 a, b; cvt.rn.f16x2.f32 a, $2, $1; cvt.rn.f16x2.f32 b, $4, $3; prmt.b32 $0, a, b, 0x6420; }"
+)
+PAIR = tl.constexpr("cvt.rn.f16x2.f32 $0, $2, $1;")
+UPWARDS = tl.constexpr(2.0**-22)
+"""A run's peak is raised by more than its rounding, so that no probability passes the largest."""
 
 
-def launch(operands: Operands, out: Tensor) -> Launch:
-    grid = (triton.cdiv(len(out), ROWS.value), out.shape[1] // HEAD_SIZE.value)
-    # A third stage of fp16 values would not fit in the 99 KiB of shared memory that consumer cards allow.
-    options = {"num_warps": 8, "num_stages": 3 if operands.v.dtype.itemsize == 1 else 2}
-    return Launch(_attend, grid, (*operands, out, len(out)), options)
+def launch(operands: Operands, out: Tensor, variant: Variant, tile: AttentionTile) -> Launch:
+    grid = (triton.cdiv(len(out), tile.rows), out.shape[1] // HEAD_SIZE.value)
+    constants = (tile.rows, tile.keys, math.log2(variant.largest_probability), variant.short_sums)
+    options = {"num_warps": tile.warps, "num_stages": tile.stages}
+    return Launch(_attend, grid, (*operands, out, len(out), *constants), options)
 
 
 @triton.jit
-def _add_tile(
-    q: tl.tensor,
-    q_scale: tl.tensor,
-    k: tl.tensor,
-    v: tl.tensor,
-    tile_scales: tl.tensor,
-    tile: tl.tensor,
+def codes_and_sums(subnormals: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """In INT8, and each row's sum of those. The assembler shares the casts, and two codes are added at once."""
+    even, odd = subnormals.reshape(subnormals.shape[0], subnormals.shape[1] // 2, 2).split()
+    sums = tl.sum(tl.inline_asm_elementwise(PAIR, "=r,r,r", [even, odd], tl.int32, True, 1), 1)
+    codes = tl.inline_asm_elementwise(LOW_BYTES, "=r,r,r,r,r", [in_operand_order(subnormals)], tl.int8, True, 4)
+    return codes, (sums >> 16) + (sums & 0xFFFF)
+
+
+@triton.jit
+def _scales(tile_scales: tl.tensor, key: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    return tl.load(tile_scales + key // TILE * 2), tl.load(tile_scales + key // TILE * 2 + 1)
+
+
+@triton.jit
+def _add_keys(
+    fixed: tl.tuple,
+    run: tl.tensor,
     state: tl.tuple,
-    keys: tl.tensor | None,
+    live_keys: tl.tensor | None,
+    KEYS: tl.constexpr,
+    P_OCTAVES: tl.constexpr,
+    SHORT_SUMS: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
-    """The sums are in units of 2^unit. `keys` is given for a tile that may not be full."""
-    weighted, total, top, unit = state
-    square = tl.arange(0, TILE)[:, None] * HEAD_SIZE + tl.arange(0, HEAD_SIZE)[None, :]
-    start = tile.to(tl.int64) * TILE * HEAD_SIZE
-    scale, v_octaves = q_scale * tl.load(tile_scales + 2 * tile), tl.load(tile_scales + 2 * tile + 1)
-    scores = tl.dot(q, tl.load(k + start + square).T, out_dtype=tl.int32)
-    if keys is not None:
-        live = tl.arange(0, TILE)[None, :] < keys
-        scores = tl.where(live, scores, MASKED)
-    values = tl.load(v + start + square).T
-    peak = tl.max(scores, 1).to(tl.float32) * scale
-    shift = VALUE_OCTAVES - peak if values.dtype.is_fp8() else -peak
-    octaves = tl.fma(scores.to(tl.float32), scale[:, None], shift[:, None])
-    if keys is not None:
-        octaves = tl.where(live, octaves, float("-inf"))
+    """One run of KEYS. The sums are in units of 2^unit. `live_keys` is given for the last, which is added first."""
+    q, q_scale, k, v, tile_scales = fixed
+    weighted, total, unit, scales = state
+    k_scale, v_octaves = scales
+    tile, keys, channels = run * KEYS // TILE, tl.arange(0, KEYS), tl.arange(0, HEAD_SIZE)
+    scales = _scales(tile_scales, (run + 1) * KEYS if live_keys is None else 0)
+    scale = q_scale * k_scale
+    k += run * KEYS * HEAD_SIZE
+    v += tile * TILE * HEAD_SIZE + run % (TILE // KEYS) * KEYS
+    scores = tl.dot(q, tl.load(k + keys[None, :] * HEAD_SIZE + channels[:, None]), out_dtype=tl.int32)
+    if live_keys is not None:
+        scores = tl.where(keys[None, :] < live_keys, scores, MASKED)
+    peak = tl.max(scores, 1, keep_dims=True).to(tl.float32) * scale
+    peak = tl.fma(tl.abs(peak), UPWARDS, peak)
+    values: tl.constexpr = v.dtype.element_ty
+    octaves = tl.fma(scores.to(tl.float32), scale, P_OCTAVES - (SUBNORMAL if values == tl.int8 else 0.0) - peak)
+    if live_keys is not None:
+        octaves = tl.where(keys[None, :] < live_keys, octaves, float("-inf"))
     p = tl.exp2(octaves)
-    if values.dtype.is_fp8():
-        product = tl.dot(in_operand_order(p).to(values.dtype), values)
+    if values == tl.int8:
+        p, sums = codes_and_sums(p)
     else:
-        # GeForce cards sum twice as fast in fp16. One tile's sum fits: TILE × VALUE_MAX is under 65504.
-        product = tl.dot(p.to(values.dtype), values, out_dtype=tl.float16).to(tl.float32)
-    top = tl.maximum(top, peak)
-    new_unit = tl.maximum(peak, top - DEPTH) + v_octaves
+        p, sums = (p if values == tl.float16 else in_operand_order(p)).to(values), tl.sum(p, 1)
+    so_far = unit + ((total.to(tl.int32, bitcast=True) >> 23) - 127).to(tl.float32)
+    new_unit = tl.maximum(peak, so_far - DEPTH) + v_octaves
     ratio = tl.exp2(unit - new_unit)
-    # The product starts from zero in each tile, since FP8 products drop the low bits of a long running sum.
-    weighted = tl.fma(weighted, ratio[:, None], product)
-    return weighted, total * ratio + tl.sum(p, 1) * tl.exp2(-v_octaves), top, new_unit
+    total = total * ratio + sums.to(tl.float32)[:, None] * tl.exp2(-v_octaves)
+    # The product starts from zero in each run: it has the run's own unit, and narrow sums cannot hold a long one.
+    summed: tl.constexpr = tl.int32 if values == tl.int8 else tl.float16 if SHORT_SUMS else tl.float32
+    product = tl.dot(p, tl.load(v + channels[None, :] * TILE + keys[:, None]), out_dtype=summed)
+    return tl.fma(weighted, ratio, product.to(tl.float32)), total, new_unit, scales
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -69,23 +97,33 @@ def _attend(
     q_scales: tl.tensor,
     tile_scales: tl.tensor,
     v_mean: tl.tensor,
+    v_spread: tl.tensor,
     log_sums: tl.tensor,
     out: tl.tensor,
     tokens: tl.tensor,
+    ROWS: tl.constexpr,
+    KEYS: tl.constexpr,
+    P_OCTAVES: tl.constexpr,
+    SHORT_SUMS: tl.constexpr,
 ) -> None:
     """ROWS queries of one head."""
-    head, tiles = tl.program_id(1), tl.cdiv(tokens, TILE)
-    first, last = head * tiles, (head + 1) * tiles - 1
-    rows, columns = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64), tl.arange(0, HEAD_SIZE)[None, :]
-    queries = tl.load(q + (first * TILE + rows[:, None]) * HEAD_SIZE + columns)
-    q_scale = tl.load(q_scales + first * TILE + rows)
-    lowest = tl.full([ROWS], float("-inf"), tl.float32)
-    state = tl.zeros([ROWS, HEAD_SIZE], tl.float32), tl.zeros([ROWS], tl.float32), lowest, lowest
-    state = _add_tile(queries, q_scale, k, v, tile_scales, last, state, tokens - (tiles - 1) * TILE)
-    for tile in range(first, last):
-        state = _add_tile(queries, q_scale, k, v, tile_scales, tile, state, None)
-    unit = state[3] - VALUE_OCTAVES if v.dtype.element_ty.is_fp8() else state[3]
-    tl.store(log_sums + first * TILE + rows, tl.log2(state[1]) + unit)
+    head, last = tl.program_id(1), (tokens - 1) // KEYS
+    first = head.to(tl.int64) * tl.cdiv(tokens, TILE) * TILE
+    rows, columns = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, HEAD_SIZE)[None, :]
+    queries = tl.load(q + first * HEAD_SIZE + (rows * HEAD_SIZE + columns))
+    tile_scales += first // TILE * 2
+    fixed = queries, tl.load(q_scales + first + rows), k + first * HEAD_SIZE, v + first * HEAD_SIZE, tile_scales
+    weighted, total = tl.zeros([ROWS, HEAD_SIZE], tl.float32), tl.zeros([ROWS, 1], tl.float32)
+    state = weighted, total, tl.full([ROWS, 1], float("-inf"), tl.float32), _scales(tile_scales, last * KEYS)
+    state = _add_keys(fixed, last, state, tokens - last * KEYS, KEYS, P_OCTAVES, SHORT_SUMS)
+    if KEYS == TILE:  # gives the scales the layout of the scores once, where registers allow it
+        fixed = queries, tl.where(state[1] > 0, fixed[1], 0.0), fixed[2], fixed[3], tile_scales
+    for run in range(0, last):
+        state = _add_keys(fixed, run, state, None, KEYS, P_OCTAVES, SHORT_SUMS)
+    if KEYS == TILE:  # with a zero that only the loop gives, no address below is kept in a register through it
+        zero = state[3][0].to(tl.int32, bitcast=True) >> 31
+        rows, columns = rows + zero, columns + zero
+    tl.store(log_sums + first + rows, tl.log2(state[1]) + state[2] - P_OCTAVES)
     columns += head * HEAD_SIZE
-    result = state[0] / state[1][:, None] + tl.load(v_mean + columns)
-    tl.store(out + rows[:, None] * (tl.num_programs(1) * HEAD_SIZE) + columns, result, rows[:, None] < tokens)
+    result = state[0] * (1 / state[1]) * tl.load(v_spread + columns) + tl.load(v_mean + columns)
+    tl.store(out + rows.to(tl.int64) * (tl.num_programs(1) * HEAD_SIZE) + columns, result, rows < tokens)

@@ -1,6 +1,5 @@
 """Centres, rotates, scales and rounds Q, K and V, in one pass over each."""
 
-import math
 from typing import NamedTuple
 
 import torch
@@ -9,13 +8,11 @@ import triton.language as tl
 from torch import Tensor
 
 from .. import eight_bit
-from ..quantize import FP8_MAX
 from .launch import Launch
+from .quantize import INT8_MAX, to_int8
 
 TILE, HEAD_SIZE = tl.constexpr(eight_bit.TILE), tl.constexpr(eight_bit.HEAD_SIZE)
-INT8_MAX, VALUE_MAX = tl.constexpr(eight_bit.INT8_MAX), tl.constexpr(FP8_MAX)
 SMALLEST_PEAK, LOGIT_SCALE = tl.constexpr(eight_bit.SMALLEST_PEAK), tl.constexpr(eight_bit.LOGIT_SCALE)
-VALUE_OCTAVES = tl.constexpr(math.log2(FP8_MAX))
 MASKED = tl.constexpr(-(1 << 22))
 """Lower than any score."""
 DEPTH = tl.constexpr(40.0)
@@ -30,35 +27,39 @@ class Operands(NamedTuple):
     k: Tensor
     """The same."""
     v: Tensor
-    """[heads × tiles × HEAD_SIZE, TILE]: each tile is transposed. In FP8 its keys are in `in_operand_order`."""
+    """[heads × tiles × HEAD_SIZE, TILE]: each tile is transposed. In 8 bits its keys are in `in_operand_order`."""
     q_scales: Tensor
     """[heads × padded tokens], with LOGIT_SCALE in them."""
     tile_scales: Tensor
     """[heads × tiles, 2]: K's scale, and log2 of V's."""
     v_mean: Tensor
     """[heads × HEAD_SIZE]"""
+    v_spread: Tensor | None
+    """The same, where the variant scales by channel."""
     log_sums: Tensor
     """[heads × padded tokens]. The attention kernel writes log2 of the sum of 2^logit here."""
 
 
-def prepare(q: Tensor, k: Tensor, v: Tensor, heads: int, values: torch.dtype) -> tuple[Operands, Launch]:
+def prepare(q: Tensor, k: Tensor, v: Tensor, heads: int, variant: eight_bit.Variant) -> tuple[Operands, Launch]:
     """The operands are filled when the launch has run."""
     eight_bit.check_head_size(q.shape[1], heads)
     if not q.shape == k.shape == v.shape:
         raise ValueError("Q, K and V of self-attention have one shape.")
     tiles = triton.cdiv(len(q), eight_bit.TILE)
     shape = (heads * tiles * eight_bit.TILE, eight_bit.HEAD_SIZE)
+    v_mean = v.mean(0, dtype=torch.float32)
     operands = Operands(
         q=q.new_empty(shape, dtype=torch.int8),
         k=q.new_empty(shape, dtype=torch.int8),
-        v=q.new_empty(shape, dtype=values),
+        v=q.new_empty(shape, dtype=variant.values),
         q_scales=q.new_empty(shape[0], dtype=torch.float32),
         tile_scales=q.new_empty(heads * tiles, 2, dtype=torch.float32),
-        v_mean=v.mean(0, dtype=torch.float32),
+        v_mean=v_mean,
+        v_spread=eight_bit.spread_of(v, v_mean) if variant.by_channel else None,
         log_sums=q.new_empty(shape[0], dtype=torch.float32),
     )
     inputs = (q.contiguous(), k.contiguous(), v.contiguous(), k.mean(0, dtype=torch.float32))
-    arguments = (*inputs, eight_bit.rotation(q.device), *operands[:-1], len(q))
+    arguments = (*inputs, eight_bit.rotation(q.device), *operands[:-1], len(q), variant.largest_value)
     return operands, Launch(_prepare, (heads, tiles, 3), arguments, {"num_warps": 8})
 
 
@@ -69,7 +70,7 @@ def in_operand_order(p: tl.tensor) -> tl.tensor:
     A thread holds columns 2t, 2t+1, 2t+8 and 2t+9 of a product, and must supply 4t to 4t+3 of an 8-bit operand.
     With V's keys in this order too, P goes from one product to the next without leaving its registers.
     """
-    return p.reshape(p.shape[0], TILE // 16, 2, 4, 2).permute(0, 1, 3, 2, 4).reshape(p.shape[0], TILE)
+    return p.reshape(p.shape[0], p.shape[1] // 16, 2, 4, 2).permute(0, 1, 3, 2, 4).reshape(p.shape[0], p.shape[1])
 
 
 @triton.jit
@@ -80,12 +81,6 @@ def _load(source: tl.tensor, rows: tl.tensor, tokens: tl.tensor, mean: tl.tensor
     if mean is not None:
         x = tl.where(live, x - tl.load(mean + columns), 0.0)
     return x
-
-
-@triton.jit
-def _to_int8(x: tl.tensor) -> tl.tensor:
-    # Adding 1.5 × 2^23 rounds to nearest, and leaves the integer in the low bits.
-    return (x + 12582912.0).to(tl.int32, bitcast=True).to(tl.int8)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -101,7 +96,9 @@ def _prepare(
     q_scales: tl.tensor,
     tile_scales: tl.tensor,
     v_mean: tl.tensor,
+    v_spread: tl.tensor,
     tokens: tl.tensor,
+    VALUE_MAX: tl.constexpr,
 ) -> None:
     """One tile of one head, of Q, K or V."""
     tile = (tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)).to(tl.int64)
@@ -111,17 +108,21 @@ def _prepare(
     if tl.program_id(2) == 0:
         x = tl.dot(_load(q, first + inside, tokens, None).to(tl.bfloat16), tl.load(rotation + square))
         scales = tl.maximum(tl.max(tl.abs(x), 1), SMALLEST_PEAK) / INT8_MAX
-        tl.store(q_codes + target + square, _to_int8(x * (1 / scales)[:, None]))
+        tl.store(q_codes + target + square, to_int8(x * (1 / scales)[:, None]))
         tl.store(q_scales + tile * TILE + inside, scales * LOGIT_SCALE)
     elif tl.program_id(2) == 1:
         x = tl.dot(_load(k, first + inside, tokens, k_mean).to(tl.bfloat16), tl.load(rotation + square))
         scale = tl.maximum(tl.max(tl.max(tl.abs(x), 1)), SMALLEST_PEAK) / INT8_MAX
-        tl.store(k_codes + target + square, _to_int8(x * (1 / scale)))
+        tl.store(k_codes + target + square, to_int8(x * (1 / scale)))
         tl.store(tile_scales + 2 * tile, scale)
     else:
-        if v_codes.dtype.element_ty.is_fp8():
+        if v_codes.dtype.element_ty != tl.float16:
             inside = in_operand_order(inside[None, :]).reshape(TILE)
         x = _load(v, first + inside, tokens, v_mean)
+        if v_spread is not None:
+            x *= 1 / tl.load(v_spread + tl.program_id(0) * HEAD_SIZE + tl.arange(0, HEAD_SIZE))[None, :]
         scale = tl.maximum(tl.max(tl.max(tl.abs(x), 1)), SMALLEST_PEAK) / VALUE_MAX
-        tl.store(v_codes + target + square, (x * (1 / scale)).to(v_codes.dtype.element_ty).T)
+        x *= 1 / scale
+        codes = to_int8(x) if v_codes.dtype.element_ty == tl.int8 else x.to(v_codes.dtype.element_ty)
+        tl.store(v_codes + target + square, codes.T)
         tl.store(tile_scales + 2 * tile + 1, tl.log2(scale))

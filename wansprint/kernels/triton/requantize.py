@@ -8,26 +8,28 @@ from torch import Tensor
 from .. import quantize
 from ..quantize import FP8, QuantizedWeight
 from .launch import Launch
+from .quantize import padded_length, peak_of, rotated, to_int8
 
-GROUP = tl.constexpr(quantize.GROUP)
-FP8_MAX, INT8_MAX = tl.constexpr(quantize.FP8_MAX), tl.constexpr(quantize.INT8_MAX)
-SMALLEST_PEAK, DROPPED_BITS = tl.constexpr(quantize.SMALLEST_PEAK), tl.constexpr(quantize.DROPPED_BITS)
-# tl.dot takes no fewer rows.
-FEWEST_GROUPS = 16
+FP8_MAX, DROPPED_BITS = tl.constexpr(quantize.FP8_MAX), tl.constexpr(quantize.DROPPED_BITS)
 
 
 def requantize(
-    source: Tensor, change: Tensor | None, source_scale: float, dtype: torch.dtype, on_grid: Tensor | None, seed: int
+    source: Tensor,
+    change: Tensor | None,
+    source_scale: float,
+    dtype: torch.dtype,
+    on_grid: Tensor | None,
+    seed: int,
+    int8_max: float = quantize.INT8_MAX,
 ) -> tuple[QuantizedWeight, Launch]:
-    """The result is filled when the launch has run. INT8 is rotated. `on_grid` is a bool that picks the rounding."""
+    """The result is filled when the launch has run. INT8 is rotated. `on_grid` is a bool that picks FP8's rounding."""
     rows, columns = source.shape
     scales = source.new_empty(rows, 1, dtype=torch.float32)
     result = QuantizedWeight(source.new_empty(source.shape, dtype=dtype), scales)
-    rotation = quantize.hadamard(source.device, torch.float16) if dtype == torch.int8 else None
     source = source.contiguous().view(torch.uint8) if source.dtype == FP8 else source.contiguous()
-    groups = max(FEWEST_GROUPS, triton.next_power_of_2(triton.cdiv(columns, quantize.GROUP)))
-    arguments = (source, change, rotation, on_grid, *result, source_scale, seed >> 1, columns, groups)
-    return result, Launch(_requantize, (rows,), arguments, {"num_warps": min(16, groups // 4)})
+    length, group = padded_length(columns), quantize.group_size(columns)
+    arguments = (source, change, on_grid, *result, source_scale, float(int8_max), seed >> 1, columns, length, group)
+    return result, Launch(_requantize, (rows,), arguments, {"num_warps": max(1, min(16, length // 512))})
 
 
 @triton.jit
@@ -47,38 +49,31 @@ def _noise(places: tl.tensor, seed: tl.tensor) -> tl.tensor:
     return (h >> (32 - DROPPED_BITS)).to(tl.int32)
 
 
-@triton.jit
-def _peak(x: tl.tensor) -> tl.tensor:
-    return tl.maximum(tl.max(tl.max(tl.abs(x), 1)), SMALLEST_PEAK)
-
-
 @triton.jit(do_not_specialize=["seed"])
 def _requantize(
     source: tl.tensor,
     change: tl.tensor,
-    rotation: tl.tensor,
     on_grid: tl.tensor,
     qdata: tl.tensor,
     scales: tl.tensor,
     source_scale: tl.tensor,
+    int8_max: tl.tensor,
     seed: tl.tensor,
     columns: tl.tensor,
-    GROUPS: tl.constexpr,
+    LENGTH: tl.constexpr,
+    GROUP: tl.constexpr,
 ) -> None:
-    inside = tl.arange(0, GROUPS)[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
+    inside = tl.arange(0, LENGTH)
     places, live = tl.program_id(0) * columns + inside, inside < columns
     x = tl.load(source + places, live, 0)
     x = _from_e4m3(x) if source.dtype.element_ty == tl.uint8 else x.to(tl.float32)
     if change is not None:
         x += tl.load(change + places, live, 0.0)
-    poison = tl.sum(tl.sum(x, 1)) * 0  # the maximum and the casts would hide a NaN
-    peak = _peak(x)
-    if rotation is not None:
-        square = tl.arange(0, GROUP)[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
-        x = tl.dot((x * (1 / peak)).to(tl.float16), tl.load(rotation + square))
-        scale = _peak(x) / INT8_MAX
-        # Adding 1.5 × 2^23 rounds to nearest, and leaves the integer in the low bits.
-        tl.store(qdata + places, (x * (1 / scale) + 12582912.0).to(tl.int32, bitcast=True).to(tl.int8), live)
+    peak = peak_of(x)
+    if qdata.dtype.element_ty == tl.int8:
+        y = rotated((x * (1 / peak)).to(tl.float16), GROUP)
+        scale = peak_of(y) / int8_max
+        tl.store(qdata + places, to_int8(y * (1 / scale)).reshape(LENGTH), live)
         scale *= peak
     else:
         scale = peak / FP8_MAX
@@ -90,4 +85,4 @@ def _requantize(
         else:
             x *= 1 / scale
         tl.store(qdata + places, x.to(qdata.dtype.element_ty), live)
-    tl.store(scales + tl.program_id(0), scale * source_scale + poison)
+    tl.store(scales + tl.program_id(0), scale * source_scale + peak * 0)  # a NaN must survive the bits' handling

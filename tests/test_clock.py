@@ -1,0 +1,121 @@
+"""What `auto` chooses on cards that are not here, from timings that follow their makers' rates."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from studio import mentions
+
+from harness.cards import CARDS
+from wansprint.attention import backends, choice
+from wansprint.attention.backends import AttentionSpec, Kind
+from wansprint.attention.choice import AttentionPlan, choose_attention
+from wansprint.attention.guard import GuardStats
+from wansprint.kernels import matmul, tiles
+from wansprint.kernels.select import WAN_14B, ProbeResult
+from wansprint.util.codes import Code
+from wansprint.weights import matmul_choice
+from wansprint.weights.matmul_choice import choose_matmul
+
+GPU = torch.device("cuda", 0)
+RTX_3090, RTX_4090, RTX_5090 = CARDS.values()
+# As on Hopper.
+EQUAL_RATES = replace(RTX_4090, fp8=RTX_4090.int8)
+
+
+@pytest.fixture
+def matmul_on(monkeypatch):
+    """`slower` has factors on some kernels' times, by the start of their names."""
+
+    def chosen(card, format="auto", triton=True, slower=None, **more):
+        def seconds(kernels, device, dtype, work, fused, _):
+            assert fused == triton
+            factors = {"int_mm": 1.3, **({} if fused else {"int_mm": 2, "scaled_mm": 1.3}), **(slower or {})}
+            factor = {k: next((f for start, f in factors.items() if k.name.startswith(start)), 1) for k in kernels}
+            return {k.name: factor[k] * work.in_matmuls / card.matmul_rate(k) for k in kernels}
+
+        def failures(kernels, *_):
+            return {kernel: None if card.matmul_rate(kernel) else "no such instruction" for kernel in kernels}
+
+        monkeypatch.setattr(tiles, "capability", lambda _: card.capability)
+        monkeypatch.setattr(matmul_choice, "triton_works", lambda _: triton)
+        monkeypatch.setattr(matmul_choice, "failures", failures)
+        monkeypatch.setattr(matmul_choice, "matmul_seconds", seconds)
+        return choose_matmul(format, GPU, torch.float16, **more)
+
+    return chosen
+
+
+@pytest.fixture
+def attention_on(monkeypatch):
+    """comfy-kitchen's kernel takes 1.1 times as long as its rate says, and no other library is there."""
+
+    def chosen(card, triton=True, slower=None, mode="auto"):
+        def probe(row, _):
+            is_ours = row.arithmetic is not None and triton and row is not backends.HOPPER
+            is_here = row.kernel or row is backends.KITCHEN_INT8 or is_ours
+            lacks_fp8 = is_ours and row.arithmetic.values == torch.float8_e4m3fn and not card.fp8
+            return ProbeResult(0.02, ran=True) if is_here and not lacks_fp8 else ProbeResult(failure="not here")
+
+        def timings(rows, *_):
+            factors = {backends.KITCHEN_INT8: 1.1, **(slower or {})}
+            return {row.name: factors.get(row, 1) * WAN_14B.in_attention / card.attention_rate(row) for row in rows}
+
+        monkeypatch.setattr(tiles, "capability", lambda _: card.capability)
+        monkeypatch.setattr(choice.selector, "build_ahead", lambda *_: None)
+        monkeypatch.setattr(choice, "probe", probe)
+        monkeypatch.setattr(choice, "timings", timings)
+        return choose_attention(AttentionPlan.of(mode), AttentionSpec(GPU, torch.float16, 128), GuardStats()).backend
+
+    return chosen
+
+
+@pytest.mark.parametrize("card", CARDS.values(), ids=CARDS)
+def test_every_rtx_card_takes_int8_on_our_kernels_or_without_triton_on_comfy_kitchens(card, matmul_on, attention_on):
+    found = matmul_on(card)
+    assert (found.kernel, attention_on(card)) == (matmul.TRITON_INT8[0], backends.ALL_INT8)
+    assert mentions(found.why, "INT8", "WanSprint's kernel") and mentions(found.timed, "128x256x64", "ms")
+    assert matmul_on(card, triton=False).kernel is matmul.KITCHEN_INT8
+    assert attention_on(card, triton=False) is backends.KITCHEN_INT8
+    assert attention_on(card, mode="exact").kind is Kind.EXACT
+
+
+def test_the_fastest_tile_shape_wins(matmul_on, attention_on):
+    assert matmul_on(RTX_3090, slower={"triton_128x256": 0.9}).kernel is matmul.TRITON_INT8[1]
+    assert attention_on(RTX_4090, slower={backends.ALL_INT8_SMALLER: 0.94}) is backends.ALL_INT8_SMALLER
+    assert attention_on(RTX_5090, slower={backends.ALL_INT8_SMALLER: 0.5}) is backends.ALL_INT8  # it would spill there
+
+
+def test_the_more_accurate_one_wins_within_a_twentieth_of_a_blocks_time(matmul_on, attention_on):
+    """Matmuls take 37% of that time, and attention the rest."""
+    for factor, format in ((1.12, "int8"), (1.15, "fp8")):
+        assert matmul_on(EQUAL_RATES, slower={"triton": factor, "kitchen": 2}).kernel.format == format
+    for factor, winner in ((0.93, backends.ALL_INT8), (0.92, backends.SHORT_FP8)):
+        assert attention_on(RTX_5090, slower={backends.SHORT_FP8: factor}) is winner
+
+
+def test_the_hosts_own_kernels_win_where_ours_are_slower(matmul_on, attention_on):
+    assert matmul_on(RTX_4090, slower={"triton": 1.1}).kernel is matmul.KITCHEN_INT8
+    ours = {row: 1.2 for row in backends.BACKENDS if row.arithmetic}
+    assert attention_on(RTX_4090, slower=ours) is backends.KITCHEN_INT8
+
+
+def test_one_scale_for_a_weight_is_only_for_uncompiled_blocks_that_are_yet_to_be_converted(matmul_on):
+    assert matmul_on(RTX_4090, "fp8").kernel is matmul.SCALED_MM
+    assert matmul_on(RTX_4090, "fp8", triton=False).kernel is matmul.KITCHEN_FP8
+    assert matmul_on(RTX_4090, "fp8", triton=False, has_row_scales=True).kernel is matmul.SCALED_MM
+
+
+def test_a_file_keeps_nvfp4_only_where_that_is_faster_and_auto_is_asked(matmul_on):
+    kept = matmul_on(RTX_5090, has_nvfp4=True)
+    assert (kept.keeps_nvfp4, kept.kernel) == (True, matmul.TRITON_INT8[0])
+    assert not matmul_on(RTX_5090).keeps_nvfp4
+    assert not matmul_on(RTX_5090, "int8", has_nvfp4=True).keeps_nvfp4
+    assert not matmul_on(RTX_5090, slower={"kitchen_nvfp4": 1.9}, has_nvfp4=True).keeps_nvfp4
+    assert not matmul_on(RTX_4090, has_nvfp4=True).keeps_nvfp4
+
+
+def test_where_16_bits_are_fastest_auto_leaves_the_weights_and_int8_warns(matmul_on):
+    card = replace(RTX_3090, capability=75, int8=RTX_3090.half / 2)
+    assert [warning.code for warning in matmul_on(card).warnings(GPU)] == [Code.NOT_QUANTIZED]
+    assert [warning.code for warning in matmul_on(card, "int8").warnings(GPU)] == [Code.INT8_NO_FASTER]

@@ -1,0 +1,69 @@
+"""Our INT8 layer as two operators: Triton kernels on a card, and their references in PyTorch elsewhere.
+
+A compiler leaves an operator as it is, so a package calls the same kernels as eager code does.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .quantize import QuantizedWeight, rotated_rows
+from .tiles import MATMUL_TILES
+
+HOPPER = "hopper"
+TILES = {str(tile): tile for tile in MATMUL_TILES}
+
+
+def reference_tokens(x: Tensor, gelu: bool) -> QuantizedWeight:
+    return rotated_rows(F.gelu(x.float(), approximate="tanh") if gelu else x)
+
+
+def reference_linear(x: QuantizedWeight, weight: QuantizedWeight, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+    assert x.scale is not None and weight.scale is not None
+    y = (x.qdata.float() @ weight.qdata.float().t()).mul_(x.scale).mul_(weight.scale.t())
+    return (y if bias is None else y.add_(bias)).to(dtype)
+
+
+@torch.library.custom_op("wansprint::int8_tokens", mutates_args=())
+def _tokens(x: Tensor, gelu: bool) -> tuple[Tensor, Tensor]:
+    """x [tokens, K], after GELU if asked for, rotated and rounded. And its scales [tokens, 1]."""
+    if x.is_cuda:
+        from .triton.quantize import quantize_tokens
+
+        (qdata, scale), launch = quantize_tokens(x, gelu)
+        launch.run(x.device)
+    else:
+        qdata, scale = reference_tokens(x.contiguous(), gelu)
+    assert scale is not None
+    return qdata, scale
+
+
+@_tokens.register_fake
+def _(x: Tensor, gelu: bool) -> tuple[Tensor, Tensor]:
+    return x.new_empty(x.shape, dtype=torch.int8), x.new_empty(x.shape[0], 1, dtype=torch.float32)
+
+
+@torch.library.custom_op("wansprint::int8_linear", mutates_args=())
+def _linear(
+    x: Tensor, x_scale: Tensor, weight: Tensor, scale: Tensor, bias: Tensor | None, dtype: torch.dtype, tile: str
+) -> Tensor:
+    """`tile` is one of TILES, or HOPPER."""
+    if not x.is_cuda:
+        return reference_linear(QuantizedWeight(x, x_scale), QuantizedWeight(weight, scale), bias, dtype)
+    out = x.new_empty(len(x), len(weight), dtype=dtype)
+    tensors = [t if t is None else t.contiguous() for t in (x, weight, x_scale, scale, bias, out)]
+    if tile == HOPPER:
+        from .triton import hopper_int8
+
+        programs = torch.cuda.get_device_properties(x.device).multi_processor_count
+        hopper_int8.launch(tensors, programs).run(x.device)
+    else:
+        from .triton import int8
+
+        int8.launch(tensors, TILES[tile]).run(x.device)
+    return out
+
+
+@_linear.register_fake
+def _(x: Tensor, x_scale: Tensor, weight: Tensor, scale: Tensor, bias: Tensor, dtype: torch.dtype, tile: str) -> Tensor:
+    return x.new_empty(x.shape[0], weight.shape[0], dtype=dtype)

@@ -1,0 +1,118 @@
+"""Probes and times the matmul kernels on a device."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from ..util.errors import WanSprintError
+from ..util.libraries import torchao
+from ..util.quality import relative_error
+from . import kitchen
+from .matmul import MatmulKernel, linear, quantize_tokens
+from .quantize import FP8, NVFP4, QuantizedWeight, quantize_rows, rotated, rotated_rows, token_rotation
+from .select import BlockWork, Run, selector
+
+# Above these a kernel is broken, not merely lossy.
+WORST_ERROR = {torch.int8: 0.1, FP8: 0.1, NVFP4: 0.25}
+# Tokens × width. At the 14B model's width that is 4096 tokens, which fill a large card for a millisecond.
+TIMED_VALUES = 4096 * 5120
+DISTINCT_ROWS = 128
+
+
+def weight_for(kernel: MatmulKernel, weight: Tensor) -> QuantizedWeight:
+    """In the kernel's format, rounded to nearest."""
+    if kernel.dtype != FP8:
+        return kitchen.to_nvfp4(weight) if kernel.dtype == NVFP4 else rotated_rows(weight)
+    return quantize_rows(weight, weight.abs().amax().expand(len(weight), 1) if kernel.one_scale else None)
+
+
+def failures(
+    kernels: Sequence[MatmulKernel], device: torch.device, dtype: torch.dtype, check_cancel: Run = lambda: None
+) -> dict[MatmulKernel, str | None]:
+    """Why each cannot be used, or None."""
+    own = {(kernel, device, dtype): partial(_error, kernel, device, dtype) for kernel in kernels if kernel.in_triton}
+    selector.build_ahead(own, check_cancel)
+    return {kernel: why_not(kernel, device, dtype) for kernel in kernels}
+
+
+def why_not(kernel: MatmulKernel, device: torch.device, dtype: torch.dtype) -> str | None:
+    try:
+        torchao("quantization")
+    except WanSprintError as error:
+        return str(error)
+    error_of_kernel = partial(_error, kernel, device, dtype)
+    result = selector.probe((kernel, device, dtype), device, error_of_kernel, WORST_ERROR[kernel.dtype])
+    if result.failure is None or result.absent:
+        return result.failure
+    if result.ran:
+        return f"{kernel.text} gives wrong numbers on {device}"
+    needs = ", which takes an RTX 40 card or newer" * (kernel.dtype == FP8)
+    return f"{device} cannot multiply in {kernel.format.upper()}{needs} ({result.failure})"
+
+
+def _error(kernel: MatmulKernel, device: torch.device, dtype: torch.dtype) -> float:
+    """Of a small matmul, with an odd number of tokens."""
+    x, weight = torch.randn(2, 128, 256, generator=torch.Generator().manual_seed(0))
+    x, bias = x[:49], 8 * x[-1, :128]
+    y = _layer(kernel, weight_for(kernel, weight.to(device)), bias.to(device, dtype), False, x.to(device, dtype))
+    return relative_error(y.cpu(), x @ weight.t() + bias)
+
+
+def matmul_seconds(
+    kernels: Sequence[MatmulKernel],
+    device: torch.device,
+    dtype: torch.dtype,
+    work: BlockWork,
+    fused: bool,
+    check_cancel: Run = lambda: None,
+) -> dict[str, float] | None:
+    """What all of a block's matmuls take on each kernel, by name, from three of its layers. Only a GPU is timed.
+
+    With `fused`, a compiler will merge the steps around a kernel into their neighbours.
+    """
+    if device.type != "cuda":
+        return None
+    tokens = min(work.tokens, TIMED_VALUES // work.width)
+    shapes = (work.width, work.width), (work.feed_forward, work.width), (work.width, work.feed_forward)
+
+    def runs() -> dict[str, Run]:
+        normal = partial(torch.randn, generator=torch.Generator(device).manual_seed(0), device=device)
+        inputs = {columns: normal(tokens, columns, dtype=dtype) for _, columns in shapes}
+        weights: dict[torch.dtype, list[QuantizedWeight]] = {}
+        for kernel in kernels:
+            if kernel.dtype not in weights:
+                weights[kernel.dtype] = [_timed_weight(kernel, normal, *shape) for shape in shapes]
+
+        def run(kernel: MatmulKernel) -> None:
+            layer = _fused_layer if fused and kernel.multiply else _layer
+            for number, (weight, (rows, columns)) in enumerate(zip(weights[kernel.dtype], shapes, strict=True)):
+                layer(kernel, weight, inputs[rows][0], number == 2, inputs[columns])
+
+        return {kernel.name: partial(run, kernel) for kernel in kernels}
+
+    task = ("matmul", dtype, shapes, tokens, fused)
+    seconds = selector.timings(task, [kernel.name for kernel in kernels], device, runs, check_cancel)
+    timed = 2 * tokens * sum(rows * columns for rows, columns in shapes)
+    return {name: each * work.in_matmuls / timed for name, each in seconds.items()}
+
+
+def _timed_weight(kernel: MatmulKernel, normal: Callable[..., Tensor], rows: int, columns: int) -> QuantizedWeight:
+    """Real values, since a card that multiplies zeros draws less power and runs faster."""
+    if kernel.dtype == NVFP4:
+        return weight_for(kernel, normal(rows, columns, dtype=torch.bfloat16) / 64)
+    some = weight_for(kernel, normal(DISTINCT_ROWS, columns) / 64)
+    return QuantizedWeight(*(t.repeat(-(-rows // DISTINCT_ROWS), 1)[:rows] for t in some if t is not None))
+
+
+def _layer(kernel: MatmulKernel, weight: QuantizedWeight, bias: Tensor, after_gelu: bool, x: Tensor) -> Tensor:
+    tokens = quantize_tokens(kernel, x, x.dtype, token_rotation(x.device, x.dtype), after_gelu)
+    return linear(kernel, tokens, weight, bias, x.dtype)
+
+
+def _fused_layer(kernel: MatmulKernel, weight: QuantizedWeight, _: Tensor, __: bool, x: Tensor) -> Tensor:
+    """A cast stands for the one pass that a compiler makes of the steps around the kernel."""
+    assert kernel.multiply is not None
+    rounded = x if kernel.dtype == FP8 else rotated(x, 256 * token_rotation(x.device, x.dtype))[0]
+    return kernel.multiply(rounded.to(kernel.dtype), weight.qdata, x.dtype)[0]

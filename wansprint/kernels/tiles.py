@@ -1,0 +1,56 @@
+"""The shapes in which our Triton kernels can cut their work on each kind of card. The clock decides among them.
+
+Only shapes that need no more registers than the card has are listed: tests/test_other_cards.py compiles each.
+"""
+
+from typing import NamedTuple
+
+import torch
+
+from .eight_bit import Variant
+
+# Compute capabilities.
+AMPERE, ADA, HOPPER = 80, 89, 90
+
+
+class MatmulTile(NamedTuple):
+    """Every shape gives the same bits."""
+
+    rows: int
+    columns: int
+    depth: int
+    warps: int
+    stages: int
+
+    def __str__(self) -> str:
+        return f"{self.rows}x{self.columns}x{self.depth}"
+
+
+class AttentionTile(NamedTuple):
+    rows: int
+    keys: int
+    """Whose probabilities are taken against one maximum."""
+    warps: int
+    stages: int
+
+
+MATMUL_TILES = MatmulTile(128, 128, 64, 4, 4), MatmulTile(128, 256, 64, 8, 4), MatmulTile(256, 128, 128, 8, 3)
+
+
+def capability(device: torch.device) -> int:
+    """86 for sm_86, and 0 for all but NVIDIA's cards."""
+    if device.type != "cuda" or torch.version.hip:
+        return 0
+    major, minor = torch.cuda.get_device_capability(device)
+    return 10 * major + minor
+
+
+def attention_tiles(card: int, variant: Variant) -> tuple[AttentionTile, ...]:
+    """`card` is a compute capability."""
+    if variant.values == torch.float16:
+        return (AttentionTile(128, 128 if card == HOPPER else 64, 8, 3),)
+    if card == HOPPER:
+        return (AttentionTile(64, 128, 4, 3),)
+    # With 32 queries a warp, each key that is read from shared memory serves twice as many.
+    has_both = (AMPERE <= card <= ADA and variant.values == torch.int8) or (card == ADA and variant.short_sums)
+    return (AttentionTile(128, 128, 8, 3), AttentionTile(128, 64, 4, 2))[: 1 + has_both]

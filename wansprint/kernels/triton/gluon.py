@@ -1,0 +1,25 @@
+"""What the kernels for Hopper share. They are in the Gluon of Triton 3.6 and later."""
+
+import triton
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+
+from ...util.errors import WanSprintError
+
+if tuple(map(int, triton.__version__.split(".")[:2])) < (3, 6):
+    raise WanSprintError(f"it needs Triton 3.6, which comes with torch 2.10, and this is {triton.__version__}")
+
+SHARED = gl.constexpr(gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=8))
+
+# Triton renamed both after 3.6.
+sync_warps = getattr(gl, "barrier", None) or gl.thread_barrier
+start_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
+
+
+@gluon.jit
+def barriers(count: gl.constexpr, arrivals: gl.constexpr) -> gl.shared_memory_descriptor:
+    made = gl.allocate_shared_memory(gl.int64, [count, 1], mbarrier.MBarrierLayout())
+    for i in gl.static_range(count):
+        mbarrier.init(made.index(i), arrivals)
+    return made

@@ -1,0 +1,90 @@
+"""Rotates tokens and rounds them to INT8, in one pass with a token in each program's registers."""
+
+import math
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .. import quantize
+from ..quantize import QuantizedWeight
+from .launch import Launch
+
+SIDE, SQUARE = tl.constexpr(16), tl.constexpr(256)
+"""A row is rotated as squares, since the Hadamard matrix of 256 is the Kronecker product of two of 16."""
+INT8_MAX, SMALLEST_PEAK = tl.constexpr(quantize.INT8_MAX), tl.constexpr(quantize.SMALLEST_PEAK)
+GELU_LINEAR, GELU_CUBIC = (tl.constexpr(-math.log2(math.e) * factor) for factor in quantize.GELU_FACTORS)
+
+
+def quantize_tokens(x: Tensor, gelu: bool) -> tuple[QuantizedWeight, Launch]:
+    """The result is filled when the launch has run."""
+    rows, columns = x.shape
+    result = QuantizedWeight(x.new_empty(x.shape, dtype=torch.int8), x.new_empty(rows, 1, dtype=torch.float32))
+    length = padded_length(columns)
+    arguments = (x.contiguous(), *result, columns, length, quantize.group_size(columns), gelu)
+    return result, Launch(_quantize, (rows,), arguments, {"num_warps": max(1, length // (2048 if gelu else 4096))})
+
+
+def padded_length(columns: int) -> int:
+    return max(SQUARE.value, triton.next_power_of_2(columns))
+
+
+@triton.jit
+def _transposed(x: tl.tensor) -> tl.tensor:
+    """Each square, with all of them stacked."""
+    return x.reshape(x.numel // SQUARE, SIDE, SIDE).permute(0, 2, 1).reshape(x.numel // SIDE, SIDE)
+
+
+@triton.jit
+def rotated(row: tl.tensor, GROUP: tl.constexpr) -> tl.tensor:
+    """From 16 bits to fp32 [-1, SIDE], by the orthogonal matrix. No value grows while it has 16 bits."""
+    differing = tl.arange(0, SIDE)[:, None] ^ tl.arange(0, SIDE)[None, :]
+    signs = tl.where((differing & 3 == 3) == (differing >> 2 == 3), 1.0, -1.0)
+    down = tl.where(differing < GROUP // SIDE, signs / SIDE, 0.0).to(row.dtype)
+    across = (signs * (SIDE / GROUP**0.5)).to(row.dtype)
+    return tl.dot(_transposed(tl.dot(_transposed(row), down).to(row.dtype)), across)
+
+
+@triton.jit
+def _larger(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return tl.maximum(a, b, tl.PropagateNan.ALL)
+
+
+@triton.jit
+def peak_of(x: tl.tensor) -> tl.tensor:
+    """NaN if any value is, which the casts to 8 bits would hide."""
+    return _larger(tl.reduce(tl.abs(x), None, _larger), SMALLEST_PEAK)
+
+
+@triton.jit
+def to_int8(x: tl.tensor) -> tl.tensor:
+    # Adding 1.5 × 2^23 rounds to nearest, and leaves the integer in the low bits.
+    return (x + 12582912.0).to(tl.int32, bitcast=True).to(tl.int8)
+
+
+@triton.jit
+def gelu_of(x: tl.tensor) -> tl.tensor:
+    root = tl.rsqrt(1 + tl.exp2(x * (GELU_LINEAR + GELU_CUBIC * x * x)))  # one instruction, where a division takes five
+    return x * root * root
+
+
+@triton.jit
+def _quantize(
+    source: tl.tensor,
+    qdata: tl.tensor,
+    scales: tl.tensor,
+    COLUMNS: tl.constexpr,
+    LENGTH: tl.constexpr,
+    GROUP: tl.constexpr,
+    GELU: tl.constexpr,
+) -> None:
+    row, places = tl.program_id(0).to(tl.int64), tl.arange(0, LENGTH)
+    x = tl.load(source + row * COLUMNS + places, places < COLUMNS, 0.0)
+    narrow: tl.constexpr = tl.float16 if x.dtype == tl.float16 else tl.bfloat16
+    if GELU:
+        x = gelu_of(x.to(tl.float32))
+    y = rotated(x.to(narrow), GROUP)
+    scale = peak_of(y) / INT8_MAX
+    tl.store(qdata + row * COLUMNS + places, to_int8(y * (1 / scale)).reshape(LENGTH), places < COLUMNS)
+    tl.store(scales + row, scale)
