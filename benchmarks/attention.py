@@ -10,8 +10,9 @@ from block import TOKENS
 from clock import in_turns
 
 from harness import stress
+from harness.assembly import built_for
 from harness.environment import use_optional_libraries
-from wansprint.attention.backends import BACKENDS, SDPA, AttentionSpec, Backend, Kind
+from wansprint.attention.backends import ALL_INT8, BACKENDS, SDPA, WITHOUT_FP8, AttentionSpec, Backend, Kind
 from wansprint.attention.choice import AttentionPlan, guarded, probe
 from wansprint.attention.guard import GuardStats
 from wansprint.engine.runner import NO_CONTEXT
@@ -21,6 +22,7 @@ from wansprint.kernels.triton.prepare import prepare
 from wansprint.util.quality import relative_error
 
 HEADS = 40
+ON_RTX_30 = WITHOUT_FP8, ALL_INT8
 SPEC = AttentionSpec(torch.device("cuda", 0), torch.bfloat16, stress.HEAD_SIZE)
 
 
@@ -28,9 +30,15 @@ def speed(backends: list[Backend]) -> None:
     for size, tokens in TOKENS.items():
         q, k, v = stress.stress_set(stress.NAMES[0], tokens, HEADS, "cuda").to(SPEC.dtype)
         runs: dict[str, Callable[[], object]] = {row.name: partial(row.attend, q, k, v, HEADS) for row in backends}
+        runs |= {f"{row.name}, as built for sm_86": partial(as_for_rtx_30, row, q, k, v) for row in ON_RTX_30}
         for name, ms in in_turns(runs, calls=160_000 // tokens).items():
             print(json.dumps({"size": size, "backend": name, "ms": ms}), flush=True)
         print(json.dumps({"size": size, **overheads(q, k, v)}), flush=True)
+
+
+def as_for_rtx_30(backend: Backend, *qkv: torch.Tensor) -> torch.Tensor:
+    with built_for(86):
+        return backend.attend(*qkv, HEADS)
 
 
 def overheads(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> dict[str, float]:
@@ -65,7 +73,7 @@ def main() -> None:
     args = parser.parse_args()
     use_optional_libraries()
     print(torch.cuda.get_device_name(), "torch", torch.__version__, flush=True)
-    verdicts = {row: probe(row, SPEC) for row in BACKENDS if row.on_cuda and row is not SDPA}
+    verdicts = {row: probe(row, SPEC) for row in BACKENDS if row.runs_on(SPEC.device) and row is not SDPA}
     for row, verdict in verdicts.items():
         print(json.dumps({"backend": row.name, "probe": verdict.failure or round(verdict.error, 3)}), flush=True)
     working = [row for row, verdict in verdicts.items() if verdict.failure is None]

@@ -20,11 +20,18 @@ from wansprint.attention.backends import AttentionSpec
 from wansprint.attention.choice import AttentionPlan, choose_attention
 from wansprint.attention.guard import GuardStats
 from wansprint.compile.options import PRESETS, Compilation, resolve_options
+from wansprint.weights.matmul_choice import FORMATS
 
 TOKENS = {"832x480x81": 32_760, "1280x720x81": 75_600}
 # A word in a kernel's name, and its kind. The first match counts.
 KINDS = {"triton_tem": "matmuls", "triton_": "element-wise", "sdpa": "attention", "flash": "attention"}
-KINDS |= {"_attend": "attention", "_prepare": "attention", "gemm": "matmuls", "nvjet": "matmuls"}
+KINDS |= {
+    "_attend": "attention",
+    "_prepare": "attention",
+    "_multiply": "matmuls",
+    "gemm": "matmuls",
+    "nvjet": "matmuls",
+}
 
 
 def by_kind(run: Callable[[], object], each: bool) -> dict[str, float]:
@@ -44,8 +51,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--presets", nargs="+", choices=PRESETS, default=list(PRESETS))
     parser.add_argument("--kernels", action="store_true", help="the time of each kernel, not of each kind")
+    parser.add_argument("--format", choices=FORMATS, default="auto")
     args = parser.parse_args()
-    block = OneBlock.random(random_wan.FULL, torch.float16, "cuda").quantized()
+    block = OneBlock.random(random_wan.FULL, torch.float16, "cuda").quantized(args.format)
     print(torch.cuda.get_device_name(), "torch", torch.__version__, flush=True)
     runners = {"eager": block.runner(None)}
     for preset in args.presets:
@@ -54,7 +62,9 @@ def main() -> None:
         print(json.dumps({"preset": preset, "compile_s": round(time.perf_counter() - start, 1)}), flush=True)
     runners["jit"] = block.runner(Compilation("jit"))
     choice = choose_attention(
-        AttentionPlan.of("auto"), AttentionSpec(torch.device("cuda", 0), torch.bfloat16, HEAD_SIZE), GuardStats()
+        AttentionPlan.of("auto"),
+        AttentionSpec(torch.device("cuda", 0), runners["eager"].attention_spec.dtype, HEAD_SIZE),
+        GuardStats(),
     )
     print(choice.text, *choice.reasons, flush=True)
     first = args.presets[0]

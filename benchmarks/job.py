@@ -52,7 +52,7 @@ def stock_compiled(graph: Graph, model: Link, lora: str, strength: float) -> Lin
 
 
 def wansprint_eager(graph: Graph, model: Link, lora: str, strength: float) -> Link:
-    return graph.quantize(graph.fuse(model, lora, strength))
+    return graph.quantize(graph.fuse(model, lora, strength), format="auto")
 
 
 def wansprint_exact(graph: Graph, model: Link, lora: str, strength: float) -> Link:

@@ -165,15 +165,15 @@ class Bench:
             report("cancel while loading, and while sampling", seconds=[cancel(s) for s in (0.3, 0.6, 2, 3.1, 4.2)])
 
     def backends(self) -> None:
-        """Every side is `auto`, and only the machine differs."""
+        """Compile and Attention are `auto` on every machine."""
         folder = Path(tempfile.mkdtemp(dir=self.work))
         nothing = without_programs(folder / "eager", EVERY_COMPILER) | without_libraries(folder, ("triton",))
         machines: dict[str, tuple[dict[str, str], dict[str, Side]]] = {
-            "all tools": ({}, {"FP8": ours(), "INT8": ours("int8")}),
-            "no C++ or toolkit": (without_programs(folder / "jit", CPP_AND_TOOLKIT), {"FP8": ours()}),
+            "all tools": ({}, {"FP8": ours("fp8"), "INT8": ours("int8"), "stock": stock}),
+            "no C++ or toolkit": (without_programs(folder / "jit", CPP_AND_TOOLKIT), {"INT8": ours("int8")}),
             "no compiler or Triton": (
                 nothing,
-                {"FP8": ours(), "INT8": ours("int8"), "stock": stock, "stock on cuDNN": stock_on_cudnn},
+                {"auto": ours(), "INT8": ours("int8"), "stock on cuDNN": stock_on_cudnn},
             ),
         }
         for number, (machine, (environment, sides)) in enumerate(machines.items()):
@@ -181,7 +181,9 @@ class Bench:
                 for name, side in sides.items():
                     if not (self.tiny and side is stock_on_cudnn):
                         seconds, _, result = self.step(server, side, "480p")
-                        backend = lines(result, "AOTInductor:", "torch.compile:", "Not compiled")[:1]
+                        backend = lines(result, "AOTInductor:", "torch.compile:", "Not compiled")[:1] + lines(
+                            result, "auto chose"
+                        )
                         compiled = said(result, r"compiled in ([\d.]+) s")
                         report(f"{machine}, {name}", step_s=seconds, compile_s=compiled, said=backend)
 

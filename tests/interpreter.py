@@ -9,7 +9,7 @@ import triton.language as tl
 from triton.runtime import interpreter
 
 from wansprint.kernels.triton import int8, portable
-from wansprint.kernels.triton.prepare import in_operand_order, prepare
+from wansprint.kernels.triton.prepare import prepare
 from wansprint.kernels.triton.quantize import quantize_tokens
 from wansprint.kernels.triton.requantize import requantize
 
@@ -29,16 +29,15 @@ def start():
     tl.constexpr.__rlshift__ = lambda bits, number: tl.constexpr(number << bits.value)  # only the compiler has it
     # With numpy 2.4 it cannot read a run-time bound, and its counter would be no tensor.
     portable.range = int8.range = _range
-    portable.codes_and_sums = triton.jit(_codes_and_sums)  # it runs no assembly
+    portable.subnormals_to_int8 = triton.jit(_subnormals_to_int8)  # it runs no assembly
 
 
 def _range(first, last, step=1):
     return (0 * last + i for i in builtins.range(first, last.handle.data.item(), int(step)))
 
 
-def _codes_and_sums(subnormals):
-    codes = subnormals.to(tl.float16).to(tl.int16, bitcast=True)
-    return in_operand_order(codes).to(tl.int8), tl.sum(codes.to(tl.int32), 1)
+def _subnormals_to_int8(p):
+    return p.to(tl.float16).to(tl.int16, bitcast=True).to(tl.int8)
 
 
 def _convert(data, source, target, _):

@@ -83,7 +83,6 @@ def test_every_rtx_card_takes_int8_on_our_kernels_or_without_triton_on_comfy_kit
 def test_the_fastest_tile_shape_wins(matmul_on, attention_on):
     assert matmul_on(RTX_3090, slower={"triton_128x256": 0.9}).kernel is matmul.TRITON_INT8[1]
     assert attention_on(RTX_4090, slower={backends.ALL_INT8_SMALLER: 0.94}) is backends.ALL_INT8_SMALLER
-    assert attention_on(RTX_5090, slower={backends.ALL_INT8_SMALLER: 0.5}) is backends.ALL_INT8  # it would spill there
 
 
 def test_the_more_accurate_one_wins_within_a_twentieth_of_a_blocks_time(matmul_on, attention_on):

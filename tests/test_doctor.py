@@ -61,7 +61,7 @@ def test_speed_times_a_block_stocks_way_and_ours_with_no_model(studio):
     assert names == ("Stock ComfyUI, 16-bit file", "Stock ComfyUI, FP8 file", "WanSprint, balanced")
     assert speeds == pytest.approx([times[0] / ms for ms in times], rel=0.1, abs=0.01)
     assert errors[0] == 0 < errors[2] < errors[1] < 10
-    assert mentions(section, "WanSprint ran compiled", "INT8")
+    assert mentions(section, "WanSprint ran compiled by AOTInductor", "INT8")
 
 
 def test_a_model_that_is_not_wan_still_gets_a_report(cpu):

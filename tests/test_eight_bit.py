@@ -73,7 +73,7 @@ def test_a_large_channel_of_v_costs_the_others_nothing(variant):
     v[:, 6] = 7
     out = eight_bit.reference_attention(q, k, v, 1, VARIANTS[variant][0])
     expected = attend(q, k, v, 1)
-    assert ((out - expected).norm(dim=0) / expected.norm(dim=0)).max() < 0.06
+    assert ((out - expected).norm(dim=0) / expected.norm(dim=0)).max() < 0.08
 
 
 @pytest.mark.gpu

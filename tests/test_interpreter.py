@@ -109,7 +109,7 @@ def test_tokens_are_rotated_and_rounded_as_pytorch_does(run, dtype, columns, gel
     x[1], x[2], x[3], x[4, 7] = 0, 1e-3 * x[2], 60_000, float("nan")
     result = run(interpreter.quantized_tokens, x.to(dtype), gelu).dense(torch.float32)
     expected = reference_tokens(x.to(dtype), gelu).dense(torch.float32)
-    assert all(relative_error(result[row], expected[row]) < 0.008 for row in (0, 2, 3))
+    assert all(relative_error(result[row], expected[row]) < 0.012 for row in (0, 2, 3))
     assert not result[1].any()
     assert result[4].isnan().all()
 

@@ -32,7 +32,7 @@ LAYER = [X.char(), X.char()[:256], X[:, :1].float(), X[:, :1].float(), X[0], X]
 def fitting(launch, capability):
     """Within the shared memory that the card allows a program, and within its registers."""
     assembly = assembled(launch, capability)
-    assert assembly.shared <= (227 if capability == tiles.HOPPER else 99) * 1024
+    assert assembly.shared <= 99 * 1024
     assert assembly.spilled == 0
     return assembly
 
@@ -73,10 +73,11 @@ def test_the_kernel_that_fuses_and_rounds_fits_for_the_widest_layer(capability, 
 
 
 def test_the_hopper_kernels_have_its_own_products():
-    attention = fitting(hopper.launch(prepare(X, X, X, 2, eight_bit.HOPPER)[0], X), tiles.HOPPER).code
-    assert "IGMMA.64x128x32.S8.S8" in attention and "QGMMA.64x128x32.F32.E4M3.E4M3" in attention
-    layer = fitting(hopper_int8.launch(LAYER, 132), tiles.HOPPER).code
-    assert "IGMMA.64x128x32.S8.S8" in layer and "UTMALDG" in layer
+    launches = hopper.launch(prepare(X, X, X, 2, eight_bit.HOPPER)[0], X), hopper_int8.launch(LAYER, 132)
+    attention, layer = (assembled(launch, tiles.HOPPER) for launch in launches)
+    assert max(attention.shared, layer.shared) <= 227 * 1024
+    assert "IGMMA.64x128x32.S8.S8" in attention.code and "QGMMA.64x128x32.F32.E4M3.E4M3" in attention.code
+    assert "IGMMA.64x128x32.S8.S8" in layer.code and layer.spilled == 0
 
 
 @pytest.mark.gpu
@@ -86,7 +87,7 @@ def test_attention_as_built_for_an_older_card_is_right_on_this_one(capability):
     variants = [getattr(eight_bit, name) for name, (_, lowest) in VARIANTS.items() if capability >= lowest]
     with built_for(capability):
         rows = [row for row in BACKENDS if row.arithmetic in variants and row.runs_on(qkv.device)]
-        assert len(rows) == {86: 3, 89: 6}[capability]
+        assert len(rows) == {86: 3, 89: 5}[capability]
         for row in rows:
             keys = tiles.attention_tiles(capability, row.arithmetic)[row.shape].keys
             expected = eight_bit.reference_attention(*qkv, 3, row.arithmetic, run=keys)

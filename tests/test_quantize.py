@@ -19,10 +19,10 @@ def test_stays_close_to_stock_and_is_not_identical(studio, model):
     assert video.graphs("quantize").backend is None
 
 
-def test_auto_takes_fp8_and_says_so(studio):
+def test_auto_takes_int8_and_says_so(studio):
     video = studio.sample([quantize(format="auto")])
-    assert video.distance(studio.sample([quantize()])) == 0
-    assert "auto chose FP8" in video.text("quantize")
+    assert video.distance(studio.sample([quantize(format="int8")])) == 0
+    assert "auto chose INT8" in video.text("quantize")
 
 
 def test_kept_blocks_are_not_quantized(studio):

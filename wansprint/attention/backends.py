@@ -193,9 +193,7 @@ WITHOUT_FP8 = _from_rtx_30("WanSprint's INT8 kernel", eight_bit.WITHOUT_FP8)
 KITCHEN_INT8 = Backend("comfy-kitchen's INT8", Kind.EIGHT_BIT, _by_token(_kitchen_int8))
 ALL_INT8, ALL_INT8_SMALLER = (_from_rtx_30("WanSprint's all-INT8 kernel", eight_bit.ALL_INT8, shape=n) for n in (0, 1))
 WITH_FP8 = _from_rtx_40("WanSprint's INT8 and FP8 kernel", eight_bit.WITH_FP8)
-SHORT_FP8, SHORT_FP8_SMALLER = (
-    _from_rtx_40("WanSprint's INT8 and FP8 kernel with fp16 sums", eight_bit.SHORT_FP8, shape=n) for n in (0, 1)
-)
+SHORT_FP8 = _from_rtx_40("WanSprint's INT8 and FP8 kernel with fp16 sums", eight_bit.SHORT_FP8)
 HOPPER = _own("WanSprint's Hopper kernel", eight_bit.HOPPER, tiles.HOPPER, "an H100 or H200")
 EIGHT_BIT_REFERENCE = Backend(
     "WanSprint's 8-bit code in PyTorch",
@@ -221,7 +219,6 @@ BACKENDS = [
     Backend("SageAttention", Kind.EIGHT_BIT, _by_token(_sage)),
     WITH_FP8,
     SHORT_FP8,
-    SHORT_FP8_SMALLER,
     HOPPER,
     EIGHT_BIT_REFERENCE,
     Backend("cuDNN's FP8", Kind.EIGHT_BIT, cudnn_fp8_attention),

@@ -8,6 +8,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from ..compile.options import BACKENDS
 from ..engine.builder import build
 from ..engine.host import Host
 from ..engine.random_block import converted, random_inputs, random_weights
@@ -72,7 +73,7 @@ def _our_block(
     [(kind, runner)], kernel = engine.runners.items(), recipe.block_config(config, True).kernel
     assert engine.attention_backend is not None
     matmul = f"{kernel.format.upper()} on {kernel.text}" if kernel else "no 8-bit weights"
-    compiled = "compiled" if engine.compiled.backend else "not compiled"
+    compiled = f"compiled by {BACKENDS[engine.compiled.backend]}" if engine.compiled.backend else "not compiled"
     said.append(f"WanSprint ran {compiled}, with {matmul}, and attention on {engine.attention_backend.name}")
     ready = converted(weights, engine, kind)
     return partial(runner.run, ModelCall(), 0, lambda: ready)

@@ -45,7 +45,7 @@ class Variant:
 WITHOUT_FP8 = Variant(torch.float16, 1, short_sums=True)
 ALL_INT8 = Variant(torch.int8, INT8_MAX, INT8_MAX)
 WITH_FP8 = Variant(FP8)
-SHORT_FP8 = Variant(FP8, 32, 15, short_sums=True)
+SHORT_FP8 = Variant(FP8, 112, 4.5, short_sums=True)
 HOPPER = Variant(FP8, linear_exp=True, by_channel=False)
 
 
@@ -114,8 +114,7 @@ def _head(variant: Variant, run: int, q: Tensor, k: Tensor, v: Tensor) -> tuple[
 
 def _probabilities(octaves: Tensor, variant: Variant) -> Tensor:
     if not variant.linear_exp:
-        p = variant.largest_probability * octaves.exp2()
-        return p.round() if variant.values == torch.int8 else p
+        return variant.largest_probability * octaves.exp2()
     return (126 + 8 * octaves).round().clamp_min(0).to(torch.uint8).view(FP8).float()  # 126 is the code of FP8_MAX
 
 

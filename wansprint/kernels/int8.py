@@ -11,6 +11,7 @@ from .quantize import QuantizedWeight, rotated_rows
 from .tiles import MATMUL_TILES
 
 HOPPER = "hopper"
+DTYPES = {str(dtype): dtype for dtype in (torch.float16, torch.bfloat16, torch.float32)}
 TILES = {str(tile): tile for tile in MATMUL_TILES}
 
 
@@ -45,12 +46,12 @@ def _(x: Tensor, gelu: bool) -> tuple[Tensor, Tensor]:
 
 @torch.library.custom_op("wansprint::int8_linear", mutates_args=())
 def _linear(
-    x: Tensor, x_scale: Tensor, weight: Tensor, scale: Tensor, bias: Tensor | None, dtype: torch.dtype, tile: str
+    x: Tensor, x_scale: Tensor, weight: Tensor, scale: Tensor, bias: Tensor | None, dtype: str, tile: str
 ) -> Tensor:
-    """`tile` is one of TILES, or HOPPER."""
+    """`tile` is one of TILES, or HOPPER. The dtype goes by its name, since AOTInductor would pass on another one."""
     if not x.is_cuda:
-        return reference_linear(QuantizedWeight(x, x_scale), QuantizedWeight(weight, scale), bias, dtype)
-    out = x.new_empty(len(x), len(weight), dtype=dtype)
+        return reference_linear(QuantizedWeight(x, x_scale), QuantizedWeight(weight, scale), bias, DTYPES[dtype])
+    out = x.new_empty(len(x), len(weight), dtype=DTYPES[dtype])
     tensors = [t if t is None else t.contiguous() for t in (x, weight, x_scale, scale, bias, out)]
     if tile == HOPPER:
         from .triton import hopper_int8
@@ -65,5 +66,5 @@ def _linear(
 
 
 @_linear.register_fake
-def _(x: Tensor, x_scale: Tensor, weight: Tensor, scale: Tensor, bias: Tensor, dtype: torch.dtype, tile: str) -> Tensor:
-    return x.new_empty(x.shape[0], weight.shape[0], dtype=dtype)
+def _(x: Tensor, x_scale: Tensor, weight: Tensor, scale: Tensor, bias: Tensor, dtype: str, tile: str) -> Tensor:
+    return x.new_empty(x.shape[0], weight.shape[0], dtype=DTYPES[dtype])

@@ -91,7 +91,7 @@ def _own(name: str, text: str, tile: str, native: bool = True) -> MatmulKernel:
         return Tokens(*torch.ops.wansprint.int8_tokens(x.to(dtype), after_gelu))
 
     def multiply(x: Tokens, weight: QuantizedWeight, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
-        return torch.ops.wansprint.int8_linear(x.values, x.scale, *weight, bias, dtype, tile)
+        return torch.ops.wansprint.int8_linear(x.values, x.scale, *weight, bias, str(dtype), tile)
 
     return MatmulKernel(name, torch.int8, text, None, quantize, multiply, native, in_triton=native)
 

@@ -47,10 +47,8 @@ def capability(device: torch.device) -> int:
 
 def attention_tiles(card: int, variant: Variant) -> tuple[AttentionTile, ...]:
     """`card` is a compute capability."""
-    if variant.values == torch.float16:
-        return (AttentionTile(128, 128 if card == HOPPER else 64, 8, 3),)
     if card == HOPPER:
-        return (AttentionTile(64, 128, 4, 3),)
-    # With 32 queries a warp, each key that is read from shared memory serves twice as many.
-    has_both = (AMPERE <= card <= ADA and variant.values == torch.int8) or (card == ADA and variant.short_sums)
-    return (AttentionTile(128, 128, 8, 3), AttentionTile(128, 64, 4, 2))[: 1 + has_both]
+        return (AttentionTile(128, 128, 8, 3) if variant.values == torch.float16 else AttentionTile(64, 128, 4, 3),)
+    # The first takes every register, so another release of Triton may do better with the second.
+    large, small = AttentionTile(128, 128, 8, 3), AttentionTile(128, 64, 8, 3)
+    return {torch.float16: (small,), torch.int8: (large, small)}.get(variant.values, (large,))

@@ -28,7 +28,7 @@ class MultiplyAsInFile(io.ComfyNode):
 
 
 class QuantizeWithFastNvfp4(io.ComfyNode):
-    """WanSprint Quantize in `auto`, with timings in which NVFP4 has twice the rate of 8 bits."""
+    """WanSprint Quantize in `auto`, with timings in which NVFP4 is so fast that it counts even in a narrow block."""
 
     @classmethod
     def define_schema(cls) -> io.Schema:
@@ -38,7 +38,7 @@ class QuantizeWithFastNvfp4(io.ComfyNode):
     @classmethod
     def execute(cls, model: ModelPatcher) -> io.NodeOutput:
         def seconds(kernels: Any, *_: object) -> dict[str, float]:
-            return {kernel.name: 0.01 if kernel.format == "nvfp4" else 0.02 for kernel in kernels}
+            return {kernel.name: 0.002 if kernel.format == "nvfp4" else 0.02 for kernel in kernels}
 
         recipe = next(module for path, module in list(sys.modules.items()) if path.endswith(".nodes.host.recipe"))
         with patch.object(_of_pack("weights.matmul_choice"), "matmul_seconds", seconds):

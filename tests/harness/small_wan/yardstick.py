@@ -57,7 +57,9 @@ SETTINGS = {
     "Attention auto": Setting(attention="auto"),
     "Attention 8bit": Setting(attention="8bit"),
     "Attention 8bit, INT8 kernel": Setting(attention="8bit", kernel="WITHOUT_FP8"),
+    "Attention 8bit, all-INT8 kernel": Setting(attention="8bit", kernel="ALL_INT8"),
     "Attention 8bit, INT8 and FP8 kernel": Setting(attention="8bit", kernel="WITH_FP8"),
+    "Attention 8bit, FP8 kernel with fp16 sums": Setting(attention="8bit", kernel="SHORT_FP8"),
     "Attention 8bit, Hopper kernel": Setting(attention="8bit", kernel="HOPPER"),
     "Attention sparse, tolerance 0.1": Setting(attention="sparse", tolerance=0.1),
     "Attention sparse": Setting(attention="sparse"),
@@ -71,7 +73,10 @@ SETTINGS = {
     "Quantize fp8, Attention 8bit": Setting(quantize="fp8", attention="8bit"),
     "Quantize fp8, Attention sparse": Setting(quantize="fp8", attention="sparse"),
     "Quantize auto, Attention auto": Setting(quantize="auto", attention="auto"),
-    "fp8_scaled file, Quantize int8, Attention auto": Setting("fp8_scaled", quantize="int8", attention="auto"),
+    "fp8_scaled file, Quantize fp8, Attention auto": Setting("fp8_scaled", quantize="fp8", attention="auto"),
+    "fp8_scaled file, Quantize auto, all-INT8 kernel": Setting(
+        "fp8_scaled", quantize="auto", attention="8bit", kernel="ALL_INT8"
+    ),
     "fp8_scaled file, Quantize auto, Attention auto": Setting("fp8_scaled", quantize="auto", attention="auto"),
 }
 

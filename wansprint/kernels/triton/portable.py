@@ -20,7 +20,6 @@ SUBNORMAL = tl.constexpr(24.0)
 LOW_BYTES = tl.constexpr(
     "{ .reg .b32 a, b; cvt.rn.f16x2.f32 a, $2, $1; cvt.rn.f16x2.f32 b, $4, $3; prmt.b32 $0, a, b, 0x6420; }"
 )
-PAIR = tl.constexpr("cvt.rn.f16x2.f32 $0, $2, $1;")
 UPWARDS = tl.constexpr(2.0**-22)
 """A run's peak is raised by more than its rounding, so that no probability passes the largest."""
 
@@ -33,12 +32,8 @@ def launch(operands: Operands, out: Tensor, variant: Variant, tile: AttentionTil
 
 
 @triton.jit
-def codes_and_sums(subnormals: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """In INT8, and each row's sum of those. The assembler shares the casts, and two codes are added at once."""
-    even, odd = subnormals.reshape(subnormals.shape[0], subnormals.shape[1] // 2, 2).split()
-    sums = tl.sum(tl.inline_asm_elementwise(PAIR, "=r,r,r", [even, odd], tl.int32, True, 1), 1)
-    codes = tl.inline_asm_elementwise(LOW_BYTES, "=r,r,r,r,r", [in_operand_order(subnormals)], tl.int8, True, 4)
-    return codes, (sums >> 16) + (sums & 0xFFFF)
+def subnormals_to_int8(p: tl.tensor) -> tl.tensor:
+    return tl.inline_asm_elementwise(LOW_BYTES, "=r,r,r,r,r", [p], tl.int8, True, 4)
 
 
 @triton.jit
@@ -71,18 +66,20 @@ def _add_keys(
     peak = tl.max(scores, 1, keep_dims=True).to(tl.float32) * scale
     peak = tl.fma(tl.abs(peak), UPWARDS, peak)
     values: tl.constexpr = v.dtype.element_ty
-    octaves = tl.fma(scores.to(tl.float32), scale, P_OCTAVES - (SUBNORMAL if values == tl.int8 else 0.0) - peak)
+    lowered: tl.constexpr = SUBNORMAL if values == tl.int8 else 0.0
+    octaves = tl.fma(scores.to(tl.float32), scale, P_OCTAVES - lowered - peak)
     if live_keys is not None:
         octaves = tl.where(keys[None, :] < live_keys, octaves, float("-inf"))
     p = tl.exp2(octaves)
-    if values == tl.int8:
-        p, sums = codes_and_sums(p)
-    else:
-        p, sums = (p if values == tl.float16 else in_operand_order(p)).to(values), tl.sum(p, 1)
+    # Summed before it is rounded, so that what rounds to zero still counts, with the mean of V.
+    sums = tl.sum(p, 1, keep_dims=True)
+    if values != tl.float16:
+        p = in_operand_order(p)
+    p = subnormals_to_int8(p) if values == tl.int8 else p.to(values)
     so_far = unit + ((total.to(tl.int32, bitcast=True) >> 23) - 127).to(tl.float32)
     new_unit = tl.maximum(peak, so_far - DEPTH) + v_octaves
     ratio = tl.exp2(unit - new_unit)
-    total = total * ratio + sums.to(tl.float32)[:, None] * tl.exp2(-v_octaves)
+    total = total * ratio + sums * tl.exp2(lowered - v_octaves)
     # The product starts from zero in each run: it has the run's own unit, and narrow sums cannot hold a long one.
     summed: tl.constexpr = tl.int32 if values == tl.int8 else tl.float16 if SHORT_SUMS else tl.float32
     product = tl.dot(p, tl.load(v + channels[None, :] * TILE + keys[:, None]), out_dtype=summed)
@@ -116,14 +113,13 @@ def _attend(
     weighted, total = tl.zeros([ROWS, HEAD_SIZE], tl.float32), tl.zeros([ROWS, 1], tl.float32)
     state = weighted, total, tl.full([ROWS, 1], float("-inf"), tl.float32), _scales(tile_scales, last * KEYS)
     state = _add_keys(fixed, last, state, tokens - last * KEYS, KEYS, P_OCTAVES, SHORT_SUMS)
-    if KEYS == TILE:  # gives the scales the layout of the scores once, where registers allow it
-        fixed = queries, tl.where(state[1] > 0, fixed[1], 0.0), fixed[2], fixed[3], tile_scales
+    # This gives Q's scales the layout of the scores once. Triton would otherwise convert them in each run.
+    fixed = queries, tl.where(state[1] > 0, fixed[1], 0.0), fixed[2], fixed[3], tile_scales
     for run in range(0, last):
         state = _add_keys(fixed, run, state, None, KEYS, P_OCTAVES, SHORT_SUMS)
-    if KEYS == TILE:  # with a zero that only the loop gives, no address below is kept in a register through it
-        zero = state[3][0].to(tl.int32, bitcast=True) >> 31
-        rows, columns = rows + zero, columns + zero
+    # A scale's sign bit. With a zero that only the loop gives, no address below is kept in a register through it.
+    zero = state[3][0].to(tl.int32, bitcast=True) >> 31
+    rows, columns = rows + zero, columns + zero + head * HEAD_SIZE
     tl.store(log_sums + first + rows, tl.log2(state[1]) + state[2] - P_OCTAVES)
-    columns += head * HEAD_SIZE
     result = state[0] * (1 / state[1]) * tl.load(v_spread + columns) + tl.load(v_mean + columns)
     tl.store(out + rows.to(tl.int64) * (tl.num_programs(1) * HEAD_SIZE) + columns, result, rows < tokens)

@@ -1,0 +1,51 @@
+"""The eight large matmuls of a 14B block at 480p on each kernel, on the GPU: alone, and with quantizing their inputs."""
+
+import json
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from clock import in_turns
+
+from wansprint.kernels.matmul import SCALED_MM, MatmulKernel, kernels_for, linear, quantize_tokens
+from wansprint.kernels.matmul_trials import weight_for, why_not
+from wansprint.kernels.quantize import token_rotation
+from wansprint.kernels.select import WAN_14B
+
+DEVICE, DTYPE = torch.device("cuda", 0), torch.float16
+WIDTH, HIDDEN, TOKENS = WAN_14B
+# Rows and columns of a weight, and how many such layers a block has.
+LAYERS = {(WIDTH, WIDTH): 6, (HIDDEN, WIDTH): 1, (WIDTH, HIDDEN): 1}
+
+
+def block(kernel: MatmulKernel, inputs: dict[int, torch.Tensor], whole: bool) -> Callable[[], object]:
+    quantize = partial(quantize_tokens, kernel, dtype=DTYPE, rotation=token_rotation(DEVICE, DTYPE))
+    calls: list[Callable[[], object]] = []
+    for (rows, columns), count in LAYERS.items():
+        x, weight, bias = inputs[columns], weight_for(kernel, inputs[columns][:rows].float() / 64), inputs[rows][0]
+
+        def layer(x: torch.Tensor = x, rest: tuple = (weight, bias, DTYPE)) -> object:
+            return linear(kernel, quantize(x, after_gelu=x.shape[1] == HIDDEN), *rest)
+
+        if whole:
+            calls += [layer] * count
+        elif kernel.multiply:
+            calls += [partial(kernel.multiply, quantize(x).values, weight.qdata, torch.bfloat16)] * count
+        else:
+            calls += [partial(linear, kernel, quantize(x), weight, bias, DTYPE)] * count
+    return lambda: all(call() is not None for call in calls)
+
+
+@torch.inference_mode()
+def main() -> None:
+    print(torch.cuda.get_device_name(), "torch", torch.__version__, flush=True)
+    inputs = {columns: torch.randn(TOKENS, columns, device=DEVICE, dtype=DTYPE) for columns in (WIDTH, HIDDEN)}
+    kernels = [kernel for kernel in kernels_for(DEVICE) if why_not(kernel, DEVICE, DTYPE) is None]
+    alone, whole = (in_turns({k.name: block(k, inputs, each) for k in kernels}, calls=10) for each in (False, True))
+    for name, ms in alone.items():
+        ratio = round(ms / alone[SCALED_MM.name], 2) if SCALED_MM.name in alone else None
+        print(json.dumps({"kernel": name, "ms": ms, "over FP8's": ratio, "uncompiled layers, ms": whole[name]}))
+
+
+if __name__ == "__main__":
+    main()
