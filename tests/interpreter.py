@@ -27,6 +27,8 @@ def start():
     interpreter.InterpreterBuilder.create_dot = dot  # it multiplies bf16's bits as integers
     interpreter._convert_float = _convert  # it truncates to bf16, and misrounds to FP8
     tl.constexpr.__rlshift__ = lambda bits, number: tl.constexpr(number << bits.value)  # only the compiler has it
+    # Our only reduction of our own is a maximum that keeps NaN, and it would take that one value at a time.
+    interpreter.ReduceOps.generic_reduce = lambda self, inputs: self.min_max(inputs[0], numpy.max)
     # With numpy 2.4 it cannot read a run-time bound, and its counter would be no tensor.
     portable.range = int8.range = _range
     portable.subnormals_to_int8 = triton.jit(_subnormals_to_int8)  # it runs no assembly

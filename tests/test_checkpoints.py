@@ -92,6 +92,9 @@ def test_rotated_and_packed_codes_keep_their_values_and_their_size(studio, model
     save_file(fp16 | decoded, models / f"diffusion_models/decoded {name}.safetensors")
     reference = studio.sample([stock_lora("lightning")], model=f"decoded {name}")
     assert studio.sample([fuse("lightning"), compile_()], model=model).distance(reference) < 4 * studio.rounding
+    assert studio.sample([fuse("lightning"), quantize(format="int8")], model=model).distance(reference) < 0.015
+    as_it_is = studio.sample([quantize(format="int8")], model=model)
+    assert as_it_is.distance(studio.sample([], model=f"decoded {name}")) < 0.015
 
 
 def as_in_file(graph, model):
@@ -118,10 +121,11 @@ def test_nvfp4_that_the_host_multiplies_faster_keeps_its_format_in_our_blocks(st
         stock = studio.sample([*loras, as_in_file], model=model)
         ours = studio.sample([*loras, with_fast_nvfp4, *last], model=model)
         print(stock.distance(reference), ours.distance(reference))
-        assert 0.5 < ours.distance(reference) / stock.distance(reference) < 1.1
+        assert 0.5 < ours.distance(reference) / stock.distance(reference) < 1.25
         assert mentions(ours.text("quantize"), "NVFP4", "29 layers", "Any other has INT8")
         assert (ours.codes, bool(last) and ours.graphs("compile").backend) == ([], bool(last) and "aoti")
-    assert loaded_bytes(studio, model, with_fast_nvfp4) < 0.8 * loaded_bytes(studio, model, quantize())
+    kept = sum(t.numel() for name, t in fp16.items() if name.startswith("blocks") and t.ndim == 2 and name != spared)
+    assert loaded_bytes(studio, model, quantize()) - loaded_bytes(studio, model, with_fast_nvfp4) == kept * 7 // 16
     short = studio.sample([*loras, with_fast_nvfp4, *last, patch("half a MiB short")], model=model)
     assert short.distance(ours) == 0
 

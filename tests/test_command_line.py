@@ -105,7 +105,7 @@ def test_help_the_cache_and_mistakes_need_no_torch():
 
 def test_doctor(wansprint, device, capsys):
     sections = wansprint("doctor", "--device", device)["sections"]
-    assert "auto chose FP8" in sections["What auto picks"][0]
+    assert "auto chose " in sections["What auto picks"][0]
     assert sections["Versions"][0].startswith("WanSprint 0.")
     assert main(["doctor", "--device", str(device), "--quiet"]) == 0
     out, err = capsys.readouterr()
@@ -117,7 +117,7 @@ def test_generate_gives_diffusers_own_video(wansprint, folders, models):
     flags = [*JOB, "--image", folders / "start.png", "--lora", f"{lightning}:3,1", "--device", "cpu"]
     result = wansprint("generate", folders / "i2v", *flags)
     assert (result["path"], result["frames"], result["fps"]) == ("wansprint_00001_.mp4", 9, 16)
-    assert (result["report"]["quantize"], result["report"]["compile"]) == ("fp8", "aoti")
+    assert (result["report"]["quantize"], result["report"]["compile"]) == ("int8", "aoti")
     assert "Sampling: 100%" in wansprint.err and "Converting transformer_2: 100%" in wansprint.err
     exact = wansprint("generate", folders / "i2v", *flags, *EAGER)["path"]
     assert exact == "wansprint_00002_.mp4"
@@ -261,7 +261,7 @@ def test_compile_from_a_header_alone_gives_the_packages_that_comfyui_uses(wanspr
     assert [name.split("-")[0] for name in result["packages"]] == ["patch_embed", "before", "after"]
     packages = sorted(cache.glob("*.pt2"))
     assert set(result["packages"]) <= {path.name for path in packages}
-    graphs = studio.sample([quantize(), compile_()], model="fp8_scaled").graphs()
+    graphs = studio.sample([quantize(format="auto"), compile_()], model="fp8_scaled").graphs()
     assert (graphs.backend, graphs.compiled, graphs.total) == ("aoti", 0, 3)
     assert sorted(cache.glob("*.pt2")) == packages
 

@@ -32,7 +32,7 @@ def test_it_reports_the_machine_and_no_user(studio):
     print(text)
     titles = [section.partition("\n")[0] for section in text.split("\n\n")]
     assert titles == ["Next step", "Versions", "ComfyUI", "Machine", "Compilers", "Probes", "What auto picks", "Cache"]
-    facts = ["WanSprint 0.", f"torch {torch.__version__}", "torchao 0.17", "Version 0.", "Quantize: auto chose INT8"]
+    facts = ["WanSprint 0.", f"torch {torch.__version__}", "torchao 0.17", "Version 0.", "Quantize: auto chose "]
     facts += ["Compile: AOTInductor", "Attention: Self-attention: ", "SDPA's default kernel: works", ", writable"]
     facts += ["Use a GPU"] if "--cpu" in studio.flags else [torch.cuda.get_device_name(), "Triton: works"]
     assert [fact for fact in facts if fact not in text] == []

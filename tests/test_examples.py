@@ -63,7 +63,7 @@ def test_runs_on_the_tiny_model_and_every_node_of_ours_reports(cpu, name):
         said = {
             "WanSprintOptimize": "8-bit weights, compiled",
             "WanSprintFuseLightx2v": "layers changed",
-            "WanSprintQuantize": "FP8",
+            "WanSprintQuantize": "INT8",
             "WanSprintCompile": "AOTInductor: ",
             "WanSprintAttention": "Guard: worst error",
             "WanSprintQuantizeTextEncoder": "INT8 weights",

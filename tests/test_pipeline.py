@@ -112,7 +112,7 @@ def test_on_a_card_in_bfloat16(order, lightning):
     reference = fused_by_diffusers(pipeline("t2v"), lightning, 3.0, 1.0).to("cuda")
     pipe = pipeline("t2v").to("cuda" if order == "move first" else "cpu", torch.bfloat16)
     report = optimize(pipe, (lightning, (3.0, 1.0)), text_encoder="int8", device="cuda" if order == "device" else None)
-    assert (report.device, report.quantize, report.compile) == ("cuda:0", "fp8", "aoti")
+    assert (report.device, report.quantize, report.compile) == ("cuda:0", "int8", "aoti")
     assert {weight.is_cuda for weight in pipe.transformer.parameters()} == {order != "optimize first"}
     pipe.to("cuda")
     for size in ((64, 48, 9), (512, 384, 21)):
@@ -130,13 +130,13 @@ def test_a_model_that_ends_up_on_another_device_is_set_up_again(caplog):
 
 
 def test_the_report_says_what_was_done_and_the_packages_are_those_of_comfyui(cpu, cache, models):
-    cpu.sample([quantize(), compile_()])
+    cpu.sample([quantize(format="auto"), compile_()])
     packages = sorted(cache.glob("*.pt2"))
     pipe = pipeline("i2v")
     report = optimize(pipe, [models / "loras/lightx2v.safetensors"], device="cpu")
     assert sorted(cache.glob("*.pt2")) == packages
     assert (report.quantize, report.compile, report.attention, report.ranks) == (
-        "fp8",
+        "int8",
         "aoti",
         "SDPA's default kernel",
         1,
@@ -149,7 +149,7 @@ def test_the_report_says_what_was_done_and_the_packages_are_those_of_comfyui(cpu
     for words in (
         "High noise: lightx2v.safetensors at 1",
         "Wan 2.1's image layers",
-        "auto chose FP8",
+        "auto chose INT8",
         "AOTInductor: ",
     ):
         assert words in str(report)

@@ -78,7 +78,7 @@ def test_attention_in_pieces_is_exact(monkeypatch):
 
 
 def test_less_room_never_picks_a_larger_split():
-    memory = BlockMemory(5120, 13824, 40, torch.float16, torch.float8_e4m3fn, compiled=True)
+    memory = BlockMemory(5120, 13824, 40, torch.float16, 2, compiled=True)
     needs = [memory.reserve(75_600, memory.fitting(75_600, 81_920, gib << 30)[0]) for gib in range(10, 1, -1)]
     assert needs == sorted(needs, reverse=True)
     assert needs[-1] < 0.4 * needs[0]
@@ -97,11 +97,11 @@ def test_a_long_attention_is_cut_into_pieces_for_a_cancel():
 @pytest.mark.parametrize("format", ["fp8", "int8"])
 def test_the_14b_block_takes_no_more_memory_than_it_announces(format, backend):
     block = OneBlock.random(random_wan.FULL, torch.float16, "cuda").quantized(format)
-    codes, device = block.weights["ffn.0.weight"].dtype, torch.device("cuda", 0)
+    device = torch.device("cuda", 0)
     spec = AttentionSpec(device, torch.bfloat16 if format == "fp8" else torch.float16, HEAD_SIZE)
     attention = choose_attention(AttentionPlan.of("auto"), spec, GuardStats()).attend
     runner = replace(block.runner(backend and Compilation(backend)), self_attention=attention)
-    memory, inputs = BlockMemory(5120, 13824, 40, torch.float16, codes, bool(backend)), block.inputs(32_760)
+    memory, inputs = runner.memory, block.inputs(32_760)
     whole, shares = runner(block.weights, *inputs), []
     for split in memory.splits(32_760, runner.chunk):
         torch.cuda.reset_peak_memory_stats()

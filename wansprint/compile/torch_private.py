@@ -1,4 +1,4 @@
-"""Every use of Inductor's and CUDA's private parts in torch. Written against torch 2.11, and tested on 2.8 to 2.14."""
+"""Inductor's private parts, and cuBLAS's in torch. Written against torch 2.11, and tested on 2.8 to 2.14."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence

@@ -39,6 +39,8 @@ WARM_UP_SECONDS, MOST_SECONDS = 0.2, 2.0
 ROUNDS, FEWEST_ROUNDS = 7, 3
 """The second is for a card that is too slow for the first within MOST_SECONDS."""
 POLL_SECONDS = 0.1
+# About 2 ms for each rival.
+HEAD_START_CYCLES = 4_000_000
 LIBRARIES = (
     *("triton", "triton-windows", "xformers", "flash-attn", "flash-attn-3"),
     *("sageattention", "comfy-kitchen", "nvidia-cudnn-frontend"),
@@ -193,9 +195,11 @@ def _race(runs: Mapping[str, Run], device: torch.device, check_cancel: Run) -> t
 
 
 def time_round(runs: Mapping[str, Run], device: torch.device) -> dict[str, float]:
-    """On the card's own clock. An untimed call first keeps the card busy while the CPU launches the timed one."""
+    """On the card's own clock. It first waits, so that the CPU is ahead with its launches, as it is in a step."""
     stream = torch.cuda.current_stream(device)
     events = {}
+    with torch.cuda.device(device):
+        torch.cuda._sleep(HEAD_START_CYCLES * len(runs))
     for name, run in runs.items():
         run()
         start = stream.record_event(torch.cuda.Event(enable_timing=True))
