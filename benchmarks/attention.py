@@ -12,7 +12,16 @@ from clock import in_turns
 from harness import stress
 from harness.assembly import built_for
 from harness.environment import use_optional_libraries
-from wansprint.attention.backends import ALL_INT8, BACKENDS, SDPA, WITHOUT_FP8, AttentionSpec, Backend, Kind
+from wansprint.attention.backends import (
+    ALL_INT8,
+    ALL_INT8_3_STAGES,
+    BACKENDS,
+    SDPA,
+    WITHOUT_FP8,
+    AttentionSpec,
+    Backend,
+    Kind,
+)
 from wansprint.attention.choice import AttentionPlan, guarded, probe
 from wansprint.attention.guard import GuardStats
 from wansprint.engine.runner import NO_CONTEXT
@@ -22,7 +31,7 @@ from wansprint.kernels.triton.prepare import prepare
 from wansprint.util.quality import relative_error
 
 HEADS = 40
-ON_RTX_30 = WITHOUT_FP8, ALL_INT8
+ON_RTX_30 = WITHOUT_FP8, ALL_INT8, ALL_INT8_3_STAGES
 SPEC = AttentionSpec(torch.device("cuda", 0), torch.bfloat16, stress.HEAD_SIZE)
 
 

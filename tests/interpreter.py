@@ -9,8 +9,8 @@ import triton.language as tl
 from triton.runtime import interpreter
 
 from wansprint.kernels.triton import int8, portable
-from wansprint.kernels.triton.prepare import prepare
-from wansprint.kernels.triton.quantize import quantize_tokens
+from wansprint.kernels.triton.prepare import in_operand_order, prepare
+from wansprint.kernels.triton.quantize import quantize_tokens, to_int8
 from wansprint.kernels.triton.requantize import requantize
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16, "fp8e4nv": torch.float8_e4m3fn}
@@ -31,15 +31,15 @@ def start():
     interpreter.ReduceOps.generic_reduce = lambda self, inputs: self.min_max(inputs[0], numpy.max)
     # With numpy 2.4 it cannot read a run-time bound, and its counter would be no tensor.
     portable.range = int8.range = _range
-    portable.subnormals_to_int8 = triton.jit(_subnormals_to_int8)  # it runs no assembly
+    portable.int8_and_sums = triton.jit(_int8_and_sums)  # it runs no assembly
 
 
 def _range(first, last, step=1):
     return (0 * last + i for i in builtins.range(first, last.handle.data.item(), int(step)))
 
 
-def _subnormals_to_int8(p):
-    return p.to(tl.float16).to(tl.int16, bitcast=True).to(tl.int8)
+def _int8_and_sums(p):
+    return to_int8(in_operand_order(p)), tl.sum(p, 1, keep_dims=True)
 
 
 def _convert(data, source, target, _):

@@ -28,7 +28,7 @@ def matmul_on(monkeypatch):
     """`slower` has factors on some kernels' times, by the start of their names."""
 
     def chosen(card, format="auto", triton=True, slower=None, **more):
-        def seconds(kernels, device, dtype, work, fused, _):
+        def seconds(kernels, device, dtype, work, fused, *_):
             assert fused == triton
             factors = {"int_mm": 1.3, **({} if fused else {"int_mm": 2, "scaled_mm": 1.3}), **(slower or {})}
             factor = {k: next((f for start, f in factors.items() if k.name.startswith(start)), 1) for k in kernels}
@@ -82,7 +82,7 @@ def test_every_rtx_card_takes_int8_on_our_kernels_or_without_triton_on_comfy_kit
 
 def test_the_fastest_tile_shape_wins(matmul_on, attention_on):
     assert matmul_on(RTX_3090, slower={"triton_128x256": 0.9}).kernel is matmul.TRITON_INT8[1]
-    assert attention_on(RTX_4090, slower={backends.ALL_INT8_SMALLER: 0.94}) is backends.ALL_INT8_SMALLER
+    assert attention_on(RTX_4090, slower={backends.ALL_INT8_3_STAGES: 0.94}) is backends.ALL_INT8_3_STAGES
 
 
 def test_the_more_accurate_one_wins_within_a_twentieth_of_a_blocks_time(matmul_on, attention_on):

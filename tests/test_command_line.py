@@ -112,6 +112,14 @@ def test_doctor(wansprint, device, capsys):
     assert out.startswith("Next step\n  ") and "Trying" not in err and "Trying the kernels" in wansprint.err
 
 
+def test_doctor_times_a_block_diffusers_way_and_ours(wansprint, device):
+    _, _, theirs, ours, how = wansprint("doctor", "--device", device, "--speed")["sections"]["Speed"]
+    print(theirs, ours, how, sep="\n")
+    assert theirs.startswith("diffusers") and theirs.endswith("1.00×    0.0%")
+    assert ours.startswith("WanSprint") and 0 < float(ours.split()[-1].rstrip("%")) < 6
+    assert "compiled by AOTInductor" in how
+
+
 def test_generate_gives_diffusers_own_video(wansprint, folders, models):
     lightning = models / "loras/lightning.safetensors"
     flags = [*JOB, "--image", folders / "start.png", "--lora", f"{lightning}:3,1", "--device", "cpu"]

@@ -63,6 +63,17 @@ def test_with_no_compiler_cached_packages_load_and_only_auto_falls_back(cpu, res
         assert mentions(doctor(server), "Compile: not possible", "'g++'")
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(("format", "limit"), [("auto", 0.06), ("fp8", 0.06), ("int8", 0.02)])
+def test_without_triton_a_block_runs_on_comfy_kitchens_kernels(gpu, restart, tmp_path, format, limit):
+    with restart(tmp_path / "cache", (), **without_libraries(tmp_path, ("triton",))) as server:
+        chain = [fuse("lightning"), quantize(format=format), compile_(backend="auto")]
+        video = server.sample(chain, size=(528, 496, 5))
+    assert video.codes == ["not_compiled"]
+    assert mentions(video.text("quantize"), "comfy-kitchen", "ms")
+    assert video.distance(gpu.sample(chain[:1], size=(528, 496, 5))) < limit
+
+
 @pytest.fixture
 def broken_compiler(tmp_path):
     broken = tmp_path / "g++"

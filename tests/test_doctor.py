@@ -13,6 +13,10 @@ from studio import compile_, fuse, load, mentions, optimize, quantize, stock_lor
 from harness.graph import Graph
 from wansprint.compile.toolchain import Interpreter, missing_for_triton
 from wansprint.doctor.privacy import anonymous
+from wansprint.doctor.speed import VRAM, speed_table
+from wansprint.engine.host import Host
+from wansprint.engine.reporter import Reporter
+from wansprint.pipeline.stock_block import diffusers_block
 
 pytestmark = pytest.mark.core
 
@@ -62,6 +66,17 @@ def test_speed_times_a_block_stocks_way_and_ours_with_no_model(studio):
     assert speeds == pytest.approx([times[0] / ms for ms in times], rel=0.1, abs=0.01)
     assert errors[0] == 0 < errors[2] < errors[1] < 10
     assert mentions(section, "WanSprint ran compiled by AOTInductor", "INT8")
+
+
+@pytest.mark.gpu
+def test_the_blocks_are_timed_within_6_gib():
+    device = torch.device("cuda", 0)
+    torch.cuda.empty_cache()
+    torch.cuda.set_per_process_memory_fraction((VRAM - (600 << 20)) / torch.cuda.mem_get_info()[1])  # less the context
+    try:
+        assert len(list(speed_table({"diffusers": diffusers_block}, device, torch.bfloat16, Reporter(), Host()))) == 5
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
 
 
 def test_a_model_that_is_not_wan_still_gets_a_report(cpu):

@@ -25,6 +25,7 @@ from wansprint.attention import choice
 from wansprint.attention.backends import SDPA
 from wansprint.engine.ulysses import Ranks
 from wansprint.util.quality import relative_error
+from wansprint.weights import matmul_choice
 
 FORTY_HEADS = Size(640, 128, 2)
 ON_CPU = {"quantize": None, "compile": None, "attention": "exact", "device": "cpu"}
@@ -131,6 +132,20 @@ def test_three_ranks_in_fp8_with_8_bit_attention_under_the_guard(on_ranks):
     videos, guarded = zip(*on_ranks(in_eight_bits, 3), strict=True)
     assert guarded == (2, 2, 1)
     assert all(relative_error(video, alone) < loss / 4 for video in videos)
+
+
+def with_int8_fastest_on_rank_1(_):
+    def seconds(kernels, *_):
+        fastest = "int8" if torch.distributed.get_rank() == 1 else "fp8"
+        return {kernel.name: 1.0 if kernel.format == fastest else 99.0 for kernel in kernels}
+
+    with mock.patch.object(matmul_choice, "matmul_seconds", seconds):
+        settings = ON_CPU | {"quantize": "auto"}
+        return [optimize(bare(blocks=1), **settings, parallel=parallel).quantize for parallel in (False, True)]
+
+
+def test_ranks_whose_timings_differ_take_one_format(on_ranks):
+    assert list(on_ranks(with_int8_fastest_on_rank_1, 2)) == [["fp8", "int8"], ["int8", "int8"]]
 
 
 def compiled_pipeline(_):

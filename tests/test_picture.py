@@ -29,7 +29,9 @@ MEASURED = {
     "Attention auto": (100, 100),
     "Attention 8bit": (63.0, 61.0),
     "Attention 8bit, INT8 kernel": (70.3, 66.8),
+    "Attention 8bit, all-INT8 kernel": (63.0, 61.0),
     "Attention 8bit, INT8 and FP8 kernel": (63.0, 61.0),
+    "Attention 8bit, FP8 kernel with fp16 sums": (63.0, 61.0),
     "Attention 8bit, Hopper kernel": (63.5, 60.5),
     "Attention sparse, tolerance 0.1": (55.4, 36.7),
     "Attention sparse": (49.0, 34.4),
@@ -43,7 +45,8 @@ MEASURED = {
     "Quantize fp8, Attention 8bit": (49.9, 46.8),
     "Quantize fp8, Attention sparse": (47.0, 34.1),
     "Quantize auto, Attention auto": (50.2, 47.9),
-    "fp8_scaled file, Quantize int8, Attention auto": (50.2, 44.2),
+    "fp8_scaled file, Quantize fp8, Attention auto": (46.7, 45.7),
+    "fp8_scaled file, Quantize auto, all-INT8 kernel": (46.7, 45.7),
     "fp8_scaled file, Quantize auto, Attention auto": (46.7, 45.7),
 }
 MARGIN_DB = 3.0
@@ -63,6 +66,8 @@ def test_a_setting_holds_its_floor(cpu_with_libraries, name):
     assert holds_its_floor(name, figures), figures
     if max(MEASURED[name]) < 100:  # or the setting did nothing
         assert max(figures.psnrs) < 90
+    if "Quantize auto" in name:
+        assert all(psnr > line - 1 for psnr, line in zip(figures.psnrs, MEASURED[LINE], strict=True))
 
 
 @pytest.mark.parametrize("name", cases(["Quantize fp8", "Quantize int8"], in_ci=["Quantize fp8"]))

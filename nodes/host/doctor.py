@@ -21,7 +21,7 @@ from .model.sprint_patcher import SprintPatcher
 from .prompt import current_node
 from .stock_block import STOCK_BLOCKS
 from .ui import status
-from .ui.node_reporter import NodeReporter, shown_by
+from .ui.node_reporter import shown_by
 
 SIZES = {"832×480×81": (1, 16, 21, 60, 104), "1280×720×81": (1, 16, 21, 90, 160)}
 
@@ -34,7 +34,7 @@ def diagnose(model: ModelPatcher | None, retime: bool, speed: bool) -> str:
         update(0, "Trying the kernels")
         check, cancels = manager.throw_exception_if_processing_interrupted, (manager.InterruptProcessingException,)
         reporter = Reporter(shown_by(update))
-        table = speed_table(STOCK_BLOCKS, device, dtype, reporter, ComfyHost(None, None, NodeReporter()))
+        table = speed_table(STOCK_BLOCKS, device, dtype, reporter, ComfyHost())
         text = as_text(examine(device, dtype, sections, _steps(model), check, cancels, retime, table if speed else ()))
     status.say(node, text)
     return text

@@ -20,6 +20,7 @@ from ...wansprint.weights.formats import Quantization, WeightFormat
 from .compat.patches import Fused, compute_dtype
 from .model.attention import SelfAttention, sample_and_report
 from .model.building import needs_lse, why_no_graph_in
+from .model.comfy_host import ComfyHost
 from .model.meta_model import wrap
 from .model.patcher import RECIPE
 from .model.source import PREFIX
@@ -52,7 +53,7 @@ def quantization_for(model: SprintPatcher, format: str, keep_blocks: str, said: 
     with status.progress(current_node()) as update:
         said.on_progress = shown_by(update)
         place = model.load_device, compute_dtype(model)
-        return plan_quantization(format, keep_blocks, model.model.config, *place, said, in_nvfp4)
+        return plan_quantization(format, keep_blocks, model.model.config, *place, said, ComfyHost(), in_nvfp4)
 
 
 def compile_blocks(model: ModelPatcher, backend: str, preset: str, options: str) -> SprintPatcher:

@@ -181,7 +181,7 @@ def _own(name: str, variant: eight_bit.Variant, lowest: int, cards: str, shape: 
             lse.copy_(eight_bit.natural_lse(operands.log_sums.view(heads, -1)[:, : len(q)], q, k))
         return out
 
-    name += " in smaller tiles" * shape
+    name += " with three stages" * shape
     return Backend(name, Kind.EIGHT_BIT, attend, gives_lse=True, arithmetic=variant, shape=shape)
 
 
@@ -191,7 +191,7 @@ SDPA = Backend("SDPA's default kernel", Kind.EXACT, attend_in_pieces, elsewhere=
 XFORMERS = Backend("xformers", Kind.EXACT, _by_token(_xformers), elsewhere=True)
 WITHOUT_FP8 = _from_rtx_30("WanSprint's INT8 kernel", eight_bit.WITHOUT_FP8)
 KITCHEN_INT8 = Backend("comfy-kitchen's INT8", Kind.EIGHT_BIT, _by_token(_kitchen_int8))
-ALL_INT8, ALL_INT8_SMALLER = (_from_rtx_30("WanSprint's all-INT8 kernel", eight_bit.ALL_INT8, shape=n) for n in (0, 1))
+ALL_INT8, ALL_INT8_3_STAGES = (_from_rtx_30("WanSprint's all-INT8 kernel", eight_bit.ALL_INT8, shape=n) for n in (0, 1))
 WITH_FP8 = _from_rtx_40("WanSprint's INT8 and FP8 kernel", eight_bit.WITH_FP8)
 SHORT_FP8 = _from_rtx_40("WanSprint's INT8 and FP8 kernel with fp16 sums", eight_bit.SHORT_FP8)
 HOPPER = _own("WanSprint's Hopper kernel", eight_bit.HOPPER, tiles.HOPPER, "an H100 or H200")
@@ -215,7 +215,7 @@ BACKENDS = [
     WITHOUT_FP8,
     KITCHEN_INT8,
     ALL_INT8,
-    ALL_INT8_SMALLER,
+    ALL_INT8_3_STAGES,
     Backend("SageAttention", Kind.EIGHT_BIT, _by_token(_sage)),
     WITH_FP8,
     SHORT_FP8,

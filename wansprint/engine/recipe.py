@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Protocol
 
 import torch
@@ -17,6 +18,7 @@ from ..wan.block import BlockConfig
 from ..wan.config import WanConfig
 from ..weights.formats import Quantization, WeightFormat, parse_blocks
 from ..weights.matmul_choice import FORMATS, choose_matmul
+from .host import Host
 from .reporter import DETAIL, Reporter, Topic
 from .runner import BlockRunner
 
@@ -56,12 +58,14 @@ def plan_quantization(
     device: torch.device,
     dtype: torch.dtype,
     reporter: Reporter,
+    host: Host,
     nvfp4_layers: frozenset[str] = frozenset(),
 ) -> Quantization | None:
     """None where `auto` finds nothing worth using. `nvfp4_layers` are those that the host would multiply in NVFP4."""
     kept, work = parse_blocks(keep_blocks, config.blocks), BlockWork(config.width, config.feed_forward)
     with reporter.trying(Topic.QUANTIZE, "matmul") as check:
-        choice = choose_matmul(format, device, dtype, work, check, has_nvfp4=bool(nvfp4_layers))
+        make_room = partial(host.make_room, device)
+        choice = choose_matmul(format, device, dtype, work, check, make_room=make_room, has_nvfp4=bool(nvfp4_layers))
     reporter.warn_all(Topic.QUANTIZE, choice.warnings(device))
     if choice.timed:
         reporter.say(Topic.QUANTIZE, choice.timed, DETAIL)
@@ -129,7 +133,7 @@ class Settings:
         parse_blocks(self.keep_blocks, config.blocks)  # a mistake is named even where nothing is quantized
         quantization = None
         if self.quantize:
-            quantization = plan_quantization(self.quantize, self.keep_blocks, config, device, dtype, reporter)
+            quantization = plan_quantization(self.quantize, self.keep_blocks, config, device, dtype, reporter, Host())
         compilation = Compilation(self.compile, resolve_options(self.preset, self.options)) if self.compile else None
         attention = AttentionPlan.of(self.attention, self.tolerance) if self.attention else None
         return Recipe(quantization, compilation, attention)

@@ -19,6 +19,7 @@ WORST_ERROR = {torch.int8: 0.1, FP8: 0.1, NVFP4: 0.25}
 # Tokens × width. At the 14B model's width that is 4096 tokens, which fill a large card for a millisecond.
 TIMED_VALUES = 4096 * 5120
 DISTINCT_ROWS = 128
+TIMING_VRAM = 2 << 30
 
 
 def weight_for(kernel: MatmulKernel, weight: Tensor) -> QuantizedWeight:
@@ -66,7 +67,8 @@ def matmul_seconds(
     dtype: torch.dtype,
     work: BlockWork,
     fused: bool,
-    check_cancel: Run = lambda: None,
+    check_cancel: Run,
+    make_room: Callable[[int], None],
 ) -> dict[str, float] | None:
     """What all of a block's matmuls take on each kernel, by name, from three of its layers. Only a GPU is timed.
 
@@ -78,6 +80,7 @@ def matmul_seconds(
     shapes = (work.width, work.width), (work.feed_forward, work.width), (work.width, work.feed_forward)
 
     def runs() -> dict[str, Run]:
+        make_room(TIMING_VRAM)
         normal = partial(torch.randn, generator=torch.Generator(device).manual_seed(0), device=device)
         inputs = {columns: normal(tokens, columns, dtype=dtype) for _, columns in shapes}
         weights: dict[torch.dtype, list[QuantizedWeight]] = {}

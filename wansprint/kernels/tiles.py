@@ -49,6 +49,7 @@ def attention_tiles(card: int, variant: Variant) -> tuple[AttentionTile, ...]:
     """`card` is a compute capability."""
     if card == HOPPER:
         return (AttentionTile(128, 128, 8, 3) if variant.values == torch.float16 else AttentionTile(64, 128, 4, 3),)
-    # The first takes every register, so another release of Triton may do better with the second.
-    large, small = AttentionTile(128, 128, 8, 3), AttentionTile(128, 64, 8, 3)
-    return {torch.float16: (small,), torch.int8: (large, small)}.get(variant.values, (large,))
+    if variant.values == torch.float16:
+        return (AttentionTile(128, 64, 8, 3),)
+    stages = (2, 3) if variant.values == torch.int8 else (3,) if variant.short_sums else (2,)
+    return tuple(AttentionTile(128, 128, 8, each) for each in stages)

@@ -1,7 +1,7 @@
 """From a format, or `auto`, to the kernel that multiplies a model's layers here, and the reasons."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -41,10 +41,11 @@ def choose_matmul(
     work: BlockWork = WAN_14B,
     check_cancel: Run = lambda: None,
     *,
+    make_room: Callable[[int], None] = lambda _: None,
     has_nvfp4: bool = False,
     has_row_scales: bool = False,
 ) -> MatmulChoice:
-    """A named format that cannot run raises.
+    """A named format that cannot run raises. `make_room` gets the bytes that a timing is about to need.
 
     `has_nvfp4` is for a file that the host would multiply in that format, and `has_row_scales` for converted weights.
     """
@@ -68,7 +69,7 @@ def choose_matmul(
         return MatmulChoice(None, f"Not quantized: {'; '.join(dict.fromkeys(map(str, failed.values())))}")
 
     kernels = list(working.values())
-    seconds = matmul_seconds(kernels, device, dtype, work, fused, check_cancel) if len(kernels) > 1 else None
+    seconds = matmul_seconds(kernels, device, dtype, work, fused, check_cancel, make_room) if len(kernels) > 1 else None
     if seconds is None:
         why = f"auto chose {kernels[0].format.upper()}, the most accurate that works on {device}."
         return _choice(format, kernels[0], why, "", device)

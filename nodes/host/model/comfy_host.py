@@ -15,8 +15,10 @@ from ..ui.node_reporter import NodeReporter
 
 
 class ComfyHost(Host):
-    def __init__(self, toggle: Toggle | None, swap: Swap | None, reporter: NodeReporter) -> None:
-        self.toggle, self.swap, self.reporter = toggle, swap, reporter
+    def __init__(
+        self, toggle: Toggle | None = None, swap: Swap | None = None, reporter: NodeReporter | None = None
+    ) -> None:
+        self.toggle, self.swap, self.reporter = toggle, swap, reporter or NodeReporter()
         self.candidate = swap.backend if swap else None
 
     def free_memory(self, device: torch.device) -> float:

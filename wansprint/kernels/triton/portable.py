@@ -15,10 +15,11 @@ from ..tiles import AttentionTile
 from .launch import Launch
 from .prepare import DEPTH, HEAD_SIZE, MASKED, TILE, Operands, in_operand_order
 
-SUBNORMAL = tl.constexpr(24.0)
-"""Octaves. The bits of fp16's n × 2^-24 are the integer n, so a cast to it rounds two probabilities at once."""
-LOW_BYTES = tl.constexpr(
-    "{ .reg .b32 a, b; cvt.rn.f16x2.f32 a, $2, $1; cvt.rn.f16x2.f32 b, $4, $3; prmt.b32 $0, a, b, 0x6420; }"
+TO_HALVES, ADD_HALVES = tl.constexpr("cvt.rn.f16x2.f32 $0, $2, $1;"), tl.constexpr("add.f16x2 $0, $1, $2;")
+# Adding 1024 in fp16 rounds to nearest, and leaves the integer in the low byte.
+TO_INT8 = tl.constexpr(
+    "{ .reg .b32 a, b, c; cvt.rn.f16x2.f32 a, $2, $1; cvt.rn.f16x2.f32 b, $4, $3; mov.b32 c, 0x64006400; "
+    "add.f16x2 a, a, c; add.f16x2 b, b, c; prmt.b32 $0, a, b, 0x6420; }"
 )
 UPWARDS = tl.constexpr(2.0**-22)
 """A run's peak is raised by more than its rounding, so that no probability passes the largest."""
@@ -32,8 +33,18 @@ def launch(operands: Operands, out: Tensor, variant: Variant, tile: AttentionTil
 
 
 @triton.jit
-def subnormals_to_int8(p: tl.tensor) -> tl.tensor:
-    return tl.inline_asm_elementwise(LOW_BYTES, "=r,r,r,r,r", [p], tl.int8, True, 4)
+def _add_halves(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return tl.inline_asm_elementwise(ADD_HALVES, "=r,r,r", [a, b], tl.int32, True, 1)
+
+
+@triton.jit
+def int8_and_sums(p: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """P as an operand, and its rows' sums. Both go through pairs of fp16, whose casts the assembler shares."""
+    even, odd = p.reshape(p.shape[0], p.shape[1] // 2, 2).split()
+    pairs = tl.reduce(tl.inline_asm_elementwise(TO_HALVES, "=r,r,r", [even, odd], tl.int32, True, 1), 1, _add_halves)
+    low, high = pairs.to(tl.int16), (pairs >> 16).to(tl.int16)
+    sums = low.to(tl.float16, bitcast=True).to(tl.float32) + high.to(tl.float16, bitcast=True).to(tl.float32)
+    return tl.inline_asm_elementwise(TO_INT8, "=r,r,r,r,r", [in_operand_order(p)], tl.int8, True, 4), sums[:, None]
 
 
 @triton.jit
@@ -56,7 +67,6 @@ def _add_keys(
     weighted, total, unit, scales = state
     k_scale, v_octaves = scales
     tile, keys, channels = run * KEYS // TILE, tl.arange(0, KEYS), tl.arange(0, HEAD_SIZE)
-    scales = _scales(tile_scales, (run + 1) * KEYS if live_keys is None else 0)
     scale = q_scale * k_scale
     k += run * KEYS * HEAD_SIZE
     v += tile * TILE * HEAD_SIZE + run % (TILE // KEYS) * KEYS
@@ -66,20 +76,21 @@ def _add_keys(
     peak = tl.max(scores, 1, keep_dims=True).to(tl.float32) * scale
     peak = tl.fma(tl.abs(peak), UPWARDS, peak)
     values: tl.constexpr = v.dtype.element_ty
-    lowered: tl.constexpr = SUBNORMAL if values == tl.int8 else 0.0
-    octaves = tl.fma(scores.to(tl.float32), scale, P_OCTAVES - lowered - peak)
+    octaves = tl.fma(scores.to(tl.float32), scale, P_OCTAVES - peak)
     if live_keys is not None:
         octaves = tl.where(keys[None, :] < live_keys, octaves, float("-inf"))
     p = tl.exp2(octaves)
     # Summed before it is rounded, so that what rounds to zero still counts, with the mean of V.
-    sums = tl.sum(p, 1, keep_dims=True)
-    if values != tl.float16:
-        p = in_operand_order(p)
-    p = subnormals_to_int8(p) if values == tl.int8 else p.to(values)
+    if values == tl.int8:
+        p, sums = int8_and_sums(p)
+    else:
+        sums = tl.sum(p, 1, keep_dims=True)
+        p = (p if values == tl.float16 else in_operand_order(p)).to(values)
+    scales = _scales(tile_scales, (run + 1) * KEYS if live_keys is None else 0)
     so_far = unit + ((total.to(tl.int32, bitcast=True) >> 23) - 127).to(tl.float32)
     new_unit = tl.maximum(peak, so_far - DEPTH) + v_octaves
     ratio = tl.exp2(unit - new_unit)
-    total = total * ratio + sums * tl.exp2(lowered - v_octaves)
+    total = total * ratio + sums * tl.exp2(-v_octaves)
     # The product starts from zero in each run: it has the run's own unit, and narrow sums cannot hold a long one.
     summed: tl.constexpr = tl.int32 if values == tl.int8 else tl.float16 if SHORT_SUMS else tl.float32
     product = tl.dot(p, tl.load(v + channels[None, :] * TILE + keys[:, None]), out_dtype=summed)
