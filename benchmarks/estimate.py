@@ -5,7 +5,7 @@ from wansprint.kernels.select import WAN_14B, BlockWork
 
 SIZES = {"480p": WAN_14B, "720p": WAN_14B._replace(tokens=75_600)}
 # The bytes that a block's element-wise kernels read and write, for each token and each channel of the model's width.
-STOCK_BYTES, OUR_BYTES = 98, 61
+STOCK_BYTES, OUR_BYTES = 98, 67
 # The share of its rate that an INT8 kernel is taken to reach. Any other is taken to reach all of it.
 EFFICIENCIES = 0.7, 1.0
 

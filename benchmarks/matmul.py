@@ -1,4 +1,4 @@
-"""The eight large matmuls of a 14B block at 480p on each kernel, on the GPU: alone, and with quantizing their inputs."""
+"""The eight large matmuls of a 14B block at 480p on each of the GPU's kernels: alone, and with quantizing."""
 
 import json
 from collections.abc import Callable
@@ -9,7 +9,7 @@ from clock import in_turns
 
 from wansprint.kernels.matmul import SCALED_MM, MatmulKernel, kernels_for, linear, quantize_tokens
 from wansprint.kernels.matmul_trials import weight_for, why_not
-from wansprint.kernels.quantize import token_rotation
+from wansprint.kernels.quantize import QuantizedWeight, token_rotation
 from wansprint.kernels.select import WAN_14B
 
 DEVICE, DTYPE = torch.device("cuda", 0), torch.float16
@@ -24,15 +24,15 @@ def block(kernel: MatmulKernel, inputs: dict[int, torch.Tensor], whole: bool) ->
     for (rows, columns), count in LAYERS.items():
         x, weight, bias = inputs[columns], weight_for(kernel, inputs[columns][:rows].float() / 64), inputs[rows][0]
 
-        def layer(x: torch.Tensor = x, rest: tuple = (weight, bias, DTYPE)) -> object:
-            return linear(kernel, quantize(x, after_gelu=x.shape[1] == HIDDEN), *rest)
+        def layer(x: torch.Tensor = x, weight: QuantizedWeight = weight, bias: torch.Tensor = bias) -> object:
+            return linear(kernel, quantize(x, weight, after_gelu=x.shape[1] == HIDDEN), weight, bias, DTYPE)
 
         if whole:
             calls += [layer] * count
         elif kernel.multiply:
-            calls += [partial(kernel.multiply, quantize(x).values, weight.qdata, torch.bfloat16)] * count
+            calls += [partial(kernel.multiply, quantize(x, weight).values, weight.qdata, torch.bfloat16)] * count
         else:
-            calls += [partial(linear, kernel, quantize(x), weight, bias, DTYPE)] * count
+            calls += [partial(linear, kernel, quantize(x, weight), weight, bias, DTYPE)] * count
     return lambda: all(call() is not None for call in calls)
 
 

@@ -12,7 +12,6 @@ from pathlib import Path
 
 import torch
 
-from harness.bare import without_libraries
 from harness.client import PromptError
 from harness.server import Server, with_optional_libraries
 from harness.small_wan.files import VARIANTS, write_files
@@ -58,7 +57,6 @@ def main() -> None:
     parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=list(VARIANTS))
     parser.add_argument("--scenes", type=int, default=8)
     parser.add_argument("--no-lora", dest="lora", action="store_const", const=0.0, default=1.0)
-    parser.add_argument("--no-triton", action="store_true", help="the servers cannot import it")
     args = parser.parse_args()
     on_gpu = torch.cuda.is_available()
     scenes = [Scene(seed, GPU_CLIP if on_gpu else CPU_CLIP) for seed in range(args.scenes)]
@@ -66,11 +64,10 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(len(VARIANTS) if on_gpu else 1) as threads:
         write_files(models := Path(folder, "models"))
-        libraries = without_libraries(Path(folder), ("triton",)) if args.no_triton else with_optional_libraries()
 
         def on_own_server(variant: str) -> dict[str, Figures]:
             flags = GPU_FLAGS if on_gpu else ["--cpu"]
-            server = Server(Path(folder, variant), models, flags, libraries | NO_TF32)
+            server = Server(Path(folder, variant), models, flags, with_optional_libraries() | NO_TF32)
             return measure_variant(server, variant, args, scenes)
 
         columns = list(threads.map(on_own_server, args.variants))

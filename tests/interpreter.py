@@ -64,8 +64,8 @@ def attended(q, k, v, heads, variant, tile):
     return out
 
 
-def quantized_tokens(x, gelu):
-    result, launch = quantize_tokens(x, gelu)
+def quantized_tokens(*arguments):
+    result, launch = quantize_tokens(*arguments)
     _run(launch)
     return result
 

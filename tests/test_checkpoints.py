@@ -102,7 +102,7 @@ def as_in_file(graph, model):
 
 
 def with_fast_nvfp4(graph, model):
-    return graph.add("HarnessQuantizeWithFastNvfp4", "quantize", model=as_in_file(graph, model))
+    return graph.add("HarnessQuantizeWithFastest", "quantize", model=as_in_file(graph, model), kernel="kitchen_nvfp4")
 
 
 @pytest.mark.parametrize("last", [[], pytest.param([compile_()], marks=pytest.mark.long)], ids=["eager", "compiled"])
@@ -125,7 +125,8 @@ def test_nvfp4_that_the_host_multiplies_faster_keeps_its_format_in_our_blocks(st
         assert mentions(ours.text("quantize"), "NVFP4", "29 layers", "Any other has INT8")
         assert (ours.codes, bool(last) and ours.graphs("compile").backend) == ([], bool(last) and "aoti")
     kept = sum(t.numel() for name, t in fp16.items() if name.startswith("blocks") and t.ndim == 2 and name != spared)
-    assert loaded_bytes(studio, model, quantize()) - loaded_bytes(studio, model, with_fast_nvfp4) == kept * 7 // 16
+    saved = loaded_bytes(studio, model, quantize()) - loaded_bytes(studio, model, with_fast_nvfp4)
+    assert saved == pytest.approx(kept * 7 / 16, rel=0.01)
     short = studio.sample([*loras, with_fast_nvfp4, *last, patch("half a MiB short")], model=model)
     assert short.distance(ours) == 0
 

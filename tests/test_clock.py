@@ -94,15 +94,16 @@ def test_the_more_accurate_one_wins_within_a_twentieth_of_a_blocks_time(matmul_o
 
 
 def test_the_hosts_own_kernels_win_where_ours_are_slower(matmul_on, attention_on):
-    assert matmul_on(RTX_4090, slower={"triton": 1.1}).kernel is matmul.KITCHEN_INT8
+    assert matmul_on(RTX_4090, slower={"triton": 1.15}).kernel is matmul.KITCHEN_INT8
     ours = {row: 1.2 for row in backends.BACKENDS if row.arithmetic}
     assert attention_on(RTX_4090, slower=ours) is backends.KITCHEN_INT8
 
 
-def test_one_scale_for_a_weight_is_only_for_uncompiled_blocks_that_are_yet_to_be_converted(matmul_on):
+def test_stocks_formats_are_only_for_weights_that_are_yet_to_be_converted(matmul_on):
+    assert matmul_on(RTX_3090, triton=False, is_converted=True).kernel is matmul.INT_MM
     assert matmul_on(RTX_4090, "fp8").kernel is matmul.SCALED_MM
     assert matmul_on(RTX_4090, "fp8", triton=False).kernel is matmul.KITCHEN_FP8
-    assert matmul_on(RTX_4090, "fp8", triton=False, has_row_scales=True).kernel is matmul.SCALED_MM
+    assert matmul_on(RTX_4090, "fp8", triton=False, is_converted=True).kernel is matmul.SCALED_MM
 
 
 def test_a_file_keeps_nvfp4_only_where_that_is_faster_and_auto_is_asked(matmul_on):

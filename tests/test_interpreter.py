@@ -42,8 +42,12 @@ def test_requantize_rounds_the_sum_as_pytorch_does(run, dtype, source_dtype, col
     weight, change = weight_and_change(columns, 0.3 * changed)
     weight[0] = change[0] = 0
     source = weight.to(source_dtype)
-    result = run(interpreter.requantized, source, change if changed else None, 0.5, dtype, None, 7)
-    expected = (quantize_rows if dtype == FP8 else rotated_rows)(0.5 * (source.float() + change))
+    factors = None if dtype == FP8 else torch.linspace(0.1, 1, columns)
+    result = run(interpreter.requantized, source, change if changed else None, 0.5, dtype, None, 7, factors)
+    total = 0.5 * (source.float() + change)
+    expected = quantize_rows(total) if dtype == FP8 else rotated_rows(total / factors)
+    assert dtype == FP8 or torch.equal(result.factors, factors)
+    result = result.without_factors
     assert relative_error(result.dense(torch.float32), expected.dense(torch.float32)) < 0.01
     assert not result.qdata[0].float().any()
 
@@ -107,8 +111,9 @@ def test_the_portable_kernel_matches_its_variant_in_every_row(run, variant, toke
 def test_tokens_are_rotated_and_rounded_as_pytorch_does(run, dtype, columns, gelu):
     x = torch.randn(5, columns, generator=torch.Generator().manual_seed(0))
     x[1], x[2], x[3], x[4, 7] = 0, 1e-3 * x[2], 60_000, float("nan")
-    result = run(interpreter.quantized_tokens, x.to(dtype), gelu).dense(torch.float32)
-    expected = reference_tokens(x.to(dtype), gelu).dense(torch.float32)
+    factors = torch.linspace(0.1, 1, columns)
+    result = run(interpreter.quantized_tokens, x.to(dtype), factors, gelu).dense(torch.float32)
+    expected = reference_tokens(x.to(dtype), factors, gelu).dense(torch.float32)
     assert all(relative_error(result[row], expected[row]) < 0.012 for row in (0, 2, 3))
     assert not result[1].any()
     assert result[4].isnan().all()

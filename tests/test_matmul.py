@@ -41,8 +41,9 @@ CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
 
 
 def multiply(kernel, x, weight, gelu=False):
-    tokens = quantize_tokens(kernel, x, x.dtype, token_rotation(x.device, x.dtype), gelu)
-    return linear(kernel, tokens, weight_for(kernel, weight), None, x.dtype).float()
+    weight = weight_for(kernel, weight)
+    tokens = quantize_tokens(kernel, x, weight, x.dtype, token_rotation(x.device, x.dtype), gelu)
+    return linear(kernel, tokens, weight, None, x.dtype).float()
 
 
 def random_weight(columns, device):
@@ -83,6 +84,15 @@ def test_both_int8_kernels_give_the_same_numbers(device, tokens):
     if cause := why_not(INT_MM, device, x.dtype):
         pytest.skip(cause)
     assert relative_error(multiply(INT_MM, x, weight), multiply(INT8_EXPANDED, x, weight)) < 1e-5
+
+
+@pytest.mark.parametrize(("column", "limit"), [(1 / 50, 0.014), (1, 0.011), (0, 0.02)])
+def test_int8_carries_a_large_channel_whatever_its_column_of_the_weight_is(device, column, limit):
+    x, weight = torch.randn(200, 256, device=device), random_weight(256, device)
+    x[:, 9] *= 50
+    weight[:, 9] *= column
+    kernel = choose_matmul("int8", device, torch.float32).kernel
+    assert relative_error(multiply(kernel, x, weight), x @ weight.t()) < limit
 
 
 def no_such_kernel(*_):
@@ -151,10 +161,14 @@ def test_our_kernels_give_their_references_numbers_and_the_same_bits_as_each_oth
     kernels = [kernel for kernel in kernels_for(GPU) if kernel.in_triton]
     for tokens, columns, depth in ((1, 128, 128), (129, 384, 384), (20_001, 1536, 8960)):
         x, weight = (torch.randn(rows, depth, device=GPU, dtype=dtype) for rows in (tokens, columns))
-        x, weight = quantize_tokens(kernels[0], x, dtype, None), weight_for(kernels[0], weight / 64)
+        weight = weight_for(kernels[0], weight / 64)
+        x = quantize_tokens(kernels[0], x, weight, dtype, None)
         for bias in (None, torch.randn(columns, device=GPU, dtype=dtype)):
             first, *others = (linear(kernel, x, weight, bias, dtype) for kernel in kernels)
-            assert relative_error(first, reference_linear(QuantizedWeight(*x[:2]), weight, bias, dtype)) < 2e-4
+            assert (
+                relative_error(first, reference_linear(QuantizedWeight(*x[:2]), weight.without_factors, bias, dtype))
+                < 2e-4
+            )
             assert all(torch.equal(first, other) for other in others) and others
 
 

@@ -10,7 +10,7 @@ from wansprint.attention.backends import BACKENDS
 from wansprint.kernels import eight_bit, tiles
 from wansprint.kernels.int8 import reference_linear, reference_tokens
 from wansprint.kernels.matmul import TRITON_INT8, linear, quantize_tokens
-from wansprint.kernels.quantize import FP8, QuantizedWeight, rotated_rows
+from wansprint.kernels.quantize import FP8, QuantizedWeight, to_rotated
 from wansprint.kernels.triton import hopper, hopper_int8, int8, portable, quantize
 from wansprint.kernels.triton.prepare import prepare
 from wansprint.kernels.triton.requantize import requantize
@@ -58,7 +58,10 @@ def test_attention_has_its_products_and_asynchronous_copies_in_every_tile_shape(
 @pytest.mark.parametrize("capability", CAPABILITIES)
 def test_the_int8_layer_has_its_product_and_asynchronous_copies_in_every_tile_shape(capability):
     for columns, gelu in ((5120, False), (13824, True)):
-        assert "HMMA" in fitting(quantize.quantize_tokens(X.new_zeros(2, columns), gelu)[1], capability).code
+        assert (
+            "HMMA"
+            in fitting(quantize.quantize_tokens(X.new_zeros(2, columns), torch.ones(columns), gelu)[1], capability).code
+        )
     for tile in tiles.MATMUL_TILES:
         loop = fitting(int8.launch(LAYER, tile), capability).loop
         assert products(loop) == {INT8_PRODUCT}
@@ -98,10 +101,11 @@ def test_attention_as_built_for_an_older_card_is_right_on_this_one(capability):
 @pytest.mark.parametrize("kernel", TRITON_INT8, ids=lambda kernel: kernel.name)
 def test_the_int8_layer_as_built_for_an_rtx_30_is_right_on_this_one(kernel):
     x, weight = torch.randn(2, 2177, 1280, device="cuda", dtype=torch.float16)
-    weight, bias = rotated_rows(weight[:640] / 30), x[0, :640]
+    weight, bias = to_rotated(weight[:640] / 30), x[0, :640]
     with built_for(86):
-        tokens = quantize_tokens(kernel, x, x.dtype, None, after_gelu=True)
+        tokens = quantize_tokens(kernel, x, weight, x.dtype, None, after_gelu=True)
         y = linear(kernel, tokens, weight, bias, x.dtype)
     rounded = QuantizedWeight(tokens.values, tokens.scale)
-    assert relative_error(rounded.dense(torch.float32), reference_tokens(x, True).dense(torch.float32)) < 0.005
-    assert relative_error(y, reference_linear(rounded, weight, bias, x.dtype)) < 1e-4
+    expected = reference_tokens(x, weight.factors, True)
+    assert relative_error(rounded.dense(torch.float32), expected.dense(torch.float32)) < 0.005
+    assert relative_error(y, reference_linear(rounded, weight.without_factors, bias, x.dtype)) < 1e-4

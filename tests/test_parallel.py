@@ -134,9 +134,9 @@ def test_three_ranks_in_fp8_with_8_bit_attention_under_the_guard(on_ranks):
     assert all(relative_error(video, alone) < loss / 4 for video in videos)
 
 
-def with_int8_fastest_on_rank_1(_):
+def with_int8_fastest_on_rank_1(rank):
     def seconds(kernels, *_):
-        fastest = "int8" if torch.distributed.get_rank() == 1 else "fp8"
+        fastest = "int8" if rank == 1 else "fp8"
         return {kernel.name: 1.0 if kernel.format == fastest else 99.0 for kernel in kernels}
 
     with mock.patch.object(matmul_choice, "matmul_seconds", seconds):

@@ -27,31 +27,33 @@ MEASURED = {
     LINE: (46.1, 44.0),
     "Attention exact": (100, 100),
     "Attention auto": (100, 100),
-    "Attention 8bit": (63.0, 61.0),
-    "Attention 8bit, INT8 kernel": (70.3, 66.8),
-    "Attention 8bit, all-INT8 kernel": (63.0, 61.0),
-    "Attention 8bit, INT8 and FP8 kernel": (63.0, 61.0),
-    "Attention 8bit, FP8 kernel with fp16 sums": (63.0, 61.0),
-    "Attention 8bit, Hopper kernel": (63.5, 60.5),
+    "Attention 8bit": (62.5, 60.7),
+    "Attention 8bit, INT8 kernel": (71.2, 69.6),
+    "Attention 8bit, all-INT8 kernel": (66.9, 62.7),
+    "Attention 8bit, INT8 and FP8 kernel": (62.5, 60.7),
+    "Attention 8bit, FP8 kernel with fp16 sums": (63.1, 60.3),
+    "Attention 8bit, Hopper kernel": (63.0, 59.8),
     "Attention sparse, tolerance 0.1": (55.4, 36.7),
     "Attention sparse": (49.0, 34.4),
-    "Quantize int8": (61.5, 51.6),
-    "Quantize int8, uncompiled": (61.5, 50.9),
-    "Quantize int8, Attention 8bit": (58.8, 50.2),
-    "Quantize int8, Attention sparse": (48.5, 34.0),
+    "Quantize int8": (61.6, 58.4),
+    "Quantize int8, uncompiled": (61.8, 59.5),
+    "Quantize int8, Attention 8bit": (59.0, 56.6),
+    "Quantize int8, Attention sparse": (47.9, 34.9),
     "Quantize fp8": (50.2, 47.9),
     "Quantize fp8, uncompiled": (49.7, 48.5),
     "Quantize fp8, first and last block kept": (52.2, 50.1),
     "Quantize fp8, Attention 8bit": (49.9, 46.8),
     "Quantize fp8, Attention sparse": (47.0, 34.1),
-    "Quantize auto, Attention auto": (50.2, 47.9),
-    "fp8_scaled file, Quantize fp8, Attention auto": (46.7, 45.7),
-    "fp8_scaled file, Quantize auto, all-INT8 kernel": (46.7, 45.7),
-    "fp8_scaled file, Quantize auto, Attention auto": (46.7, 45.7),
+    "Quantize auto, Attention auto": (61.6, 58.4),
+    "fp8_scaled file, Quantize fp8, Attention auto": (47.2, 45.4),
+    "fp8_scaled file, Quantize auto, all-INT8 kernel": (50.9, 47.9),
+    "fp8_scaled file, comfy-kitchen's INT8": (46, 44),
+    "fp8_scaled file, comfy-kitchen's FP8": (46, 44),
+    "fp8_scaled file, Quantize auto, Attention auto": (51.3, 48.0),
 }
 MARGIN_DB = 3.0
 # Each kind of loss once, and what the examples set.
-IN_CI = ["Attention 8bit", "Attention sparse", "Quantize int8, uncompiled", "Quantize fp8"]
+IN_CI = ["Attention 8bit", "Attention sparse", "Quantize fp8", "fp8_scaled file, comfy-kitchen's FP8"]
 IN_CI += ["fp8_scaled file, Quantize auto, Attention auto"]
 
 

@@ -82,17 +82,15 @@ class Engine:
         """For the same weights on another device, which may multiply them with another kernel."""
         recipe = self.recipe
         if recipe.quantization:
-            kernel = choose_matmul(
-                recipe.quantization.format, device, self.dtype, self.work, has_row_scales=True
-            ).kernel
+            kernel = choose_matmul(recipe.quantization.format, device, self.dtype, self.work, is_converted=True).kernel
             assert kernel is not None
             recipe = replace(recipe, quantization=replace(recipe.quantization, kernel=kernel.name))
         return build(recipe, self.config, device, self.dtype, reporter=self.reporter, host=self.host, stats=self.stats)
 
     def flat_weights(self, kind: BlockKind) -> FlatWeights:
         block = self.runners[kind].specs.config
-        one_scale = block.kernel is not None and block.kernel.one_scale
-        return FlatWeights(meta_weights(self.config, block, self.dtype), self.dtype, one_scale)
+        stock_format = block.kernel is not None and block.kernel.stock_format
+        return FlatWeights(meta_weights(self.config, block, self.dtype), self.dtype, stock_format)
 
     def _guarded_attention(self, plan: AttentionPlan, spec: AttentionSpec) -> Attention:
         reporter, topic = self.reporter, Topic.ATTENTION

@@ -10,6 +10,7 @@ import torch
 
 from ..attention.choice import MODES, AttentionPlan
 from ..compile.options import BACKENDS, Compilation, resolve_options
+from ..kernels.matmul import KITCHEN_FP8
 from ..kernels.select import BlockWork
 from ..lora.request import Fusion
 from ..lora.stack import AddedLora
@@ -73,7 +74,7 @@ def plan_quantization(
         return None
     quantization = Quantization.of(choice.kernel, kept, config)
     blocks, name = f"{config.blocks - len(kept)} of {config.blocks} blocks", quantization.weight_format.value
-    text = f"{name}, scaled per {'tensor' if quantization.one_scale else 'row'}, in {blocks}."
+    text = f"{name}, scaled per {'tensor' if choice.kernel is KITCHEN_FP8 else 'row'}, in {blocks}."
     if choice.keeps_nvfp4:
         layers = frozenset(filter(quantization.covers, nvfp4_layers))
         quantization = replace(quantization, nvfp4_layers=layers)

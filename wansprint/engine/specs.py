@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..compile.spec import Axis, GraphSpec, Input
 from ..kernels import kitchen
-from ..kernels.quantize import FP8, NVFP4, QuantizedWeight, rotated_weight, stored_shape, token_rotation
+from ..kernels.quantize import FP8, NVFP4, QuantizedWeight, from_rotated, scale_count, stored_shape, token_rotation
 from ..wan import block
 from ..wan.block import BlockConfig, Weights, scale_name, with_rotation
 from ..wan.config import WanConfig
@@ -59,7 +59,9 @@ def meta_weights(
         own_dtype = NVFP4 if name.removesuffix(".weight") in nvfp4_layers else own_dtype or dtype
         weights[name] = torch.empty(stored_shape(shape, own_dtype), dtype=own_dtype, device="meta")
         if is_linear and block_config.weight_dtype:
-            weights[scale_name(name)] = torch.empty(shape[0], 1, dtype=torch.float32, device="meta")
+            weights[scale_name(name)] = torch.empty(
+                scale_count(shape, own_dtype == torch.int8), 1, dtype=torch.float32, device="meta"
+            )
     return weights
 
 
@@ -119,7 +121,7 @@ def _example(wanted: Input, sizes: Mapping[str, int], device: torch.device) -> T
     if wanted.name.endswith(".scale"):
         values = 0.01 + 0.005 * values.abs()
     elif wanted.dtype == torch.int8:
-        values = values.round()
+        values = (values * 32).round().clamp(-127, 127)
     elif wanted.name.endswith(".weight") and len(shape) == 2 and wanted.dtype != FP8:
         values /= shape[1] ** 0.5
     return values.to(wanted.dtype)
@@ -137,5 +139,6 @@ class Dequantized(UserDict[str, Tensor]):
     def __getitem__(self, name: str) -> Tensor:
         stored = self.data[name]
         weight = QuantizedWeight(stored, self.data[scale_name(name)] if stored.itemsize == 1 else None)
-        dense = kitchen.from_nvfp4(weight) if stored.dtype == NVFP4 else weight.dense(torch.float32)
-        return rotated_weight(dense) if stored.dtype == torch.int8 else dense
+        if stored.dtype == torch.int8:
+            return from_rotated(weight)
+        return kitchen.from_nvfp4(weight) if stored.dtype == NVFP4 else weight.dense(torch.float32)

@@ -43,20 +43,25 @@ class MatmulKernel:
     text: str
     multiply: Callable[[Tensor, Tensor, torch.dtype], tuple[Tensor, int]] | None = None
     """From 8-bit values [M, K] and [N, K] and the dtype that is wanted: the sums [M, N] ÷ root², and that root."""
-    quantize: Callable[[Tensor, torch.dtype, bool], Tokens] | None = None
-    """From the input, the model's dtype, and whether GELU comes first."""
+    quantize: Callable[[Tensor, QuantizedWeight, torch.dtype, bool], Tokens] | None = None
+    """From the input, the weight, the model's dtype, and whether GELU comes first."""
     scaled_multiply: Callable[[Tokens, QuantizedWeight, Tensor | None, torch.dtype], Tensor] | None = None
     """It applies the scales and the bias itself, and takes what `linear` takes."""
     native: bool = True
     """Otherwise it expands its operands first, which saves memory and no time."""
     least_rows: int = 1
-    one_scale: bool = False
-    """All rows of a weight must have the same scale."""
+    stock_format: bool = False
+    """Weights must be as in ComfyUI's files: FP8 with one scale for all rows, or INT8 with factors of 1."""
     in_triton: bool = False
 
     @property
     def format(self) -> str:
         return FORMAT_NAMES[self.dtype]
+
+    @property
+    def has_factors(self) -> bool:
+        """Then each layer takes its input in a form of its own."""
+        return self.dtype == torch.int8 and not self.stock_format
 
     @property
     def alignment(self) -> int:
@@ -87,8 +92,8 @@ def _expanded(x: Tensor, weight: Tensor, dtype: torch.dtype) -> tuple[Tensor, in
 
 
 def _own(name: str, text: str, tile: str, native: bool = True) -> MatmulKernel:
-    def quantize(x: Tensor, dtype: torch.dtype, after_gelu: bool) -> Tokens:
-        return Tokens(*torch.ops.wansprint.int8_tokens(x.to(dtype), after_gelu))
+    def quantize(x: Tensor, weight: QuantizedWeight, dtype: torch.dtype, after_gelu: bool) -> Tokens:
+        return Tokens(*torch.ops.wansprint.int8_tokens(x.to(dtype), weight.factors, after_gelu))
 
     def multiply(x: Tokens, weight: QuantizedWeight, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
         return torch.ops.wansprint.int8_linear(x.values, x.scale, *weight, bias, str(dtype), tile)
@@ -96,7 +101,7 @@ def _own(name: str, text: str, tile: str, native: bool = True) -> MatmulKernel:
     return MatmulKernel(name, torch.int8, text, None, quantize, multiply, native, in_triton=native)
 
 
-def _convrot_tokens(x: Tensor, dtype: torch.dtype, after_gelu: bool) -> Tokens:
+def _convrot_tokens(x: Tensor, _: QuantizedWeight, dtype: torch.dtype, after_gelu: bool) -> Tokens:
     return Tokens(x.to(dtype), None, after_gelu)
 
 
@@ -104,7 +109,7 @@ def _convrot(x: Tokens, weight: QuantizedWeight, bias: Tensor | None, _: torch.d
     return torch.ops.wansprint.convrot_linear(x.values, *weight, bias, x.needs_gelu)
 
 
-def _fp8_tokens(x: Tensor, dtype: torch.dtype, after_gelu: bool) -> Tokens:
+def _fp8_tokens(x: Tensor, _: QuantizedWeight, dtype: torch.dtype, after_gelu: bool) -> Tokens:
     return Tokens(*kitchen.fp8_tokens((gelu(x) if after_gelu else x).to(dtype)))
 
 
@@ -114,7 +119,7 @@ def _by_tensor(x: Tokens, weight: QuantizedWeight, bias: Tensor | None, dtype: t
     return torch._scaled_mm(x.values, weight.qdata.t(), *scales, bias, out_dtype=dtype, use_fast_accum=True)
 
 
-def _nvfp4_tokens(x: Tensor, dtype: torch.dtype, after_gelu: bool) -> Tokens:
+def _nvfp4_tokens(x: Tensor, _: QuantizedWeight, dtype: torch.dtype, after_gelu: bool) -> Tokens:
     x = (gelu(x) if after_gelu else x).to(dtype)
     return Tokens(x, kitchen.tensor_scale(x, kitchen.NVFP4_MAX))
 
@@ -126,17 +131,21 @@ def _nvfp4(x: Tokens, weight: QuantizedWeight, bias: Tensor | None, _: torch.dty
 HOPPER_INT8 = _own("hopper_int8", "WanSprint's Hopper kernel", int8.HOPPER)
 TRITON_INT8 = [_own(f"triton_{tile}", f"WanSprint's kernel in tiles of {tile}", tile) for tile in int8.TILES]
 INT8_REFERENCE = _own("int8_reference", "WanSprint's code in PyTorch", "", native=False)
-KITCHEN_INT8 = MatmulKernel("kitchen_int8", torch.int8, "comfy-kitchen's kernel", None, _convrot_tokens, _convrot)
+KITCHEN_INT8 = MatmulKernel(
+    "kitchen_int8", torch.int8, "comfy-kitchen's kernel", None, _convrot_tokens, _convrot, stock_format=True
+)
 INT_MM = MatmulKernel("int_mm", torch.int8, "torch's INT8 kernel", _int_mm, least_rows=INT_MM_ROWS)
 SCALED_MM = MatmulKernel("scaled_mm", FP8, "torch's FP8 kernel", _scaled_mm)
 FP8_IN_FP32 = MatmulKernel("fp8_in_fp32", FP8, "a matmul in fp32", _in_fp32, native=False)
-KITCHEN_FP8 = MatmulKernel("kitchen_fp8", FP8, "comfy-kitchen's kernels", None, _fp8_tokens, _by_tensor, one_scale=True)
+KITCHEN_FP8 = MatmulKernel(
+    "kitchen_fp8", FP8, "comfy-kitchen's kernels", None, _fp8_tokens, _by_tensor, stock_format=True
+)
 INT8_EXPANDED = MatmulKernel("int8_expanded", torch.int8, "a matmul in the model's dtype", _expanded, native=False)
 KITCHEN_NVFP4 = MatmulKernel("kitchen_nvfp4", NVFP4, "comfy-kitchen's kernels", None, _nvfp4_tokens, _nvfp4)
 """Only for layers that a file holds in that format."""
 
 _ON_CPU = [INT8_REFERENCE, FP8_IN_FP32]
-_ON_ANY_GPU = [KITCHEN_INT8, INT_MM, SCALED_MM, KITCHEN_FP8, INT8_EXPANDED]
+_ON_ANY_GPU = [INT_MM, KITCHEN_INT8, SCALED_MM, KITCHEN_FP8, INT8_EXPANDED]
 MATMUL_KERNELS = {kernel.name: kernel for kernel in (HOPPER_INT8, *TRITON_INT8, *_ON_ANY_GPU, *_ON_CPU, KITCHEN_NVFP4)}
 
 
@@ -164,18 +173,23 @@ def gelu(x: Tensor) -> Tensor:
 
 
 def quantize_tokens(
-    kernel: MatmulKernel, x: Tensor, dtype: torch.dtype, rotation: Tensor | None, after_gelu: bool = False
+    kernel: MatmulKernel,
+    x: Tensor,
+    weight: QuantizedWeight,
+    dtype: torch.dtype,
+    rotation: Tensor | None,
+    after_gelu: bool = False,
 ) -> Tokens:
-    """x [tokens, K], or its GELU. `dtype` is the model's. INT8 needs the `rotation`."""
+    """x [tokens, K], or its GELU, for that weight. `dtype` is the model's. INT8 needs the `rotation`."""
     if kernel.quantize:
-        return kernel.quantize(x, dtype, after_gelu)
+        return kernel.quantize(x, weight, dtype, after_gelu)
     if kernel.dtype == FP8 and for_compiler():
         # The scale comes from a bound on GELU, which spares computing it once more only to find each row's largest.
         return Tokens(*(quantize_rows(gelu(x), x.clamp_min(LOWEST_GELU)) if after_gelu else quantize_rows(x)))
     x, factor = gelu(x) if after_gelu else x, 1.0
     if kernel.dtype == torch.int8:
         assert rotation is not None
-        x, factor = rotated(x, rotation)
+        x, factor = rotated(x * weight.factors.to(x.dtype), rotation)
     if for_compiler():
         scale = x.abs().amax(-1, keepdim=True).float().clamp_min(SMALLEST_PEAK) / INT8_MAX
         x = x.float() * (1 / scale)
@@ -188,6 +202,7 @@ def quantize_tokens(
 
 def linear(kernel: MatmulKernel, x: Tokens, weight: QuantizedWeight, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
     """`x @ weight.T + bias`, in `dtype`. For a compiler it may be in fp32."""
+    weight = weight.without_factors if kernel.dtype == torch.int8 else weight
     if kernel.scaled_multiply:
         return kernel.scaled_multiply(x, weight, bias, dtype)
     assert kernel.multiply is not None and x.scale is not None and weight.scale is not None

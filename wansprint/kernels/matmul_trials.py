@@ -11,7 +11,7 @@ from ..util.libraries import torchao
 from ..util.quality import relative_error
 from . import kitchen
 from .matmul import MatmulKernel, linear, quantize_tokens
-from .quantize import FP8, NVFP4, QuantizedWeight, quantize_rows, rotated, rotated_rows, token_rotation
+from .quantize import FP8, NVFP4, QuantizedWeight, quantize_rows, rotated, to_rotated, token_rotation, with_factors
 from .select import BlockWork, Run, selector
 
 # Above these a kernel is broken, not merely lossy.
@@ -25,8 +25,8 @@ TIMING_VRAM = 2 << 30
 def weight_for(kernel: MatmulKernel, weight: Tensor) -> QuantizedWeight:
     """In the kernel's format, rounded to nearest."""
     if kernel.dtype != FP8:
-        return kitchen.to_nvfp4(weight) if kernel.dtype == NVFP4 else rotated_rows(weight)
-    return quantize_rows(weight, weight.abs().amax().expand(len(weight), 1) if kernel.one_scale else None)
+        return kitchen.to_nvfp4(weight) if kernel.dtype == NVFP4 else to_rotated(weight, kernel.has_factors)
+    return quantize_rows(weight, weight.abs().amax().expand(len(weight), 1) if kernel.stock_format else None)
 
 
 def failures(
@@ -105,12 +105,13 @@ def _timed_weight(kernel: MatmulKernel, normal: Callable[..., Tensor], rows: int
     """Real values, since a card that multiplies zeros draws less power and runs faster."""
     if kernel.dtype == NVFP4:
         return weight_for(kernel, normal(rows, columns, dtype=torch.bfloat16) / 64)
-    some = weight_for(kernel, normal(DISTINCT_ROWS, columns) / 64)
-    return QuantizedWeight(*(t.repeat(-(-rows // DISTINCT_ROWS), 1)[:rows] for t in some if t is not None))
+    some = weight_for(kernel, normal(DISTINCT_ROWS, columns) / 64).without_factors
+    whole = QuantizedWeight(*(t.repeat(-(-rows // DISTINCT_ROWS), 1)[:rows] for t in some if t is not None))
+    return with_factors(whole, None) if kernel.dtype == torch.int8 else whole
 
 
 def _layer(kernel: MatmulKernel, weight: QuantizedWeight, bias: Tensor, after_gelu: bool, x: Tensor) -> Tensor:
-    tokens = quantize_tokens(kernel, x, x.dtype, token_rotation(x.device, x.dtype), after_gelu)
+    tokens = quantize_tokens(kernel, x, weight, x.dtype, token_rotation(x.device, x.dtype), after_gelu)
     return linear(kernel, tokens, weight, bias, x.dtype)
 
 

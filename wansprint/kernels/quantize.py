@@ -3,6 +3,9 @@
 One large channel would take up INT8's whole range, and leave the others a few levels. So each run of GROUP channels is
 multiplied by a Hadamard matrix, in the weights and in the activations alike, which leaves their matmul as it is.
 The matrix is that of ComfyUI's ConvRot files, whose weights are thus ready as they are.
+
+The rounding noise then grows with the length of a token times that of a weight's row. So before the rotation each
+column of a weight is divided by a factor, and that channel of the tokens is multiplied by it.
 """
 
 import functools
@@ -37,10 +40,14 @@ OFF_GRID_MAX = 116.5
 # fp32 has 23 bits of mantissa and e4m3 has 3.
 DROPPED_BITS = 20
 SAMPLED_ROWS = 64
+ROWS_FOR_FACTORS, SMALLEST_FACTOR = 512, 1 / 16
 
 
 class QuantizedWeight(NamedTuple):
-    """8-bit values [rows, columns] with scales [rows, 1], or plain values with no scale. A weight's scales are fp32."""
+    """8-bit values [rows, columns] with scales [rows, 1], or plain values with no scale. A weight's scales are fp32.
+
+    In a rotated weight the factors of its columns follow them, in the same tensor.
+    """
 
     qdata: Tensor
     scale: Tensor | None = None
@@ -48,6 +55,15 @@ class QuantizedWeight(NamedTuple):
     @property
     def nbytes(self) -> int:
         return sum(tensor.nbytes for tensor in self if tensor is not None)
+
+    @property
+    def without_factors(self) -> "QuantizedWeight":
+        return QuantizedWeight(self.qdata, None if self.scale is None else self.scale[: self.qdata.shape[0]])
+
+    @property
+    def factors(self) -> Tensor:
+        assert self.scale is not None
+        return self.scale[self.qdata.shape[0] :, 0]
 
     def dense(self, dtype: torch.dtype) -> Tensor:
         values = self.qdata.to(dtype)
@@ -57,6 +73,10 @@ class QuantizedWeight(NamedTuple):
 
 def stored_shape(shape: Sequence[int], dtype: torch.dtype) -> tuple[int, ...]:
     return (shape[0], shape[1] * 9 // 16) if dtype == NVFP4 else tuple(shape)
+
+
+def scale_count(shape: Sequence[int], is_rotated: bool) -> int:
+    return shape[0] + shape[1] * is_rotated
 
 
 def quantize_rows(x: Tensor, bound: Tensor | None = None) -> QuantizedWeight:
@@ -131,8 +151,31 @@ def rotated_rows(weight: Tensor, largest: float = INT8_MAX) -> QuantizedWeight:
     return QuantizedWeight(values.div_(scale).round_().to(torch.int8), scale)
 
 
-def sample_of(weight: Tensor) -> Tensor:
-    return weight[:: len(weight) // SAMPLED_ROWS or 1]
+def column_factors(rows: Tensor) -> Tensor:
+    """From some of a weight's rows. The root of a column's length is best where nothing is known of the tokens."""
+    lengths = torch.linalg.vector_norm(rows, dim=0).clamp_min_(SMALLEST_PEAK)
+    return (lengths / lengths.max()).sqrt_().clamp_min_(SMALLEST_FACTOR)
+
+
+def with_factors(weight: QuantizedWeight, factors: Tensor | None) -> QuantizedWeight:
+    """By default of 1, as in ComfyUI's files."""
+    assert weight.scale is not None
+    factors = weight.scale.new_ones(weight.qdata.shape[1]) if factors is None else factors
+    return QuantizedWeight(weight.qdata, torch.cat([weight.scale, factors[:, None]]))
+
+
+def to_rotated(weight: Tensor, has_factors: bool = True, largest: float = INT8_MAX) -> QuantizedWeight:
+    factors = column_factors(sample_of(weight, ROWS_FOR_FACTORS).float()) if has_factors else None
+    return with_factors(rotated_rows(weight if factors is None else weight / factors, largest), factors)
+
+
+def from_rotated(weight: QuantizedWeight) -> Tensor:
+    """In fp32."""
+    return rotated_weight(weight.without_factors.dense(torch.float32)).mul_(weight.factors)
+
+
+def sample_of(weight: Tensor, rows: int = SAMPLED_ROWS) -> Tensor:
+    return weight[:: len(weight) // rows or 1]
 
 
 def barely_moved(change: Tensor, before: Tensor) -> Tensor:

@@ -26,8 +26,8 @@ from ..kernels.sdpa import attend
 from ..util.tracing import for_compiler, part
 
 Weights = Mapping[str, Tensor]
-Operand = Mapping[MatmulKernel | None, Tokens]
-"""The input of some layers, in the form that each of their kernels takes."""
+Operand = Mapping[str, Tokens]
+"""The input of some layers, by their names, in the form that each takes."""
 # What ends the names of a context's layers, and what its two parts are called.
 CONTEXTS = (("", "prompt", "cross-attention"), ("_img", "image", "image attention"))
 
@@ -174,14 +174,23 @@ def _add_cross_attention(config: BlockConfig, w: Weights, x: Tensor, contexts: S
 def _operand(
     config: BlockConfig, w: Weights, layers: Sequence[str], x: Tensor, dtype: torch.dtype, after_gelu: bool = False
 ) -> Operand:
+    forms: dict[object, Tokens] = {}
     operand = {}
-    for kernel in dict.fromkeys(_kernel(config, w, layer) for layer in layers):
-        if kernel:
-            tokens = quantize_tokens(kernel, x, dtype, w.get("rotation"), after_gelu)
-        else:
-            tokens = Tokens((gelu(x) if after_gelu else x).to(dtype))
-        operand[kernel] = tokens._replace(values=_stored(tokens.values))
+    x = x.to(dtype) if config.kernel and config.kernel.quantize and not after_gelu else x  # stored once for all layers
+    for layer in layers:
+        kernel = _kernel(config, w, layer)
+        if (form := layer if kernel and kernel.has_factors else kernel) not in forms:
+            if kernel:
+                tokens = quantize_tokens(kernel, x, _weight(w, layer), dtype, w.get("rotation"), after_gelu)
+            else:
+                tokens = Tokens((gelu(x) if after_gelu else x).to(dtype))
+            forms[form] = tokens._replace(values=_stored(tokens.values))
+        operand[layer] = forms[form]
     return operand
+
+
+def _weight(w: Weights, layer: str) -> QuantizedWeight:
+    return QuantizedWeight(w[f"{layer}.weight"], w[f"{layer}.scale"])
 
 
 def _kernel(config: BlockConfig, w: Weights, layer: str) -> MatmulKernel | None:
@@ -194,10 +203,10 @@ def _stored(x: Tensor) -> Tensor:
 
 
 def _project(config: BlockConfig, w: Weights, layer: str, x: Operand, dtype: torch.dtype) -> Tensor:
-    weight, bias = w[f"{layer}.weight"], w.get(f"{layer}.bias")
+    tokens, bias = x[layer], w.get(f"{layer}.bias")
     if kernel := _kernel(config, w, layer):
-        return linear(kernel, x[kernel], QuantizedWeight(weight, w[f"{layer}.scale"]), bias, dtype)
-    return F.linear(x[None].values, weight, None if bias is None else bias.to(x[None].values.dtype))
+        return linear(kernel, tokens, _weight(w, layer), bias, dtype)
+    return F.linear(tokens.values, w[f"{layer}.weight"], None if bias is None else bias.to(tokens.values.dtype))
 
 
 def _modulation(w: Weights, e: Tensor, rows: Tensor, index: int, plus_one: bool = False) -> Tensor:

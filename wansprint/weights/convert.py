@@ -18,15 +18,19 @@ from ..kernels.quantize import (
     INT8_MAX,
     NVFP4,
     OFF_GRID_MAX,
+    ROWS_FOR_FACTORS,
     QuantizedWeight,
     barely_moved,
+    column_factors,
+    from_rotated,
     int8_rows,
     quantize_rows,
-    rotated_rows,
-    rotated_weight,
     round_on_grid,
     sample_of,
+    scale_count,
     stored_shape,
+    to_rotated,
+    with_factors,
 )
 from ..kernels.select import selector
 from ..lora.delta import Delta, add_all, widened
@@ -60,8 +64,8 @@ class WeightSpec:
     decoded_shape: tuple[int, ...] | None = None
     rotate: bool = False
     """For INT8 that is to be multiplied with INT8 activations."""
-    one_scale: bool = False
-    """For FP8: every row gets the same."""
+    stock_format: bool = False
+    """As in ComfyUI's files: FP8 gets one scale for all rows, and rotated INT8 factors of 1."""
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -121,22 +125,24 @@ def convert(spec: WeightSpec) -> QuantizedWeight:
             return QuantizedWeight(source.to(spec.dtype))
     is_in_format = (spec.rotate or spec.dtype == NVFP4) and kitchen.format_of(source) == spec.dtype
     if is_in_format and not (spec.deltas or spec.patch):
-        return kitchen.as_stored(source)
+        return with_factors(kitchen.as_stored(source), None) if spec.rotate else kitchen.as_stored(source)
     int8_max = OFF_GRID_MAX if is_in_format else INT8_MAX
-    if ((spec.dtype == FP8 and not spec.one_scale) or spec.rotate) and not spec.patch:
+    if ((spec.dtype == FP8 and not spec.stock_format) or spec.rotate) and not spec.patch:
         if spec.decode:  # the result is new, so `summed` need not copy it
             spec = replace(spec, source=spec.decode(source), decode=Tensor.contiguous)
         if can_fuse(spec.source, spec.deltas, spec.dtype):
-            return fuse_and_round(spec.source, spec.deltas, spec.source_scale, spec.dtype, spec.seed, int8_max)
+            return fuse_and_round(
+                spec.source, spec.deltas, spec.source_scale, spec.dtype, spec.seed, not spec.stock_format, int8_max
+            )
     weight = summed(spec)
     if spec.dtype == FP8:
-        qdata, scale = to_fp8(spec, weight, spec.one_scale)
+        qdata, scale = to_fp8(spec, weight, spec.stock_format)
         return QuantizedWeight(qdata, scale if scale is None else scale.expand(len(qdata), 1).contiguous())
     weight = weight if spec.source_scale == 1 else weight.mul_(spec.source_scale)
     if spec.dtype == NVFP4:
         return kitchen.to_nvfp4(weight, spec.seed)
     if spec.dtype == torch.int8:
-        return rotated_rows(weight, int8_max) if spec.rotate else int8_rows(weight)
+        return to_rotated(weight, not spec.stock_format, int8_max) if spec.rotate else int8_rows(weight)
     return QuantizedWeight(weight.to(spec.dtype))
 
 
@@ -162,7 +168,11 @@ def to_fp8(spec: WeightSpec, weight: Tensor, one_scale: bool = False) -> Quantiz
 
 
 def _allocated(spec: WeightSpec, device: torch.device) -> QuantizedWeight:
-    scale = torch.empty(spec.shape[0], 1, dtype=torch.float32, device=device) if spec.dtype in SCALED else None
+    scale = (
+        torch.empty(scale_count(spec.shape, spec.rotate), 1, dtype=torch.float32, device=device)
+        if spec.dtype in SCALED
+        else None
+    )
     return QuantizedWeight(torch.empty(stored_shape(spec.shape, spec.dtype), dtype=spec.dtype, device=device), scale)
 
 
@@ -190,6 +200,7 @@ def fuse_and_round(
     source_scale: float,
     dtype: torch.dtype,
     seed: int,
+    has_factors: bool = True,
     int8_max: float = INT8_MAX,
 ) -> QuantizedWeight:
     """To FP8 or rotated INT8, in one Triton kernel. In PyTorch it is a dozen passes, which streaming repeats."""
@@ -198,7 +209,11 @@ def fuse_and_round(
     change, on_grid = _change(source, deltas, source_scale), None
     if change is not None and source.dtype == dtype == FP8:
         on_grid = barely_moved(sample_of(change), sample_of(source).float())
-    result, launch = requantize(source, change, source_scale, dtype, on_grid, seed, int8_max)
+    factors = None
+    if dtype == torch.int8 and has_factors:
+        rows = sample_of(source, ROWS_FOR_FACTORS).float()
+        factors = column_factors(rows if change is None else rows + sample_of(change, ROWS_FOR_FACTORS))
+    result, launch = requantize(source, change, source_scale, dtype, on_grid, seed, factors, int8_max)
     launch.run(source.device)
     return result
 
@@ -219,9 +234,8 @@ def _fused_error(device: torch.device, dtype: torch.dtype) -> float:
     errors = []
     for strength in (0.01, 4.0):
         expected = weight.float() / 2 + 2 * strength * factors[0].float() @ factors[1].float()
-        expected = expected if dtype == FP8 else rotated_weight(expected)
         result = fuse_and_round(weight, [Delta(factors, strength)] * 2, 0.5, dtype, seed=0)
-        errors.append(relative_error(result.dense(torch.float32), expected))
+        errors.append(relative_error(result.dense(torch.float32) if dtype == FP8 else from_rotated(result), expected))
     return float(torch.tensor(errors).max())  # which keeps a NaN
 
 
@@ -242,11 +256,11 @@ def _change(source: Tensor, deltas: Sequence[Delta], source_scale: float) -> Ten
 class FlatWeights:
     """One block's weights in one tensor of bytes. It moves in one copy, and a cast of the model leaves it whole."""
 
-    def __init__(self, meta: Weights, dtype: torch.dtype, one_scale: bool = False) -> None:
+    def __init__(self, meta: Weights, dtype: torch.dtype, stock_format: bool = False) -> None:
         """`meta` gives each weight's shape and dtype, and `dtype` is the activations'."""
         self._meta = meta
         self._dtype = dtype
-        self._one_scale = one_scale
+        self._stock_format = stock_format
         *starts, self._size = accumulate((-(-t.nbytes // ALIGNMENT) * ALIGNMENT for t in meta.values()), initial=0)
         self._starts = dict(zip(meta, starts, strict=True))
 
@@ -255,7 +269,7 @@ class FlatWeights:
         specs = []
         for source in sources:
             dtype = self._meta[source.name.removeprefix(prefix)].dtype
-            specs.append(replace(source, dtype=dtype, rotate=dtype == torch.int8, one_scale=self._one_scale))
+            specs.append(replace(source, dtype=dtype, rotate=dtype == torch.int8, stock_format=self._stock_format))
         flat = torch.zeros(self._size, dtype=torch.uint8, device=device)
         views = self.unpack(flat)
         with closing(uploaded(specs, device, pinned=True)) as arrived:

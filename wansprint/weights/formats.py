@@ -67,8 +67,8 @@ class Quantization:
         return WeightFormat.FP8 if self.format == "fp8" else WeightFormat.INT8
 
     @property
-    def one_scale(self) -> bool:
-        return MATMUL_KERNELS[self.kernel].one_scale
+    def stock_format(self) -> bool:
+        return MATMUL_KERNELS[self.kernel].stock_format
 
     def covers(self, layer: str) -> bool:
         found = BLOCK_LAYER.match(layer)

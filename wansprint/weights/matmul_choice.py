@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
-from ..kernels.matmul import KITCHEN_NVFP4, MatmulKernel, kernels_for
+from ..kernels.matmul import KITCHEN_FP8, KITCHEN_NVFP4, MatmulKernel, kernels_for
 from ..kernels.matmul_trials import failures, matmul_seconds
 from ..kernels.select import WAN_14B, BlockWork, Run, best_for_block, selector
 from ..kernels.triton_trial import triton_works
@@ -43,19 +43,20 @@ def choose_matmul(
     *,
     make_room: Callable[[int], None] = lambda _: None,
     has_nvfp4: bool = False,
-    has_row_scales: bool = False,
+    is_converted: bool = False,
 ) -> MatmulChoice:
     """A named format that cannot run raises. `make_room` gets the bytes that a timing is about to need.
 
-    `has_nvfp4` is for a file that the host would multiply in that format, and `has_row_scales` for converted weights.
+    `has_nvfp4` is for a file that the host would multiply in that format, and `is_converted` for weights in our own.
     """
     if format not in FORMATS:
         raise WanSprintError(f"format is one of {', '.join(FORMATS)}, not {format!r}.")
     selector.begin_run()
     fused = triton_works(device)
     rows = [kernel for kernel in kernels_for(device) if format in ("auto", kernel.format)]
+    rows = [kernel for kernel in rows if not (kernel.stock_format and is_converted)]
     # One scale for a whole weight only spares passes that a compiler would fuse.
-    rows = [kernel for kernel in rows if not (kernel.one_scale and (fused or has_row_scales))]
+    rows = [kernel for kernel in rows if not (fused and kernel is KITCHEN_FP8)]
     rows = [kernel for kernel in rows if fused or not kernel.in_triton]
     rows += [KITCHEN_NVFP4] * (has_nvfp4 and format == "auto")
     causes = {kernel: _misfit(kernel, work) for kernel in rows}
@@ -73,7 +74,7 @@ def choose_matmul(
     if seconds is None:
         why = f"auto chose {kernels[0].format.upper()}, the most accurate that works on {device}."
         return _choice(format, kernels[0], why, "", device)
-    grades = {name: (kernel.dtype, kernel.one_scale, kernel.native) for name, kernel in working.items()}
+    grades = {name: (kernel.dtype, kernel.stock_format, kernel.native) for name, kernel in working.items()}
     keeps_nvfp4 = best_for_block(seconds, grades, work.matmul_share) == KITCHEN_NVFP4.name
     others = {name: each for name, each in seconds.items() if name != KITCHEN_NVFP4.name}
     best = working[best_for_block(others, grades, work.matmul_share)]

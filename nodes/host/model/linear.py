@@ -13,7 +13,7 @@ from torch import Tensor
 from ....wansprint.compile.spec import Graph
 from ....wansprint.engine.recipe import Recipe
 from ....wansprint.engine.runner import chunk_tokens, in_chunks
-from ....wansprint.kernels.quantize import QuantizedWeight, stored_shape
+from ....wansprint.kernels.quantize import QuantizedWeight, scale_count, stored_shape
 from ....wansprint.wan.block import BlockConfig, matmul, with_rotation
 from ....wansprint.weights.convert import SCALED
 from ....wansprint.weights.formats import WeightFormat, format_of
@@ -68,8 +68,9 @@ class Linear(torch.nn.Module):
         if weight_format is WeightFormat.PACKED:
             return [packed]
         dtype = weight_format.dtype(dtype)
+        scales = scale_count(self.weight.shape, weight_format is WeightFormat.INT8) * (dtype in SCALED)
         size = math.prod(stored_shape(self.weight.shape, dtype)) * dtype.itemsize
-        ready = ResidencyOption(Residency.READY, size + 4 * self.out_features * (dtype in SCALED))
+        ready = ResidencyOption(Residency.READY, size + 4 * scales)
         return [packed, ready] if self.in_file is WeightFormat.PACKED and packed.size < ready.size else [ready]
 
     @property

@@ -133,7 +133,7 @@ class Runtime:
         spec = self.source.spec(name, dtype, self.replaced.get(name))
         spec = replace(spec, source=self.packed.get(name, spec.source))
         if quantization := self.recipe.quantization:
-            spec = replace(spec, rotate=dtype == torch.int8, one_scale=quantization.one_scale)
+            spec = replace(spec, rotate=dtype == torch.int8, stock_format=quantization.stock_format)
         key = self.source.prefix + name
         return with_patches(spec, key, self.patches.get(key, ()), self.hooked.get(key, ()))
 

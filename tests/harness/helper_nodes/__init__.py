@@ -10,7 +10,7 @@ from comfy_api.latest import ComfyExtension, io
 from torch import Tensor
 
 from .attention import CountXformers, LogContexts, OnlyKernel, Sabotage, TinyFlux
-from .cards import MultiplyAsInFile, QuantizeWithFastNvfp4
+from .cards import MultiplyAsInFile, QuantizeWithFastest
 from .files import Encode, LoadFrames, LoadGguf, LoraText, TinyTextEncoder, TinyVae, WeightDigests
 from .patches import STEPS, Patch
 from .replacements import Replace
@@ -126,7 +126,7 @@ class Helpers(ComfyExtension):
             LogContexts,
             CountXformers,
             MultiplyAsInFile,
-            QuantizeWithFastNvfp4,
+            QuantizeWithFastest,
         ]
         return [*sources, *patches, Report, LoadedBytes, WeightDigests, Encode]
 

@@ -1,10 +1,12 @@
-"""Nodes that stand in for a card with NVFP4."""
+"""Nodes that stand in for another card."""
 
 import sys
+from collections.abc import Callable
 from typing import Any
 from unittest.mock import patch
 
 from comfy.model_patcher import ModelPatcher
+from comfy.patcher_extension import WrappersMP
 from comfy_api.latest import io
 
 from .attention import _of_pack
@@ -27,19 +29,28 @@ class MultiplyAsInFile(io.ComfyNode):
         return io.NodeOutput(model)
 
 
-class QuantizeWithFastNvfp4(io.ComfyNode):
-    """WanSprint Quantize in `auto`, with timings in which NVFP4 is so fast that it counts even in a narrow block."""
+class QuantizeWithFastest(io.ComfyNode):
+    """WanSprint Quantize in `auto`, on a card with no Triton where one of comfy-kitchen's kernels wins."""
 
     @classmethod
     def define_schema(cls) -> io.Schema:
-        inputs = [io.Model.Input("model")]
-        return io.Schema(node_id="HarnessQuantizeWithFastNvfp4", inputs=inputs, outputs=[io.Model.Output()])
+        inputs = [io.Model.Input("model"), io.String.Input("kernel")]
+        return io.Schema(node_id="HarnessQuantizeWithFastest", inputs=inputs, outputs=[io.Model.Output()])
 
     @classmethod
-    def execute(cls, model: ModelPatcher) -> io.NodeOutput:
+    def execute(cls, model: ModelPatcher, kernel: str) -> io.NodeOutput:
+        matmul, choice = _of_pack("kernels.matmul"), _of_pack("weights.matmul_choice")
+        on_cpu = patch.object(matmul, "_ON_CPU", [*matmul._ON_CPU, matmul.KITCHEN_INT8, matmul.KITCHEN_FP8])
+
         def seconds(kernels: Any, *_: object) -> dict[str, float]:
-            return {kernel.name: 0.002 if kernel.format == "nvfp4" else 0.02 for kernel in kernels}
+            return {each.name: 0.002 if each.name == kernel else 0.02 for each in kernels}
+
+        def sample(run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            with on_cpu:
+                return run(*args, **kwargs)
 
         recipe = next(module for path, module in list(sys.modules.items()) if path.endswith(".nodes.host.recipe"))
-        with patch.object(_of_pack("weights.matmul_choice"), "matmul_seconds", seconds):
-            return io.NodeOutput(recipe.quantize(model, "auto", ""))
+        with on_cpu, patch.multiple(choice, matmul_seconds=seconds, triton_works=lambda _: False):
+            model = recipe.quantize(model, "auto", "")
+        model.add_wrapper(WrappersMP.OUTER_SAMPLE, sample)
+        return io.NodeOutput(model)

@@ -33,6 +33,8 @@ class Setting:
     tolerance: float = 0.0
     kernel: str | None = None
     """The only 8-bit kernel that may run, by its name in `backends`. A CPU runs its arithmetic in PyTorch."""
+    matmul: str | None = None
+    """In place of `quantize`: the kernel that `auto` is to find fastest."""
 
     def model(self, graph: Graph, variant: str, strength: float) -> Link:
         model = graph.load(model_name(variant, self.file))
@@ -40,6 +42,8 @@ class Setting:
             model = (graph.stock_lora if self.stock else graph.fuse)(model, lora_name(variant), self.lora * strength)
         if self.quantize:
             model = graph.quantize(model, format=self.quantize, keep_blocks=self.keep_blocks)
+        if self.matmul:
+            model = graph.add("HarnessQuantizeWithFastest", model=model, kernel=self.matmul)
         if self.compiled and not self.stock:
             model = graph.compile(model)
         if self.attention:
@@ -77,6 +81,8 @@ SETTINGS = {
     "fp8_scaled file, Quantize auto, all-INT8 kernel": Setting(
         "fp8_scaled", quantize="auto", attention="8bit", kernel="ALL_INT8"
     ),
+    "fp8_scaled file, comfy-kitchen's INT8": Setting("fp8_scaled", compiled=False, matmul="kitchen_int8"),
+    "fp8_scaled file, comfy-kitchen's FP8": Setting("fp8_scaled", compiled=False, matmul="kitchen_fp8"),
     "fp8_scaled file, Quantize auto, Attention auto": Setting("fp8_scaled", quantize="auto", attention="auto"),
 }
 

@@ -17,12 +17,12 @@ INT8_MAX, SMALLEST_PEAK = tl.constexpr(quantize.INT8_MAX), tl.constexpr(quantize
 GELU_LINEAR, GELU_CUBIC = (tl.constexpr(-math.log2(math.e) * factor) for factor in quantize.GELU_FACTORS)
 
 
-def quantize_tokens(x: Tensor, gelu: bool) -> tuple[QuantizedWeight, Launch]:
+def quantize_tokens(x: Tensor, factors: Tensor, gelu: bool) -> tuple[QuantizedWeight, Launch]:
     """The result is filled when the launch has run."""
     rows, columns = x.shape
     result = QuantizedWeight(x.new_empty(x.shape, dtype=torch.int8), x.new_empty(rows, 1, dtype=torch.float32))
     length = padded_length(columns)
-    arguments = (x.contiguous(), *result, columns, length, quantize.group_size(columns), gelu)
+    arguments = (x.contiguous(), factors.contiguous(), *result, columns, length, quantize.group_size(columns), gelu)
     return result, Launch(_quantize, (rows,), arguments, {"num_warps": max(1, length // (2048 if gelu else 4096))})
 
 
@@ -72,6 +72,7 @@ def gelu_of(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def _quantize(
     source: tl.tensor,
+    factors: tl.tensor,
     qdata: tl.tensor,
     scales: tl.tensor,
     COLUMNS: tl.constexpr,
@@ -84,7 +85,7 @@ def _quantize(
     narrow: tl.constexpr = tl.float16 if x.dtype == tl.float16 else tl.bfloat16
     if GELU:
         x = gelu_of(x.to(tl.float32))
-    y = rotated(x.to(narrow), GROUP)
+    y = rotated((x * tl.load(factors + places, places < COLUMNS, 0.0)).to(narrow), GROUP)
     scale = peak_of(y) / INT8_MAX
     tl.store(qdata + row * COLUMNS + places, to_int8(y * (1 / scale)).reshape(LENGTH), places < COLUMNS)
     tl.store(scales + row, scale)

@@ -20,12 +20,14 @@ def requantize(
     dtype: torch.dtype,
     on_grid: Tensor | None,
     seed: int,
+    factors: Tensor | None = None,
     int8_max: float = quantize.INT8_MAX,
 ) -> tuple[QuantizedWeight, Launch]:
     """The result is filled when the launch has run. INT8 is rotated. `on_grid` is a bool that picks FP8's rounding."""
     rows, columns = source.shape
     scales = source.new_empty(rows, 1, dtype=torch.float32)
     result = QuantizedWeight(source.new_empty(source.shape, dtype=dtype), scales)
+    result = quantize.with_factors(result, factors) if dtype == torch.int8 else result
     source = source.contiguous().view(torch.uint8) if source.dtype == FP8 else source.contiguous()
     length, group = padded_length(columns), quantize.group_size(columns)
     arguments = (source, change, on_grid, *result, source_scale, float(int8_max), seed >> 1, columns, length, group)
@@ -69,13 +71,15 @@ def _requantize(
     x = _from_e4m3(x) if source.dtype.element_ty == tl.uint8 else x.to(tl.float32)
     if change is not None:
         x += tl.load(change + places, live, 0.0)
-    peak = peak_of(x)
     if qdata.dtype.element_ty == tl.int8:
+        x /= tl.load(scales + tl.num_programs(0) + inside, live, 1.0)
+        peak = peak_of(x)
         y = rotated((x * (1 / peak)).to(tl.float16), GROUP)
         scale = peak_of(y) / int8_max
         tl.store(qdata + places, to_int8(y * (1 / scale)).reshape(LENGTH), live)
         scale *= peak
     else:
+        peak = peak_of(x)
         scale = peak / FP8_MAX
         at_random = False if on_grid is None else tl.load(on_grid)
         if at_random:  # as `quantize.round_on_grid` does
