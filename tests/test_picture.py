@@ -47,8 +47,8 @@ MEASURED = {
     "Quantize auto, Attention auto": (61.6, 58.4),
     "fp8_scaled file, Quantize fp8, Attention auto": (47.2, 45.4),
     "fp8_scaled file, Quantize auto, all-INT8 kernel": (50.9, 47.9),
-    "fp8_scaled file, comfy-kitchen's INT8": (46, 44),
-    "fp8_scaled file, comfy-kitchen's FP8": (46, 44),
+    "fp8_scaled file, comfy-kitchen's INT8": (50.8, 45.3),
+    "fp8_scaled file, comfy-kitchen's FP8": (46.8, 44.2),
     "fp8_scaled file, Quantize auto, Attention auto": (51.3, 48.0),
 }
 MARGIN_DB = 3.0
