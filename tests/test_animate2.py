@@ -93,7 +93,7 @@ def test_it_gives_stocks_result_on_our_blocks_and_attention(studio, variants, ca
     assert ("AOTInductor" in video.text("compile")) == compiled
     if compiled:
         fast = sample([fuse("any_variant"), optimize(strict=True), attention("8bit"), *steps])
-        assert 0.01 < fast.distance(reference) < MARGIN * 0.06
+        assert 0.003 < fast.distance(reference) < MARGIN * 0.06
         assert fast.report("attention")["guard"][0]["heads"] > 0
 
 

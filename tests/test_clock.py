@@ -1,6 +1,7 @@
 """What `auto` chooses on cards that are not here, from timings that follow their makers' rates."""
 
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -101,9 +102,10 @@ def test_the_hosts_own_kernels_win_where_ours_are_slower(matmul_on, attention_on
 
 def test_stocks_formats_are_only_for_weights_that_are_yet_to_be_converted(matmul_on):
     assert matmul_on(RTX_3090, triton=False, is_converted=True).kernel is matmul.INT_MM
-    assert matmul_on(RTX_4090, "fp8").kernel is matmul.SCALED_MM
-    assert matmul_on(RTX_4090, "fp8", triton=False).kernel is matmul.KITCHEN_FP8
-    assert matmul_on(RTX_4090, "fp8", triton=False, is_converted=True).kernel is matmul.SCALED_MM
+    on_hopper = partial(matmul_on, EQUAL_RATES, slower={"kitchen_int8": 2, "triton": 2})
+    assert on_hopper(triton=False).kernel is matmul.KITCHEN_FP8
+    for settings in ({}, {"triton": False, "format": "fp8"}, {"triton": False, "is_converted": True}):
+        assert on_hopper(**settings).kernel is matmul.SCALED_MM
 
 
 def test_a_file_keeps_nvfp4_only_where_that_is_faster_and_auto_is_asked(matmul_on):

@@ -64,7 +64,7 @@ def test_with_no_compiler_cached_packages_load_and_only_auto_falls_back(cpu, res
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("format", "limit"), [("auto", 0.06), ("fp8", 0.06), ("int8", 0.02)])
+@pytest.mark.parametrize(("format", "limit"), [("auto", 0.06), ("int8", 0.02)])
 def test_without_triton_a_block_runs_on_comfy_kitchens_kernels(gpu, restart, tmp_path, format, limit):
     with restart(tmp_path / "cache", (), **without_libraries(tmp_path, ("triton",))) as server:
         chain = [fuse("lightning"), quantize(format=format), compile_(backend="auto")]

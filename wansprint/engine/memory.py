@@ -18,6 +18,8 @@ COPIES = {
     (None, True): (6, 2.0),
     (None, False): (6, 2.0),
 }
+# The second of those for uncompiled blocks on our own kernels, which apply GELU as they quantize.
+LEAN_WIDE_COPIES = 2.2
 # For a prompt, and for the guard's sample, in tokens.
 SPARE_TOKENS = 8192
 # Beside Q, K and V: the result, and the operands of an 8-bit kernel.
@@ -46,12 +48,14 @@ class BlockMemory:
     sums_size: int | None
     """None where the block is not quantized."""
     compiled: bool
+    own_kernels: bool = False
 
     @staticmethod
     def of(config: WanConfig, block: BlockConfig, dtype: torch.dtype, compiled: bool) -> "BlockMemory":
         kernel = block.kernel
         sums_size = None if kernel is None else 4 if kernel.multiply and kernel.dtype == torch.int8 else 2
-        return BlockMemory(config.width, config.feed_forward, config.heads, dtype, sums_size, compiled)
+        own = kernel is not None and kernel.in_triton
+        return BlockMemory(config.width, config.feed_forward, config.heads, dtype, sums_size, compiled, own)
 
     @property
     def row(self) -> int:
@@ -62,6 +66,7 @@ class BlockMemory:
         """The peak for one sample, beside the block's input and weights."""
         whole, chunk = tokens * self.row, min(tokens, split.chunk)
         (narrow, wide), chunked = COPIES[self.sums_size, self.compiled], chunk < tokens
+        wide = min(wide, LEAN_WIDE_COPIES) if self.own_kernels else wide
         before = chunk * narrow * self.row + 3 * whole * chunked
         after = chunk * (self.row + wide * self.feed_forward * self.dtype.itemsize) + whole * (1 + chunked)
         copies = ATTENTION_COPIES if split.group >= self.heads else (3 + ATTENTION_COPIES) * split.group / self.heads

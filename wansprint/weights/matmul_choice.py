@@ -55,8 +55,8 @@ def choose_matmul(
     fused = triton_works(device)
     rows = [kernel for kernel in kernels_for(device) if format in ("auto", kernel.format)]
     rows = [kernel for kernel in rows if not (kernel.stock_format and is_converted)]
-    # One scale for a whole weight only spares passes that a compiler would fuse.
-    rows = [kernel for kernel in rows if not (fused and kernel is KITCHEN_FP8)]
+    # One scale for a whole weight only spares passes that a compiler would fuse. `fp8` may have a package in the cache.
+    rows = [kernel for kernel in rows if kernel is not KITCHEN_FP8 or (format == "auto" and not fused)]
     rows = [kernel for kernel in rows if fused or not kernel.in_triton]
     rows += [KITCHEN_NVFP4] * (has_nvfp4 and format == "auto")
     causes = {kernel: _misfit(kernel, work) for kernel in rows}
