@@ -1,14 +1,12 @@
 """What the kernels for Hopper share. They are in the Gluon of Triton 3.6 and later."""
 
-import triton
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
-from ...util.errors import WanSprintError
+from .launch import check_triton_3_6
 
-if tuple(map(int, triton.__version__.split(".")[:2])) < (3, 6):
-    raise WanSprintError(f"it needs Triton 3.6, which comes with torch 2.10, and this is {triton.__version__}")
+check_triton_3_6()
 
 SHARED = gl.constexpr(gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=8))
 

@@ -7,9 +7,15 @@ import torch
 import triton
 import triton.language as tl
 
+from ...util.errors import WanSprintError
 from ...util.quality import relative_error
 
 SIZE = tl.constexpr(128)
+
+
+def check_triton_3_6() -> None:
+    if tuple(map(int, triton.__version__.split(".")[:2])) < (3, 6):
+        raise WanSprintError(f"it needs Triton 3.6, which comes with torch 2.10, and this is {triton.__version__}")
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..eight_bit import Variant
 from ..tiles import AttentionTile
-from .launch import Launch
+from .launch import Launch, check_triton_3_6
 from .prepare import DEPTH, HEAD_SIZE, MASKED, TILE, Operands, in_operand_order
 
 TO_HALVES, ADD_HALVES = tl.constexpr("cvt.rn.f16x2.f32 $0, $2, $1;"), tl.constexpr("add.f16x2 $0, $1, $2;")
@@ -26,6 +26,8 @@ UPWARDS = tl.constexpr(2.0**-22)
 
 
 def launch(operands: Operands, out: Tensor, variant: Variant, tile: AttentionTile) -> Launch:
+    if variant.short_sums and variant.values.itemsize == 1:
+        check_triton_3_6()  # 3.4 fails on that product, and prints pages of its own code
     grid = (triton.cdiv(len(out), tile.rows), out.shape[1] // HEAD_SIZE.value)
     constants = (tile.rows, tile.keys, math.log2(variant.largest_probability), variant.short_sums)
     options = {"num_warps": tile.warps, "num_stages": tile.stages}
