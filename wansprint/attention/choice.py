@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..kernels.sdpa import on_kernels
-from ..kernels.select import WAN_14B, BlockWork, ProbeResult, best_for_block, fastest, selector
+from ..kernels.select import WAN_14B, BlockWork, ProbeResult, best_for_block, fastest, selector, timings_text
 from ..util.errors import WanSprintError
 from ..util.quality import relative_error
 from .backends import BACKENDS, SDPA, XFORMERS, Attention, AttentionContext, AttentionSpec, Backend, Kind
@@ -89,8 +89,7 @@ def choose_attention(
         seconds = timings(rivals, spec, check_cancel)
         winner = best_for_block(seconds, {row.name: row.grade for row in rivals}, 1 - work.matmul_share)
         best = next(row for row in rivals if row.name == winner)
-        times = (f"{name} {f'{1000 * s:.1f} ms' if s < math.inf else 'failed'}" for name, s in seconds.items())
-        reasons.append(f"Timed here: {', '.join(times)}.")
+        reasons.append(f"Timed here: {timings_text(seconds)}.")
     if kinds != MODES[plan.mode]:
         reasons.append(f"8-bit attention is no faster on {spec.device}.")
     reasons += _passed_over(results, rivals)

@@ -150,12 +150,10 @@ MATMUL_KERNELS = {kernel.name: kernel for kernel in (HOPPER_INT8, *TRITON_INT8, 
 
 
 def kernels_for(device: torch.device) -> list[MatmulKernel]:
-    """The more accurate first. A CPU imitates both formats."""
-    return _ON_CPU if device.type == "cpu" else kernels_on(tiles.capability(device))
-
-
-def kernels_on(card: int) -> list[MatmulKernel]:
-    """`card` is a compute capability. No GPU imitates FP8, since `fp8` is asked for to gain time."""
+    """The more accurate first. A CPU imitates both formats. No GPU imitates FP8, which is asked for to gain time."""
+    if device.type == "cpu":
+        return _ON_CPU
+    card = tiles.capability(device)
     own = [HOPPER_INT8, TRITON_INT8[0]] if card == tiles.HOPPER else TRITON_INT8 if card >= tiles.AMPERE else []
     return [*own, *_ON_ANY_GPU]
 

@@ -176,6 +176,10 @@ def best_for_block(seconds: Mapping[str, float], grades: Mapping[str, Hashable],
     return fastest({name: each for name, each in close.items() if grades[name] == grades[next(iter(close))]})
 
 
+def timings_text(seconds: Mapping[str, float]) -> str:
+    return ", ".join(f"{name} {f'{1000 * s:.1f} ms' if s < math.inf else 'failed'}" for name, s in seconds.items())
+
+
 def _race(runs: Mapping[str, Run], device: torch.device, check_cancel: Run) -> tuple[dict[str, float], bool]:
     """Times them in turns, so that a card whose clock drifts slows all alike. And whether the outcome is sure."""
     samples: dict[str, list[float]] = {name: [] for name in runs}

@@ -11,7 +11,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from ..kernels import kitchen
+from ..kernels import kitchen, tiles
 from ..kernels.quantize import (
     FP8,
     FP8_DTYPES,
@@ -43,7 +43,7 @@ SCALED = (FP8, torch.int8, NVFP4)
 # A row has to fit in one program's registers.
 MOST_COLUMNS = 16_384
 # The result's dtype: the lowest compute capability on which Triton compiles it, and the worst error of a right result.
-TARGETS = {FP8: ((8, 9), 0.05), torch.int8: ((8, 0), 0.02)}
+TARGETS = {FP8: (tiles.ADA, 0.05), torch.int8: (tiles.AMPERE, 0.02)}
 SOURCES = (FP8, torch.float16, torch.bfloat16, torch.float32)
 
 
@@ -220,7 +220,7 @@ def fuse_and_round(
 
 def why_not_fused(device: torch.device, dtype: torch.dtype) -> str | None:
     lowest, worst_error = TARGETS[dtype]
-    if device.type != "cuda" or torch.version.hip or torch.cuda.get_device_capability(device) < lowest:
+    if tiles.capability(device) < lowest:
         return "it is not made for this device"
     error = partial(_fused_error, device, dtype)
     return selector.probe((fuse_and_round, device, dtype), device, error, worst_error).failure

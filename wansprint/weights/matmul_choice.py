@@ -8,7 +8,7 @@ import torch
 
 from ..kernels.matmul import KITCHEN_FP8, KITCHEN_NVFP4, MatmulKernel, kernels_for
 from ..kernels.matmul_trials import failures, matmul_seconds
-from ..kernels.select import WAN_14B, BlockWork, Run, best_for_block, selector
+from ..kernels.select import WAN_14B, BlockWork, Run, best_for_block, selector, timings_text
 from ..kernels.triton_trial import triton_works
 from ..util.codes import Code, CodedWarning
 from ..util.errors import WanSprintError
@@ -94,11 +94,8 @@ def _choice(format: str, best: MatmulKernel, why: str, timed: str, device: torch
 
 
 def _timed(seconds: Mapping[str, float], kernels: Mapping[str, MatmulKernel]) -> str:
-    times = (
-        f"{kernels[name].format.upper()} on {kernels[name].text} {f'{1000 * s:.1f} ms' if s < math.inf else 'failed'}"
-        for name, s in seconds.items()
-    )
-    return f"A block's matmuls at 480p, timed here: {', '.join(times)}."
+    named = {f"{kernels[name].format.upper()} on {kernels[name].text}": each for name, each in seconds.items()}
+    return f"A block's matmuls at 480p, timed here: {timings_text(named)}."
 
 
 def _misfit(kernel: MatmulKernel, work: BlockWork) -> str | None:
