@@ -22,8 +22,9 @@ from wansprint.attention.backends import (
     Backend,
     Kind,
 )
-from wansprint.attention.choice import AttentionPlan, guarded, probe
+from wansprint.attention.choice import AttentionPlan, guarded
 from wansprint.attention.guard import GuardStats
+from wansprint.attention.probes import probe
 from wansprint.engine.runner import NO_CONTEXT
 from wansprint.kernels import eight_bit
 from wansprint.kernels.sdpa import attend

@@ -4,7 +4,8 @@ from comfy.model_patcher import ModelPatcher
 from comfy.sd import CLIP, VAE
 from comfy_api.latest import io
 
-from ..wansprint.attention.choice import DENSE_TOLERANCE, MODES, SPARSE_TOLERANCE
+from ..wansprint.attention.choice import MODES, SPARSE_TOLERANCE
+from ..wansprint.attention.guard import DENSE_TOLERANCE
 from ..wansprint.compile.options import BACKENDS, PRESETS
 from ..wansprint.engine.recipe import QUALITIES
 from ..wansprint.weights.matmul_choice import FORMATS

@@ -8,8 +8,9 @@ import triton
 import triton.language as tl
 from triton.runtime import interpreter
 
-from wansprint.kernels.triton import int8, portable
-from wansprint.kernels.triton.prepare import in_operand_order, prepare
+from wansprint.kernels import survey as references
+from wansprint.kernels.triton import int8, portable, survey
+from wansprint.kernels.triton.prepare import Pooled, in_operand_order, prepare
 from wansprint.kernels.triton.quantize import quantize_tokens, to_int8
 from wansprint.kernels.triton.requantize import requantize
 
@@ -27,14 +28,21 @@ def start():
     interpreter.InterpreterBuilder.create_dot = dot  # it multiplies bf16's bits as integers
     interpreter._convert_float = _convert  # it truncates to bf16, and misrounds to FP8
     tl.constexpr.__rlshift__ = lambda bits, number: tl.constexpr(number << bits.value)  # only the compiler has it
-    # Our only reduction of our own is a maximum that keeps NaN, and it would take that one value at a time.
-    interpreter.ReduceOps.generic_reduce = lambda self, inputs: self.min_max(inputs[0], numpy.max)
+    interpreter.ReduceOps.generic_reduce = _reduce  # it takes one value at a time
     # With numpy 2.4 it cannot read a run-time bound, and its counter would be no tensor.
-    portable.range = int8.range = _range
+    portable.range = int8.range = survey.range = _range
     portable.int8_and_sums = triton.jit(_int8_and_sums)  # it runs no assembly
 
 
+def _reduce(reduction, inputs):
+    """Our maximum that keeps NaN, or the exclusive or of `tl.sort`."""
+    is_xor = "xor" in reduction.combine_fn.fn.__name__
+    return reduction.min_max(inputs[0], numpy.bitwise_xor.reduce if is_xor else numpy.max)
+
+
 def _range(first, last, step=1):
+    first = getattr(first, "value", first)
+    first = first.handle.data.item() if isinstance(first, tl.tensor) else int(first)
     return (0 * last + i for i in builtins.range(first, last.handle.data.item(), int(step)))
 
 
@@ -52,16 +60,24 @@ def _run(launch):
         launch.kernel[launch.grid](*launch.arguments)
 
 
-def prepared(q, k, v, heads, variant):
-    operands, launch = prepare(q, k, v, heads, variant)
+def prepared(q, k, v, heads, variant, lists=None):
+    pooled = lists and Pooled(lists, *(references.pools(x, lists.key_order[None])[0] for x in (k, v)))
+    operands, launch = prepare(q, k, v, heads, variant, pooled)
     _run(launch)
     return operands
 
 
-def attended(q, k, v, heads, variant, tile):
+def attended(q, k, v, heads, variant, tile, lists=None):
     out = torch.full_like(q, float("nan"))
-    _run(portable.launch(prepared(q, k, v, heads, variant), out, variant, tile))
+    _run(portable.launch(prepared(q, k, v, heads, variant, lists), out, variant, tile, lists))
     return out
+
+
+def surveyed(name, *arguments):
+    result, *launches = getattr(survey, name)(*arguments)
+    for launch in launches:
+        _run(launch)
+    return result
 
 
 def quantized_tokens(*arguments):

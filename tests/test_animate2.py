@@ -10,10 +10,12 @@ from studio import MARGIN, attention, compile_, eager, fuse, mentions, optimize,
 from test_variants import FRAMES, IMAGE, VISION, Variant, conditioned, need
 
 from wansprint.attention import backends
-from wansprint.attention.backends import AttentionContext, AttentionSpec, Kind
-from wansprint.attention.choice import DENSE_TOLERANCE, guarded, probe
-from wansprint.attention.guard import GuardStats
+from wansprint.attention.backends import AttentionSpec, Kind
+from wansprint.attention.choice import guarded
+from wansprint.attention.context import AttentionContext
+from wansprint.attention.guard import DENSE_TOLERANCE, GuardStats
 from wansprint.attention.pose import attend_with_pose
+from wansprint.attention.probes import probe
 from wansprint.engine.runner import in_groups, no_pause
 from wansprint.kernels.sdpa import attend
 from wansprint.util.quality import relative_error
@@ -64,7 +66,7 @@ def test_each_backend_with_a_log_sum_exp_gives_attention_frame_by_frame(device, 
         error, stats = with_pose(row, device, group)
         assert error < (0.045 if row.kind is Kind.EIGHT_BIT else 1e-5 if device.type == "cpu" else 0.01), row.name
         assert stats.recomputed == 0, row.name
-    assert "log-sum-exp" in probe(backends.SPARSE, spec._replace(needs_lse=True)).failure
+    assert "log-sum-exp" in probe(backends.KITCHEN_SPARSE, spec._replace(needs_lse=True)).failure
 
 
 @pytest.mark.parametrize("fault", [0.5, float("nan")])

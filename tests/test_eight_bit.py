@@ -7,9 +7,11 @@ import torch
 
 from harness import stress
 from wansprint.attention import backends
-from wansprint.attention.backends import AttentionContext, AttentionSpec, ignoring_context
-from wansprint.attention.choice import DENSE_TOLERANCE, guarded, probe
-from wansprint.attention.guard import LAST_ROWS, SAMPLE_ROWS, Guard, GuardStats, sample_rows
+from wansprint.attention.backends import AttentionSpec, ignoring_context
+from wansprint.attention.choice import guarded
+from wansprint.attention.context import AttentionContext
+from wansprint.attention.guard import DENSE_TOLERANCE, LAST_ROWS, SAMPLE_ROWS, Guard, GuardStats, sample_rows
+from wansprint.attention.probes import probe
 from wansprint.engine.runner import NO_CONTEXT
 from wansprint.kernels import eight_bit, tiles
 from wansprint.kernels.sdpa import attend

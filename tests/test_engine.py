@@ -4,7 +4,7 @@ import ast
 import copy
 import re
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import astuple, replace
+from dataclasses import replace
 
 import pytest
 import torch
@@ -16,7 +16,8 @@ from harness.one_block import OneBlock
 from harness.random_wan import TINY, Size
 from wansprint import optimize
 from wansprint.attention import choice
-from wansprint.attention.backends import SDPA, AttentionContext
+from wansprint.attention.backends import SDPA
+from wansprint.attention.context import AttentionContext
 from wansprint.compile.graphs import PackageError
 from wansprint.compile.options import Compilation
 from wansprint.engine import BlockKind, ModelCall, Recipe, Reporter, build
@@ -33,7 +34,7 @@ def only_backend(monkeypatch, spy):
     """Exact attention, which calls `spy` with the context of every call but the probe's."""
 
     def attend(q, k, v, heads, context):
-        if context.grid:
+        if context.layout.grid:
             spy(context)
         return SDPA.attend(q, k, v, heads)
 
@@ -61,7 +62,7 @@ def test_in_comfyui_attention_is_told_its_grid_step_and_block(cpu, chain):
 
 def test_in_diffusers_attention_is_told_its_grid_step_and_block(monkeypatch):
     told = []
-    only_backend(monkeypatch, lambda context: told.append(astuple(context)[:4]))
+    only_backend(monkeypatch, lambda each: told.append((each.layout.grid, each.timestep, each.block, each.first_head)))
     optimize(model := bare(), **EAGER)
     call(model)
     call(model, timestep=torch.tensor([[0] * 15 + [300] * 30]))

@@ -12,9 +12,12 @@ pytest.importorskip("triton", minversion="3.6")
 import interpreter
 
 from harness import stress
-from wansprint.kernels import eight_bit, tiles
+from harness.sparse_heads import NAMES, heads_that_attend_to, random_lists
+from wansprint.attention.context import TokenLayout
+from wansprint.kernels import eight_bit, survey, tiles
 from wansprint.kernels.int8 import reference_linear, reference_tokens
 from wansprint.kernels.quantize import FP8, quantize_rows, rotated_rows
+from wansprint.kernels.sdpa import attend_in_pieces
 from wansprint.util.quality import relative_error
 
 VARIANTS = {name: getattr(eight_bit, name) for name in ("WITHOUT_FP8", "ALL_INT8", "WITH_FP8", "SHORT_FP8")}
@@ -125,3 +128,34 @@ def test_the_int8_matmul_gives_its_references_numbers_up_to_every_edge(run, tile
     x, weight = (rotated_rows(torch.randn(rows, 256)) for rows in (tokens, 384))
     arguments = x, weight, torch.randn(384) if has_bias else None, torch.float32
     assert torch.equal(run(interpreter.multiplied, *arguments, tile), reference_linear(*arguments))
+
+
+@pytest.mark.parametrize(("name", "tokens"), [("ALL_INT8", 385), ("WITHOUT_FP8", 500), ("WITHOUT_FP8", 430)])
+def test_the_portable_kernel_walks_its_lists_as_the_reference_does(run, name, tokens):
+    qkv = (stress.stress_set("logits of deviation 4", tokens, 3, "cpu") + 1).half()
+    lists, tile = random_lists(tokens, [1, 2, 4], 128), tiles.attention_tiles(tiles.ADA, VARIANTS[name])[0]
+    out = run(interpreter.attended, *qkv, 3, VARIANTS[name], tile, lists)
+    expected = eight_bit.reference_attention(*qkv, 3, VARIANTS[name], run=tile.keys, lists=lists).float()
+    assert ((out - expected).norm(dim=1) / expected.norm(dim=1)).max() < 0.01
+
+
+def test_the_kernels_that_choose_blocks_match_their_references(run):
+    q, k, v = heads_that_attend_to(NAMES[:2], TokenLayout((4, 10, 30))).half()
+    orders, generator = torch.stack(random_lists(1200, [1, 1], 128)[:2]), torch.Generator().manual_seed(0)
+    orders[0] = torch.arange(1200)
+
+    def both(name, *arguments):
+        return run(interpreter.surveyed, name, *arguments), getattr(survey, name)(*arguments)
+
+    directions = torch.randn(2, 64, 128, generator=generator).bfloat16()
+    assert torch.eq(*both("nearest_centres", q, directions, directions[..., 0].float())).float().mean() > 0.98
+    assert relative_error(*both("pools", k, orders)) < 1e-6
+    logits = torch.randn(1, 2, 24, 24, generator=generator).bfloat16()
+    assert all(map(torch.equal, *both("ranked_tiles", logits, 1200, 192, 2)))
+
+    rows, lse = torch.arange(0, 1200, 75), torch.empty(2, 16)
+    exact = survey.ExactRows(rows, q[rows], attend_in_pieces(q[rows], k, v, 2, lse), lse)
+    ranks = random_lists(1200, [1] * 4, 75).ranks.view(2, 2, 16, 10)
+    counts = torch.linspace(1, 10, survey.STEPS).int()
+    actual, expected = both("squared_errors", k, v, orders, exact, ranks, counts, 0.35)
+    assert torch.allclose(actual.sum(2), expected.sum(2), rtol=0.05)

@@ -109,7 +109,7 @@ def heads_told(_):
     told = []
 
     def attend(q, k, v, heads, context):
-        told.append((context.first_head, heads, len(q), context.grid))
+        told.append((context.first_head, heads, len(q), context.layout.grid))
         return SDPA.attend(q, k, v, heads)
 
     with mock.patch.object(choice, "BACKENDS", [replace(SDPA, attend=attend, takes_context=True)]):

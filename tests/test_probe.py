@@ -6,8 +6,9 @@ from studio import mentions
 
 from wansprint.attention import backends, choice
 from wansprint.attention.backends import BACKENDS, AttentionSpec, Backend, Kind
-from wansprint.attention.choice import AttentionPlan, choose_attention, probe
+from wansprint.attention.choice import AttentionPlan, choose_attention
 from wansprint.attention.guard import GuardStats
+from wansprint.attention.probes import probe
 from wansprint.kernels.sdpa import attend
 from wansprint.util.errors import WanSprintError
 from wansprint.util.quality import relative_error

@@ -18,7 +18,7 @@ from .model.patcher import RECIPE, REPORTER
 from .model.sprint_patcher import SprintPatcher
 from .model.summary import sample_and_sum_up
 from .prompt import current_node
-from .recipe import KEEPS_ATTENTION, quantization_for, why_no_attention, why_not_sparse, with_attention
+from .recipe import KEEPS_ATTENTION, quantization_for, why_no_attention, with_attention
 from .ui.node_reporter import NodeReporter, OptimizeSettings
 
 
@@ -73,8 +73,4 @@ def _set_attention(model: SprintPatcher, mode: str, said: Reporter) -> None:
     if layer := why_no_attention(model):
         said.warn(Topic.ATTENTION, Code.ATTENTION_NOT_USED, KEEPS_ATTENTION.format(layer))
         return
-    if mode == "sparse" and (failure := why_not_sparse(model)):
-        text = f"Sparse attention cannot run, so this is the same as balanced: {failure}."
-        said.warn(Topic.ATTENTION, Code.NO_SPARSE_ATTENTION, text)
-        mode = "auto"
-    with_attention(model, AttentionPlan.of(mode))
+    with_attention(model, replace(AttentionPlan.of(mode), or_auto=mode == "sparse"))

@@ -6,8 +6,7 @@ from dataclasses import replace
 from comfy.model_patcher import ModelPatcher
 from comfy.patcher_extension import WrappersMP
 
-from ...wansprint.attention.backends import SPARSE, AttentionSpec
-from ...wansprint.attention.choice import AttentionPlan, probe
+from ...wansprint.attention.choice import AttentionPlan
 from ...wansprint.compile.options import Compilation, resolve_options
 from ...wansprint.engine.recipe import plan_quantization
 from ...wansprint.engine.reporter import Reporter, Topic
@@ -77,8 +76,6 @@ def set_attention(model: ModelPatcher, mode: str, tolerance: float) -> SprintPat
     if layer:
         out.note(Topic.ATTENTION, KEEPS_ATTENTION.format(layer), Code.ATTENTION_NOT_USED)
         return out
-    if mode == "sparse" and (failure := why_not_sparse(out)):
-        raise WanSprintError(f"Sparse attention cannot run: {failure}. Or choose another mode.")
     with_attention(out, plan)
     return _noted(out, Topic.ATTENTION, f"Mode {mode}, tolerance {plan.tolerance:g}.")
 
@@ -87,11 +84,6 @@ def why_no_attention(model: SprintPatcher) -> str | None:
     """The class of a self-attention that is the model's own."""
     layer = model.model.blocks[0].self_attn
     return None if isinstance(layer, SelfAttention) or needs_lse(model.model) else type(layer).__name__
-
-
-def why_not_sparse(model: SprintPatcher) -> str | None:
-    spec = AttentionSpec(model.load_device, compute_dtype(model), model.model.config.head_size, needs_lse(model.model))
-    return probe(SPARSE, spec).failure
 
 
 def with_attention(model: SprintPatcher, plan: AttentionPlan) -> None:

@@ -1,4 +1,4 @@
-"""What self-attention is told, and the table of backends that compute it.
+"""The table of backends that compute self-attention.
 
 A backend imports what it needs when it is first called, and raises if it cannot run.
 """
@@ -6,7 +6,7 @@ A backend imports what it needs when it is first called, and raises if it cannot
 import importlib
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from enum import Enum
 from functools import partial
 from typing import NamedTuple
@@ -14,10 +14,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..kernels import eight_bit, tiles
+from ..kernels import eight_bit, survey, tiles
+from ..kernels.block_lists import TILE, BlockLists
 from ..kernels.cudnn_fp8 import cudnn_fp8_attention
 from ..kernels.sdpa import SDPA_KERNELS, AttentionKernel, LseKernel, attend_in_pieces, attend_on
 from ..util.errors import WanSprintError
+from .context import AttentionContext
 
 
 class AttentionSpec(NamedTuple):
@@ -27,28 +29,6 @@ class AttentionSpec(NamedTuple):
     dtype: torch.dtype
     head_size: int
     needs_lse: bool = False
-
-
-@dataclass(frozen=True)
-class AttentionContext:
-    """Which call this is. It depends on nothing that ran before, so a seed gives the same video."""
-
-    grid: tuple[int, int, int] | None = None
-    """The video's tokens as frames, rows and columns. Some variants add others, such as a reference image's."""
-    timestep: float = 0.0
-    """The sampler's step, from 1000 for pure noise down to 0. The largest, where frames have their own."""
-    block: int = 0
-    """VACE's blocks count on after the model's own."""
-    first_head: int = 0
-    """The place of Q's first head among the model's, where heads are split into groups or over ranks."""
-    lse: Tensor | None = None
-    """[heads or more, L]. It is to get the log-sum-exp of each query's logits, with which more keys can be added."""
-
-    def skipping(self, heads: int) -> "AttentionContext":
-        return replace(self, first_head=self.first_head + heads, lse=None if self.lse is None else self.lse[heads:])
-
-    def lse_argument(self, heads: int) -> dict[str, Tensor]:
-        return {} if self.lse is None else {"lse": self.lse[:heads]}
 
 
 Attention = Callable[[Tensor, Tensor, Tensor, int, AttentionContext], Tensor]
@@ -85,6 +65,8 @@ class Backend:
     """Of our own kernels, which are in Triton."""
     shape: int = 0
     """Which of the card's tile shapes such a kernel takes."""
+    block_rows: int = 0
+    """If `attend` takes `lists=`: the queries that share one."""
 
     @property
     def grade(self) -> object:
@@ -160,29 +142,35 @@ def _kitchen_sparse(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
 def _own(name: str, variant: eight_bit.Variant, lowest: int, cards: str, shape: int = 0) -> Backend:
     """`lowest` is a compute capability. Triton may end the process on an older card."""
 
-    def attend(q: Tensor, k: Tensor, v: Tensor, heads: int, lse: Tensor | None = None) -> Tensor:
+    def attend(
+        q: Tensor, k: Tensor, v: Tensor, heads: int, lse: Tensor | None = None, lists: BlockLists | None = None
+    ) -> Tensor:
         card = tiles.capability(q.device)
         if card < lowest or (variant is eight_bit.HOPPER and card != tiles.HOPPER):
             raise WanSprintError(f"it needs {cards}")
-        from ..kernels.triton.prepare import prepare
+        from ..kernels.triton.prepare import Pooled, prepare
 
-        operands, launch = prepare(q, k, v, heads, variant)
+        pooled = lists and Pooled(
+            lists, survey.pools(k, lists.key_order[None])[0], survey.pools(v, lists.key_order[None])[0]
+        )
+        operands, launch = prepare(q, k, v, heads, variant, pooled)
         launch.run(q.device)
         out = q.new_empty(q.shape)
         if variant is eight_bit.HOPPER:
             from ..kernels.triton import hopper
 
-            hopper.launch(operands, out).run(q.device)
+            hopper.launch(operands, out, lists).run(q.device)
         else:
             from ..kernels.triton import portable
 
-            portable.launch(operands, out, variant, tiles.attention_tiles(card, variant)[shape]).run(q.device)
+            portable.launch(operands, out, variant, tiles.attention_tiles(card, variant)[shape], lists).run(q.device)
         if lse is not None:
             lse.copy_(eight_bit.natural_lse(operands.log_sums.view(heads, -1)[:, : len(q)], q, k))
         return out
 
     name += " with three stages" * shape
-    return Backend(name, Kind.EIGHT_BIT, attend, gives_lse=True, arithmetic=variant, shape=shape)
+    rows = tiles.HOPPER_ROWS if variant is eight_bit.HOPPER else TILE
+    return Backend(name, Kind.EIGHT_BIT, attend, gives_lse=True, arithmetic=variant, shape=shape, block_rows=rows)
 
 
 _from_rtx_30 = partial(_own, lowest=tiles.AMPERE, cards="an RTX 30 card or newer")
@@ -202,8 +190,9 @@ EIGHT_BIT_REFERENCE = Backend(
     on_cuda=False,
     elsewhere=True,
     gives_lse=True,
+    block_rows=TILE,
 )
-SPARSE = Backend("comfy-kitchen's sol_attn", Kind.SPARSE, _by_token(_kitchen_sparse), elsewhere=True)
+KITCHEN_SPARSE = Backend("comfy-kitchen's sol_attn", Kind.SPARSE, _by_token(_kitchen_sparse), elsewhere=True)
 
 # The more accurate come first, and win a close race.
 BACKENDS = [
@@ -222,5 +211,5 @@ BACKENDS = [
     HOPPER,
     EIGHT_BIT_REFERENCE,
     Backend("cuDNN's FP8", Kind.EIGHT_BIT, cudnn_fp8_attention),
-    SPARSE,
+    KITCHEN_SPARSE,
 ]

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -10,10 +10,13 @@ from torch import Tensor
 
 from ..kernels.sdpa import on_kernels
 from ..kernels.select import WAN_14B, BlockWork, ProbeResult, best_for_block, fastest, selector, timings_text
+from ..util.codes import Code
 from ..util.errors import WanSprintError
-from ..util.quality import relative_error
-from .backends import BACKENDS, SDPA, XFORMERS, Attention, AttentionContext, AttentionSpec, Backend, Kind
-from .guard import LSE_WEIGHT, Guard, GuardStats
+from .backends import BACKENDS, SDPA, XFORMERS, Attention, AttentionSpec, Backend, Kind
+from .context import AttentionContext
+from .guard import DENSE_TOLERANCE, Guard, GuardStats
+from .probes import probe, probe_all, probe_sparse
+from .sparse import SparseAttention
 
 MODES = {
     "auto": (Kind.EXACT, Kind.EIGHT_BIT),
@@ -21,15 +24,13 @@ MODES = {
     "8bit": (Kind.EIGHT_BIT,),
     "sparse": (Kind.SPARSE,),
 }
-DENSE_TOLERANCE, SPARSE_TOLERANCE = 0.05, 0.25
+SPARSE_TOLERANCE = 0.1
 # Below this many tokens, preparing and checking cost more than `auto` would save.
 SHORTEST = 4096
+EXACT_IF_SHORT = f"Exact below {SHORTEST} tokens, where that is faster."
+ROUNDING_SHARE = 0.8
+"""The most of the tolerance that a kernel for sparse attention may take by itself."""
 
-PROBE_HEADS = 3
-# No multiple of a tile, and so short that keys of padding would take a tenth of the softmax if they were not masked.
-PROBE_TOKENS = 321
-# Above these a backend is broken, not merely lossy.
-WORST_ERROR = {Kind.EXACT: 0.02, Kind.EIGHT_BIT: 0.08, Kind.SPARSE: 0.08}
 # Enough to fill a large card for milliseconds.
 TIMED_HEADS, TIMED_TOKENS = 16, 16_381
 
@@ -39,6 +40,8 @@ class AttentionPlan:
     mode: str
     tolerance: float
     """The relative error that a head may have."""
+    or_auto: bool = False
+    """Where our sparse attention cannot run, `auto` takes its place."""
 
     @staticmethod
     def of(mode: str, tolerance: float = 0.0) -> "AttentionPlan":
@@ -56,8 +59,8 @@ class AttentionChoice:
     attend: Attention
     text: str
     reasons: tuple[str, ...] = ()
-    fell_back: bool = False
-    """`auto` found no 8-bit kernel that works on this GPU."""
+    fell_back: Code | None = None
+    """`auto` found no 8-bit kernel that works on this GPU, or took the place of sparse attention."""
     verdict: str = ""
     """What became of the host's candidate."""
 
@@ -72,6 +75,77 @@ def choose_attention(
     work: BlockWork = WAN_14B,
 ) -> AttentionChoice:
     """`candidate` is a kernel that the user chose in the host."""
+    if plan.mode != "sparse":
+        return _among_backends(plan, spec, stats, xformers, check_cancel, candidate, work)
+    try:
+        choice = _own_sparse(plan, spec, stats, check_cancel, work)
+    except WanSprintError as error:
+        cause = f"WanSprint's sparse attention cannot run: {error}"
+    else:
+        verdict = f"{choice.backend.name} runs in its place: the mode is sparse." if candidate else ""
+        return replace(choice, verdict=verdict)
+    if plan.or_auto:
+        choice = _among_backends(AttentionPlan.of("auto"), spec, stats, xformers, check_cancel, candidate, work)
+        text = f"{cause}. So this is the same as balanced. {choice.text}"
+        return replace(choice, text=text, fell_back=Code.NO_SPARSE_ATTENTION)
+    try:
+        choice = _among_backends(plan, spec, stats, xformers, check_cancel, candidate, work)
+    except WanSprintError as error:
+        raise WanSprintError(f"{cause}. Without it, {error}") from None
+    return replace(choice, reasons=(f"{cause}.", *choice.reasons))
+
+
+def _own_sparse(
+    plan: AttentionPlan, spec: AttentionSpec, stats: GuardStats, check_cancel: Callable[[], None], work: BlockWork
+) -> AttentionChoice:
+    """On the kernel that is fastest as a dense one, among those that leave some of the tolerance for skipping."""
+    results = probe_all([row for row in BACKENDS if row.block_rows and row.runs_on(spec.device)], spec, check_cancel)
+    failures = [result.failure for result in results.values() if result.failure]
+    working = [row for row, result in results.items() if result.failure is None]
+    while working:
+        best, reasons = _fastest(working, results, ROUNDING_SHARE * plan.tolerance, spec, check_cancel, work)
+        sparse = SparseAttention(best, guarded(best, spec, plan.tolerance, stats), results[best].error)
+        if failure := probe_sparse(best, sparse.guard, spec, check_cancel).failure:
+            failures.insert(0, failure)
+            working.remove(best)
+            continue
+        text, backend = f"Self-attention: sparse, on {best.name}.", replace(best, kind=Kind.SPARSE)
+        if spec.device.type != "cuda":
+            return AttentionChoice(backend, sparse, text, reasons)
+        return AttentionChoice(
+            backend, partial(_exact_if_short, sparse.guard, sparse), text, (*reasons, EXACT_IF_SHORT)
+        )
+    raise WanSprintError(next(iter(failures), f"it has no kernel for {spec.device}"))
+
+
+def _fastest(
+    working: Sequence[Backend],
+    results: Mapping[Backend, ProbeResult],
+    tolerance: float,
+    spec: AttentionSpec,
+    check_cancel: Callable[[], None],
+    work: BlockWork,
+) -> tuple[Backend, tuple[str, ...]]:
+    """Of those within the tolerance, else the most accurate. And the reasons."""
+    rivals = [row for row in working if row.kind is Kind.EXACT or results[row].error <= tolerance]
+    best = rivals[0] if rivals else min(working, key=lambda row: results[row].error)
+    if len(rivals) < 2 or spec.device.type != "cuda":
+        return best, tuple(_passed_over(results, rivals))
+    seconds = timings(rivals, spec, check_cancel)
+    winner = best_for_block(seconds, {row.name: row.grade for row in rivals}, 1 - work.matmul_share)
+    reasons = f"Timed here: {timings_text(seconds)}.", *_passed_over(results, rivals)
+    return next(row for row in rivals if row.name == winner), reasons
+
+
+def _among_backends(
+    plan: AttentionPlan,
+    spec: AttentionSpec,
+    stats: GuardStats,
+    xformers: bool,
+    check_cancel: Callable[[], None],
+    candidate: Backend | None,
+    work: BlockWork,
+) -> AttentionChoice:
     # Off a GPU, 8-bit attention is only an imitation, and slow.
     kinds = (Kind.EXACT,) if plan.mode == "auto" and spec.device.type != "cuda" else MODES[plan.mode]
     left_out = ([] if xformers else [XFORMERS]) + ([SDPA] if _sdpa_rows(spec) else [])  # the default is one of those
@@ -82,26 +156,19 @@ def choose_attention(
         causes = " ".join(f"{row.name}: {result.failure}." for row, result in results.items())
         raise WanSprintError(f"{plan.mode} attention cannot run on {spec.device}. {causes} Or choose another mode.")
 
-    rivals = [row for row in working if row.kind is Kind.EXACT or results[row].error <= plan.tolerance]
-    best = rivals[0] if rivals else min(working, key=lambda row: results[row].error)
-    reasons = []
-    if len(rivals) > 1 and spec.device.type == "cuda":
-        seconds = timings(rivals, spec, check_cancel)
-        winner = best_for_block(seconds, {row.name: row.grade for row in rivals}, 1 - work.matmul_share)
-        best = next(row for row in rivals if row.name == winner)
-        reasons.append(f"Timed here: {timings_text(seconds)}.")
+    best, reasons = _fastest(working, results, plan.tolerance, spec, check_cancel, work)
     if kinds != MODES[plan.mode]:
-        reasons.append(f"8-bit attention is no faster on {spec.device}.")
-    reasons += _passed_over(results, rivals)
+        reasons = f"8-bit attention is no faster on {spec.device}.", *reasons
 
     text = f"Self-attention: {best.kind.value}, on {best.name}."
     guard = guarded(best, spec, plan.tolerance, stats)
     verdict = _verdict(candidate, best, results, plan, spec) if candidate else ""
     if plan.mode != "auto" or best.kind is Kind.EXACT:
-        fell_back = kinds == MODES["auto"] and all(row.kind is Kind.EXACT for row in rivals)
-        return AttentionChoice(best, guard, text, tuple(reasons), fell_back, verdict)
-    reasons.append(f"Exact below {SHORTEST} tokens, where that is faster.")
-    return AttentionChoice(best, partial(_exact_if_short, guard), text, tuple(reasons), verdict=verdict)
+        has_8_bits = any(row.kind is not Kind.EXACT and results[row].error <= plan.tolerance for row in working)
+        fell_back = Code.NO_8BIT_ATTENTION if kinds == MODES["auto"] and not has_8_bits else None
+        return AttentionChoice(best, guard, text, reasons, fell_back, verdict)
+    attend = partial(_exact_if_short, guard, guard)
+    return AttentionChoice(best, attend, text, (*reasons, EXACT_IF_SHORT), verdict=verdict)
 
 
 def _verdict(
@@ -162,33 +229,13 @@ def _passed_over(results: Mapping[Backend, ProbeResult], rivals: Sequence[Backen
             yield f"Not {row.name}: {result.failure}."
 
 
-def _exact_if_short(guard: Guard, q: Tensor, k: Tensor, v: Tensor, heads: int, context: AttentionContext) -> Tensor:
+def _exact_if_short(
+    guard: Guard, attend: Attention, q: Tensor, k: Tensor, v: Tensor, heads: int, context: AttentionContext
+) -> Tensor:
     if len(q) >= SHORTEST:
-        return guard(q, k, v, heads, context)
+        return attend(q, k, v, heads, context)
     guard.stats.short_calls += 1
     return guard.fallback(q, k, v, heads, **context.lse_argument(heads))
-
-
-def probe_all(
-    backends: Sequence[Backend], spec: AttentionSpec, check_cancel: Callable[[], None]
-) -> dict[Backend, ProbeResult]:
-    own = {(row, spec, False): partial(_error, row, spec) for row in backends if row.arithmetic}
-    selector.build_ahead(own, check_cancel)
-    results = {}
-    for row in backends:
-        check_cancel()
-        results[row] = probe(row, spec)
-    return results
-
-
-def probe(backend: Backend, spec: AttentionSpec, backward: bool = False) -> ProbeResult:
-    """With `backward`, of the gradients of Q, K and V."""
-    if not backend.runs_on(spec.device):
-        return ProbeResult(failure=f"it does not run on {spec.device}")
-    if spec.needs_lse and not backend.gives_lse:
-        return ProbeResult(failure="it gives no log-sum-exp, which this kind of Wan needs")
-    error = partial(_gradient_error if backward else _error, backend, spec)
-    return selector.probe((backend, spec, backward), spec.device, error, WORST_ERROR[backend.kind])
 
 
 def timings(
@@ -211,36 +258,3 @@ def timings(
         *(row.variant for row in backends if row.variant),
     )
     return selector.timings(task, [backend.name for backend in backends], spec.device, runs, check_cancel)
-
-
-def _gradient_error(backend: Backend, spec: AttentionSpec) -> float:
-    """Nodes run under inference_mode, which enable_grad alone does not undo."""
-    with torch.inference_mode(False), torch.enable_grad():
-        return _error(backend, spec, backward=True)
-
-
-def _error(backend: Backend, spec: AttentionSpec, backward: bool = False) -> float:
-    generator = torch.Generator().manual_seed(0)
-    q, k, v, upstream, places = torch.randn(
-        5, PROBE_TOKENS, PROBE_HEADS * spec.head_size, generator=generator, device="cpu"
-    )
-    if backend.kind is Kind.SPARSE:  # it counts on tokens that attend to their neighbours, as a video's do
-        q, k = (t + places[torch.arange(PROBE_TOKENS) // 64] for t in (q, k))
-    inputs = [t.to(spec.device, spec.dtype).requires_grad_(backward) for t in (q, k, v)]
-    precise = [t.detach().to("cpu", torch.float32, copy=True).requires_grad_(backward) for t in inputs]
-    lse = torch.full((PROBE_HEADS, PROBE_TOKENS), math.nan, device=spec.device) if spec.needs_lse else None
-    actual = backend(inputs[0], inputs[1], inputs[2], PROBE_HEADS, AttentionContext(lse=lse))
-    expected, expected_lse = _by_definition(*precise)
-    if (actual.shape, actual.dtype) != (expected.shape, spec.dtype):
-        raise WanSprintError(f"it returns {actual.dtype} {list(actual.shape)} for {spec.dtype} {list(expected.shape)}")
-    if backward:
-        actual = torch.stack(torch.autograd.grad(actual, inputs, upstream.to(actual)))
-        expected = torch.stack(torch.autograd.grad(expected, precise, upstream))
-    missed = 0.0 if lse is None else float((lse.cpu() - expected_lse).square().mean().sqrt())
-    return math.hypot(relative_error(actual.detach().cpu(), expected.detach()), LSE_WEIGHT * missed)
-
-
-def _by_definition(*qkv: Tensor) -> tuple[Tensor, Tensor]:
-    q, k, v = (t.unflatten(-1, (PROBE_HEADS, -1)).transpose(0, 1) for t in qkv)
-    logits = q @ k.mT / q.shape[-1] ** 0.5
-    return (logits.softmax(-1) @ v).transpose(0, 1).flatten(1), logits.logsumexp(-1)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from .backends import XFORMERS, AttentionSpec
-from .choice import probe
+from .probes import probe
 
 # diffusers 0.43's own switch turns these processors into one that computes something else.
 PLAIN_FORMS = {

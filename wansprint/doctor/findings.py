@@ -10,8 +10,9 @@ import psutil
 import torch
 
 from ..attention.backends import BACKENDS, AttentionSpec
-from ..attention.choice import AttentionPlan, choose_attention, probe_all
+from ..attention.choice import AttentionPlan, choose_attention
 from ..attention.guard import GuardStats
+from ..attention.probes import probe_all
 from ..compile import options, toolchain
 from ..compile.graphs import package_store
 from ..compile.toolchain import Interpreter, missing_for_triton, missing_triton

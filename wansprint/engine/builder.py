@@ -17,7 +17,6 @@ from ..compile.spec import GraphSpec
 from ..kernels import kitchen
 from ..kernels.sdpa import on_kernels
 from ..kernels.select import BlockWork, selector
-from ..util.codes import Code
 from ..util.devices import default_dtype
 from ..wan.config import WanConfig
 from ..weights.convert import FlatWeights
@@ -99,7 +98,7 @@ class Engine:
             choice = choose_attention(plan, spec, self.stats, xformers, check, candidate, self.work)
         if candidate:
             self.host.say_of_candidate(choice.verdict)
-        reporter.say(topic, choice.text, Code.NO_8BIT_ATTENTION if choice.fell_back else logging.INFO)
+        reporter.say(topic, choice.text, choice.fell_back or logging.INFO)
         if choice.reasons:
             reporter.say(topic, "\n".join(choice.reasons), DETAIL)
         reporter.record(topic, "attention", {"backend": choice.backend.name, "kind": choice.backend.kind.value})

@@ -10,8 +10,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..attention.backends import Attention, AttentionContext, AttentionSpec, ignoring_context
+from ..attention.backends import Attention, AttentionSpec, ignoring_context
 from ..attention.choice import heads_within
+from ..attention.context import NO_LAYOUT, AttentionContext, TokenLayout
 from ..compile.graphs import PackageError
 from ..compile.spec import Graph
 from ..kernels.matmul import MatmulKernel
@@ -49,8 +50,10 @@ def chunk_tokens(device: torch.device, compiled: bool, kernel: MatmulKernel | No
 class ModelCall:
     """What the host knows of the running call of the model. All its blocks share it."""
 
-    grid: tuple[int, int, int] | None = None
+    layout: TokenLayout = NO_LAYOUT
     timestep: float = 0.0
+    video_blocks: int | None = None
+    """The blocks from there on are VACE's, whose tokens all condition the video."""
     rows: Tensor | None = None
     """With a timestep for each token: which of the distinct ones each of this rank's tokens has."""
     ranks: Ranks | None = None
@@ -63,10 +66,11 @@ class ModelCall:
     @property
     def tokens(self) -> int:
         """On all ranks together."""
-        return math.prod(self.grid) if self.grid else 0
+        return math.prod(self.layout.grid or [0])
 
     def context(self, block: int) -> AttentionContext:
-        return AttentionContext(self.grid, self.timestep, block)
+        is_control = self.video_blocks is not None and block >= self.video_blocks
+        return AttentionContext(self.layout.all_given() if is_control else self.layout, self.timestep, block)
 
 
 class HostAttention(NamedTuple):

@@ -10,7 +10,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..attention.backends import Attention, AttentionContext
+from ..attention.backends import Attention
+from ..attention.context import AttentionContext
 from ..util.errors import WanSprintError, first_line
 
 TIMEOUT_SECONDS = 600

@@ -3,7 +3,7 @@
 Subtracting the mean of K, and rotating Q and K by one orthogonal matrix, leave the softmax as it is. Together they
 spread outliers over all channels, which is what lets INT8 carry QKᵀ. The mean of V is subtracted and added back.
 Each tile of keys has its own scales, and its probabilities are taken against its own maximum, so that 8 bits have to
-span only one tile.
+span only one tile. With `BlockLists`, the means of the keys and values that are skipped follow as more tiles.
 """
 
 import functools
@@ -16,11 +16,10 @@ from torch import Tensor
 
 from ..util.devices import lasting
 from ..util.errors import WanSprintError
+from .block_lists import POOL, TILE, BlockLists, key_tiles
 from .quantize import FP8, FP8_MAX, INT8_MAX
 
 HEAD_SIZE = 128
-TILE = 128
-"""Keys that share a scale."""
 SMALLEST_PEAK = 2.0**-16
 """Keeps the scale of a tile of zeros from being zero."""
 # The rotation's entries are ±1, so it makes each product HEAD_SIZE times too large. Logits are in octaves, for exp2.
@@ -71,12 +70,19 @@ def spread_of(v: Tensor, mean: Tensor) -> Tensor:
 
 
 def reference_attention(
-    q: Tensor, k: Tensor, v: Tensor, heads: int, variant: Variant = WITH_FP8, lse: Tensor | None = None, run: int = TILE
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    heads: int,
+    variant: Variant = WITH_FP8,
+    lse: Tensor | None = None,
+    run: int = TILE,
+    lists: BlockLists | None = None,
 ) -> Tensor:
     """q [L, C], k and v [S, C] -> [L, C]. A kernel may take probabilities against the maximum of a shorter `run`."""
     check_head_size(q.shape[1], heads)
-    by_head = zip(*(t.split(HEAD_SIZE, dim=1) for t in (q, k, v)), strict=True)
-    outs, log_sums = zip(*(_head(variant, run, *(t.float() for t in head)) for head in by_head), strict=True)
+    by_head = enumerate(zip(*(t.split(HEAD_SIZE, dim=1) for t in (q, k, v)), strict=True))
+    outs, log_sums = zip(*(_head(variant, run, lists, head, *qkv) for head, qkv in by_head), strict=True)
     if lse is not None:
         lse.copy_(natural_lse(torch.stack(log_sums), q, k))
     return torch.cat(outs, dim=1).to(q.dtype)
@@ -90,26 +96,43 @@ def natural_lse(log_sums: Tensor, q: Tensor, k: Tensor) -> Tensor:
     return log_sums * math.log(2) + offsets[..., 0] * HEAD_SIZE**-0.5
 
 
-def _head(variant: Variant, run: int, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-    keys, v_mean = len(k), v.mean(0)
+def _head(
+    variant: Variant, run: int, lists: BlockLists | None, head: int, q: Tensor, k: Tensor, v: Tensor
+) -> tuple[Tensor, Tensor]:
+    order, v_mean = None if lists is None else lists.key_order[head], v.float().mean(0)
     spread = spread_of(v, v_mean) if variant.by_channel else 1
+    if lists is None:
+        octaves = F.pad(v_mean.new_zeros(1, len(k)), (0, -len(k) % TILE), value=-math.inf)
+        blocks = torch.zeros(len(q), dtype=torch.long, device=q.device)
+    else:
+        octaves, blocks = lists.octaves(head), lists.query_order[head].argsort() // lists.rows
     q, q_scale = _scaled(_rotated(q), INT8_MAX)
-    k, k_scale = _scaled(_tiles(_rotated(k - k.mean(0))), INT8_MAX)
-    v, v_scale = _scaled(_tiles((v - v_mean) / spread), variant.largest_value)
-    runs = -(-keys // run)
-    q, k, v = q.round(), k.round().view(-1, run, HEAD_SIZE)[:runs], _rounded(v, variant).view(-1, run, HEAD_SIZE)[:runs]
-    k_scale, v_scale = (scale.repeat_interleave(TILE // run, 0)[:runs] for scale in (k_scale, v_scale))
-    padding = (torch.arange(runs * run, device=q.device) >= keys).view(-1, 1, run)
-    rows, results, log_sums = max(1, SCORES_AT_ONCE // keys), [], []
-    for codes, scale in zip(q.split(rows), q_scale.split(rows), strict=True):
-        logits = (codes @ k.mT * (scale * LOGIT_SCALE * k_scale)).masked_fill(padding, -math.inf)  # [runs, rows, run]
-        peaks = logits.amax(-1, keepdim=True)
+    k, k_scale = _scaled(_rotated(_centred_tiles(k, order)), INT8_MAX)
+    v, v_scale = _scaled(_centred_tiles(v, order) / spread, variant.largest_value)
+    q, k, v = q.round(), k.round().view(-1, run, HEAD_SIZE), _rounded(v, variant).view(-1, run, HEAD_SIZE)
+    k_scale, v_scale = (scale.repeat_interleave(TILE // run, 0) for scale in (k_scale, v_scale))
+    octaves = octaves.unflatten(1, (-1, run)).transpose(0, 1)
+    rows, results, log_sums = max(1, SCORES_AT_ONCE // (len(k) * run)), [], []
+    for codes, scale, block in zip(q.split(rows), q_scale.split(rows), blocks.split(rows), strict=True):
+        logits = (codes @ k.mT * (scale * LOGIT_SCALE * k_scale)).add_(octaves[:, block])  # [runs, rows, run]
+        peaks = logits.amax(-1, keepdim=True).clamp_min(torch.finfo(torch.float32).min)
         p, weights = _probabilities(logits - peaks, variant), (peaks - peaks.amax(0)).exp2()
         total, products = (p * weights).sum((0, 2)), _rounded(p, variant) @ v
         products = products.half() if variant.short_sums else products
         results.append((products * (weights * v_scale)).sum(0) / total[:, None])
         log_sums.append((total / variant.largest_probability).log2() + peaks.amax(0)[:, 0])
     return torch.cat(results) * spread + v_mean, torch.cat(log_sums)
+
+
+def _centred_tiles(x: Tensor, order: Tensor | None) -> Tensor:
+    """With an order, the pools of all tiles but the last follow."""
+    mean = x.float().mean(0)
+    if order is None:
+        return _tiles(x - mean)
+    x, pools = x[order], torch.zeros(key_tiles(len(x)) * TILE // POOL, HEAD_SIZE, device=x.device)
+    whole = x[: (key_tiles(len(x)) - 1) * TILE].float().view(-1, POOL, HEAD_SIZE)
+    pools[: len(whole)] = whole.mean(1).to(x.dtype) - mean
+    return torch.cat([_tiles(x - mean), _tiles(pools)])
 
 
 def _probabilities(octaves: Tensor, variant: Variant) -> Tensor:

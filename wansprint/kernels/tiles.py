@@ -11,6 +11,8 @@ from .eight_bit import Variant
 
 # Compute capabilities.
 AMPERE, ADA, HOPPER = 80, 89, 90
+HOPPER_ROWS = 192
+"""The queries of one program of the Hopper attention kernel."""
 
 
 class MatmulTile(NamedTuple):

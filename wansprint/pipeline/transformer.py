@@ -14,6 +14,7 @@ from diffusers import FirstBlockCacheConfig, MagCacheConfig, WanTransformer3DMod
 from diffusers.hooks._helpers import TransformerBlockMetadata, TransformerBlockRegistry
 from torch import Tensor
 
+from ..attention.context import TokenLayout, given_frames
 from ..engine.builder import Engine
 from ..engine.reporter import Topic
 from ..engine.runner import ModelCall
@@ -58,8 +59,9 @@ class TransformerState:
         self._engines = {engine.device: engine}
         self._calls: WeakKeyDictionary[Thread, ModelCall] = WeakKeyDictionary()
 
-    def begin_call(self, timestep: float) -> None:
-        self._calls[current_thread()] = ModelCall(timestep=timestep, ranks=self.ranks)
+    def begin_call(self, timestep: float, given: tuple[int, ...]) -> None:
+        layout = TokenLayout(given_frames=given)
+        self._calls[current_thread()] = ModelCall(layout, timestep, self.engine.config.blocks, ranks=self.ranks)
 
     @property
     def call(self) -> ModelCall:
@@ -182,8 +184,16 @@ def _before_call(
     if model.is_cache_enabled and not isinstance(model._cache_config, BLOCK_CACHES):
         way_out = "Call disable_cache(). FirstBlockCacheConfig and MagCacheConfig work."
         _refuse(f"use {type(model._cache_config).__name__}", way_out)
-    # Reading it waits for the card, and only the recipe's attention needs it.
-    state.begin_call(float(given["timestep"].max()) if state.engine.recipe.attention else 0.0)
+    # Reading these waits for the card, so only an attention that needs them gets them.
+    plan, timestep, frames = state.engine.recipe.attention, given["timestep"], ()
+    if plan and plan.mode == "sparse":
+        control = (
+            dict(enumerate(args)).get(len(ARGUMENTS), kwargs.get("control_hidden_states"))
+            if state.engine.config.vace_blocks
+            else None
+        )
+        frames = given_frames(given["hidden_states"], timestep, state.engine.config.latents, control)
+    state.begin_call(float(timestep.max()) if plan else 0.0, frames)
     if (ranks := state.ranks) is None:
         return
     if model.is_cache_enabled:
@@ -196,7 +206,8 @@ def _before_call(
 def _own_tokens(state: TransformerState, _: torch.nn.Module, __: object, embedded: Tensor) -> Tensor:
     """The model flattens the video's axes next, so that may be done here already."""
     frames, rows, columns = embedded.shape[2:]
-    state.call.grid, state.call.ranks, state.call.rows = (frames, rows, columns), state.ranks, None
+    state.call.layout = state.call.layout._replace(grid=(frames, rows, columns))
+    state.call.ranks, state.call.rows = state.ranks, None
     if state.ranks is None:
         return embedded
     check_shares(state.ranks, state.call.tokens, "tokens")

@@ -23,6 +23,7 @@ from ..compat.kernels import Swap
 from ..compat.patches import Patch, with_patches
 from ..compat.xformers import Function, Toggle, foreign_override, with_override
 from ..ui.node_reporter import NodeReporter
+from .layout import token_layout
 from .lazy_weight import LazyWeight, unconverted
 from .source import SourceWeights
 
@@ -94,14 +95,12 @@ class Runtime:
         pause = CancelPoint(self.device, manager.throw_exception_if_processing_interrupted)
         self.call = ModelCall(pause=pause, reserved=self.streaming if absent else 0)
 
-    def begin_call(self, net: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def begin_call(self, net: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """A hook on Wan. Reading the timestep waits for the card, and only the recipe's attention needs it."""
-        if self.recipe.attention:
+        if plan := self.recipe.attention:
             given = dict(zip(("x", "timestep"), args, strict=False)) | kwargs
-            sides = zip(given["x"].shape[-3:], net.patch_size, strict=True)  # type: ignore[arg-type]
-            frames, rows, columns = (-(-side // patch) for side, patch in sides)
-            self.call.grid = frames, rows, columns
-            self.call.timestep = float(given["timestep"].max())
+            self.call.layout = token_layout(net, given, with_given_frames=plan.mode == "sparse")
+            self.call.timestep, self.call.video_blocks = float(given["timestep"].max()), len(net.blocks)
 
     def is_news(self, subject: Hashable) -> bool:
         """True once in a sampling."""

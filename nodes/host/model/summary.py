@@ -61,11 +61,16 @@ def sample_and_sum_up(run: WrapperExecutor, *args: Any, **kwargs: Any) -> Any:
     loras = [{"name": lora.name, "strength": lora.strength} for lora in model.recipe.loras]
     error = stats.worst_kept if backend and backend.kind is not Kind.EXACT else 0.0
     ran = {"sampler": current_node(), "expert": model.expert, "loras": loras, "attention_error": error}
+    if stats.skipped is not None:
+        ran |= {"attention_heads": stats.heads, "attention_skipped": stats.skipped / stats.heads}
     status.record(node, "models", ran)
 
     facts = status.report_of(node).facts
     if steps := [sampler["step_s"] for sampler in facts.get("samplers", ())]:
         text = f"{figure(statistics.mean(steps))} s a step."
+        if sparse := [each for each in facts["models"] if "attention_skipped" in each]:
+            skipped = sum(each["attention_skipped"] * each["attention_heads"] for each in sparse)
+            text += f" {skipped / sum(each['attention_heads'] for each in sparse):.0%} of attention's work was skipped."
         if worst := max(each["attention_error"] for each in facts["models"]):
             text += f" Where it was checked, attention was within {worst:.1%} of exact."
         status.say(node, text, RESULT, key="steps")

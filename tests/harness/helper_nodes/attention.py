@@ -3,7 +3,7 @@
 import importlib
 import sys
 from collections.abc import Callable
-from dataclasses import astuple, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 from unittest.mock import patch
@@ -95,8 +95,10 @@ class LogContexts(io.ComfyNode):
         exact = _of_pack("attention.backends").SDPA
 
         def attend(q: Tensor, k: Tensor, v: Tensor, heads: int, context: Any) -> Tensor:
-            if context.grid:
-                print(f"context: {astuple(context)[:4]}", flush=True)
+            if context.layout.grid:
+                print(
+                    f"context: {context.layout.grid, context.timestep, context.block, context.first_head}", flush=True
+                )
             return exact.attend(q, k, v, heads)
 
         return io.NodeOutput(_with_backends(model, [replace(exact, attend=attend, takes_context=True)]))

@@ -17,12 +17,25 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
+from ..block_lists import BlockLists
 from ..quantize import FP8_MAX
+from ..tiles import HOPPER_ROWS
 from .gluon import SHARED, barriers, start_load, sync_warps
 from .launch import Launch
-from .prepare import DEPTH, HEAD_SIZE, MASKED, TILE, Operands, in_operand_order
+from .prepare import (
+    DEPTH,
+    HEAD_SIZE,
+    MASKED,
+    POOL,
+    POOL_OCTAVES,
+    TILE,
+    Operands,
+    in_operand_order,
+    list_arguments,
+    tiles_of_head,
+)
 
-GROUPS, ROWS, STAGES = gl.constexpr(3), gl.constexpr(64), gl.constexpr(4)
+GROUPS, ROWS, STAGES = gl.constexpr(3), gl.constexpr(HOPPER_ROWS // 3), gl.constexpr(4)
 NARROWEST = gl.constexpr(8)
 """Columns of a product."""
 WIDE = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, TILE.value, 32]))
@@ -38,14 +51,15 @@ CODE_OF_ONE = gl.constexpr(0x38)
 PACK = gl.constexpr("{ .reg .b32 t; cvt.pack.sat.u8.s32.b32 t, $4, $3, 0; cvt.pack.sat.u8.s32.b32 $0, $2, $1, t; }")
 
 
-def launch(operands: Operands, out: Tensor) -> Launch:
+def launch(operands: Operands, out: Tensor, lists: BlockLists | None = None) -> Launch:
     q, k, v, *scales, _, log_sums = operands
     descriptors = (
         TensorDescriptor.from_tensor(codes, [rows.value, HEAD_SIZE.value], SHARED.value)
         for codes, rows in ((q, ROWS), (k, TILE), (v, TILE))
     )
-    grid = (triton.cdiv(len(out), GROUPS.value * ROWS.value), out.shape[1] // HEAD_SIZE.value)
-    return Launch(_attend, grid, (*descriptors, *scales, log_sums, out, len(out)), {"num_warps": 4, "maxnreg": 128})
+    grid = (triton.cdiv(len(out), HOPPER_ROWS), out.shape[1] // HEAD_SIZE.value)
+    arguments = (*descriptors, *scales, log_sums, out, *list_arguments(lists), len(out))
+    return Launch(_attend, grid, arguments, {"num_warps": 4, "maxnreg": 128})
 
 
 @gluon.jit(do_not_specialize=["tokens"])
@@ -58,6 +72,10 @@ def _attend(
     v_mean: gl.tensor,
     log_sums: gl.tensor,
     out: gl.tensor,
+    order: gl.tensor | None,
+    lists: gl.tensor | None,
+    ranks: gl.tensor | None,
+    counts: gl.tensor | None,
     tokens: gl.tensor,
 ) -> None:
     """GROUPS × ROWS queries of one head."""
@@ -69,21 +87,53 @@ def _attend(
     codes = gl.full([NARROWEST, TILE], CODE_OF_ONE, gl.int8, gl.BlockedLayout([1, 8], [2, 16], [4, 1], [1, 0]))
     ones = gl.allocate_shared_memory(gl.float8e4nv, codes.shape, SHARED, codes.to(gl.float8e4nv, bitcast=True))
     common = q, queries, barriers(GROUPS, 1), ring, ones, q_scales, tile_scales, v_mean, log_sums, out, tokens
+    sparse = order, lists, ranks, counts
     hopper.fence_async_shared()
     gl.warp_specialize(
-        [(_group, (0, common)), (_group, (1, common)), (_group, (2, common)), (_loader, (k, v, ring, tokens))],
+        [
+            (_group, (0, common, sparse)),
+            (_group, (1, common, sparse)),
+            (_group, (2, common, sparse)),
+            (_loader, (k, v, ring, tokens, sparse)),
+        ],
         worker_num_warps=[4, 4, 1],
         worker_num_regs=[160, 160, 24],
     )
 
 
 @gluon.jit
-def _loader(k: tma.tensor_descriptor, v: tma.tensor_descriptor, ring: gl.tuple, tokens: gl.tensor) -> None:
-    """From the last tile to the first."""
-    keys, values, filled, emptied = ring
+def _turns(tokens: gl.tensor, sparse: gl.tuple) -> tuple[gl.tensor, gl.tensor]:
+    """How many tiles are exact, and how many there are with the stand-ins."""
     tiles = gl.cdiv(tokens, TILE)
-    for turn in range(tiles):
-        stage, row = turn % STAGES, ((gl.program_id(1) + 1) * tiles - 1 - turn) * TILE
+    exact = tiles if sparse[3] is None else gl.load(sparse[3] + gl.program_id(1))
+    return exact, exact + (exact < tiles) * (tiles_of_head(tokens, sparse[1]) - tiles)
+
+
+@gluon.jit
+def _own_list(lists: gl.tensor, tiles: gl.tensor) -> gl.tensor:
+    return lists + (gl.program_id(1) * gl.num_programs(0) + gl.program_id(0)).to(gl.int64) * tiles
+
+
+@gluon.jit
+def _tile(turn: gl.tensor, exact: gl.tensor, tokens: gl.tensor, sparse: gl.tuple) -> gl.tensor:
+    """Among those of all heads. Without lists, a head's go from the last to the first."""
+    tiles = gl.cdiv(tokens, TILE)
+    if sparse[1] is None:
+        tile = tiles - 1 - turn
+    else:
+        tile = gl.load(_own_list(sparse[1], tiles) + turn, turn < exact, 0).to(gl.int32)
+        tile += (turn >= exact) * (tiles + turn - exact)
+    return gl.program_id(1) * tiles_of_head(tokens, sparse[1]) + tile
+
+
+@gluon.jit
+def _loader(
+    k: tma.tensor_descriptor, v: tma.tensor_descriptor, ring: gl.tuple, tokens: gl.tensor, sparse: gl.tuple
+) -> None:
+    keys, values, filled, emptied = ring
+    exact, turns = _turns(tokens, sparse)
+    for turn in range(turns):
+        stage, row = turn % STAGES, _tile(turn, exact, tokens, sparse) * TILE
         mbarrier.wait(emptied.index(stage), (turn // STAGES & 1) ^ 1)
         mbarrier.expect(filled.index(stage), 2 * TILE * HEAD_SIZE)
         start_load(k, [row, 0], filled.index(stage), keys.index(stage))
@@ -91,33 +141,43 @@ def _loader(k: tma.tensor_descriptor, v: tma.tensor_descriptor, ring: gl.tuple, 
 
 
 @gluon.jit
-def _group(group: gl.constexpr, common: gl.tuple) -> None:
+def _group(group: gl.constexpr, common: gl.tuple, sparse: gl.tuple) -> None:
     q, all_queries, arrived, ring, ones, q_scales, tile_scales, v_mean, log_sums, out, tokens = common
     head, tiles, queries = gl.program_id(1), gl.cdiv(tokens, TILE), all_queries.index(group)
-    first_row = (gl.program_id(0) * GROUPS + group) * ROWS
-    rows = first_row + gl.arange(0, ROWS, BY_ROW)
+    first, first_row = head * tiles_of_head(tokens, sparse[1]) * TILE, (gl.program_id(0) * GROUPS + group) * ROWS
+    rows, keys = first_row + gl.arange(0, ROWS, BY_ROW), gl.arange(0, TILE, BY_COLUMN)
     mbarrier.expect(arrived.index(group), ROWS * HEAD_SIZE)
-    start_load(q, [head * tiles * TILE + first_row, 0], arrived.index(group), queries)
-    fixed = queries, gl.load(q_scales + head * tiles * TILE + rows, rows < tokens, 0.0), ring, ones
-    last = (head + 1) * tiles - 1
+    start_load(q, [first + first_row, 0], arrived.index(group), queries)
+    fixed = queries, gl.load(q_scales + first + rows, rows < tokens, 0.0), ring, ones
     lowest = gl.full([ROWS], float("-inf"), gl.float32, BY_ROW)
     state = gl.zeros([ROWS, HEAD_SIZE], gl.float32, WIDE), gl.zeros([ROWS], gl.float32, BY_ROW), lowest, lowest
+    exact, turns = _turns(tokens, sparse)
+    tile = _tile(1, exact, tokens, sparse)
     mbarrier.wait(arrived.index(group), 0)
 
-    state = _add_tile(fixed, tile_scales + 2 * last, 0, state, tokens - (tiles - 1) * TILE)
-    for turn in range(1, tiles):
-        state = _add_tile(fixed, tile_scales + 2 * (last - turn), turn, state, None)
+    last = tile_scales + 2 * (first // TILE + tiles - 1)
+    state = _add_tile(fixed, last, 0, state, keys < tokens - (tiles - 1) * TILE, 0)
+    for turn in range(1, exact):
+        scales, tile = tile_scales + 2 * tile, _tile(turn + 1, exact, tokens, sparse)
+        state = _add_tile(fixed, scales, turn, state, None, 0)
+    live = rows < tokens
+    if sparse[1] is not None:
+        for turn in range(exact, turns):
+            pooled = ((turn - exact) * TILE + keys) // (TILE // POOL)
+            is_skipped = gl.load(_own_list(sparse[2], tiles) + pooled, pooled < tiles, 0) >= exact
+            state = _add_tile(fixed, last + 2 * (1 + turn - exact), turn, state, is_skipped, POOL_OCTAVES)
+        rows = gl.load(sparse[0] + head.to(gl.int64) * tokens + rows, live, 0)
 
-    gl.store(log_sums + head * tiles * TILE + rows, gl.log2(state[1]) + state[3] - VALUE_OCTAVES, rows < tokens)
+    gl.store(log_sums + first + rows, gl.log2(state[1]) + state[3] - VALUE_OCTAVES, live)
     columns = (head * HEAD_SIZE + gl.arange(0, HEAD_SIZE, BY_COLUMN))[None, :]
     result = state[0] * (1 / state[1])[:, None] + gl.load(v_mean + columns)
     offsets = rows.to(gl.int64)[:, None] * (gl.num_programs(1) * HEAD_SIZE) + columns
-    gl.store(out + offsets, result.to(out.dtype.element_ty), (rows < tokens)[:, None])
+    gl.store(out + offsets, result.to(out.dtype.element_ty), live[:, None])
 
 
 @gluon.jit
 def _add_tile(
-    fixed: gl.tuple, scales: gl.tensor, turn: gl.tensor, state: gl.tuple, live_keys: gl.tensor | None
+    fixed: gl.tuple, scales: gl.tensor, turn: gl.tensor, state: gl.tuple, live: gl.tensor | None, WEIGHT: gl.constexpr
 ) -> tuple[gl.tensor, ...]:
     """As in the portable kernel: the sums are in units of 2^unit, and each tile's product starts from zero."""
     queries, q_scale, ring, ones = fixed
@@ -128,14 +188,13 @@ def _add_tile(
     scores = hopper.warpgroup_mma_wait(deps=[_start_product(queries, keys.index(stage), gl.int32, WIDE)])
 
     scale = q_scale * k_scale
-    if live_keys is not None:
-        live = (gl.arange(0, TILE, BY_COLUMN) < live_keys)[None, :]
-        scores = gl.where(live, scores, MASKED)
+    if live is not None:
+        scores = gl.where(live[None, :], scores, MASKED)
     best = gl.max(scores, 1)
     slope = (-CODES_PER_OCTAVE * scale)[:, None]
     codes = gl.inline_asm_elementwise(TO_CODE, "=r,r,r", [best[:, None] - scores, slope], gl.int32, True, 1)
-    if live_keys is not None:
-        codes = gl.where(live, codes, 0)
+    if live is not None:
+        codes = gl.where(live[None, :], codes, 0)
     codes = gl.convert_layout(in_operand_order(codes), gl.DotOperandLayout(0, WIDE, 4), assert_trivial=True)
     p = gl.inline_asm_elementwise(PACK, "=r,r,r,r,r", [codes], gl.float8e4nv, True, 4)
     product = _start_product(p, values.index(stage), gl.float32, WIDE)
@@ -143,6 +202,8 @@ def _add_tile(
     sums = _start_product(p, ones, gl.float32, NARROW)
 
     peak = best.to(gl.float32) * scale
+    if WEIGHT:
+        peak += WEIGHT
     top = gl.maximum(top, peak)
     new_unit = gl.maximum(peak, top - DEPTH) + v_octaves
     ratio = gl.exp2(unit - new_unit)

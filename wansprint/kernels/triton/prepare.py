@@ -7,11 +7,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .. import eight_bit
+from .. import block_lists, eight_bit
+from ..block_lists import BlockLists
 from .launch import Launch
 from .quantize import INT8_MAX, to_int8
 
 TILE, HEAD_SIZE = tl.constexpr(eight_bit.TILE), tl.constexpr(eight_bit.HEAD_SIZE)
+POOL, POOL_OCTAVES = tl.constexpr(block_lists.POOL), tl.constexpr(block_lists.POOL.bit_length() - 1)
 SMALLEST_PEAK, LOGIT_SCALE = tl.constexpr(eight_bit.SMALLEST_PEAK), tl.constexpr(eight_bit.LOGIT_SCALE)
 MASKED = tl.constexpr(-(1 << 22))
 """Lower than any score."""
@@ -20,7 +22,7 @@ DEPTH = tl.constexpr(40.0)
 
 
 class Operands(NamedTuple):
-    """Head after head, each padded with zeros to whole tiles."""
+    """Head after head, each padded with zeros to whole tiles. For sparse attention, its stand-in tiles follow."""
 
     q: Tensor
     """INT8 [heads × padded tokens, HEAD_SIZE]"""
@@ -37,17 +39,34 @@ class Operands(NamedTuple):
     v_spread: Tensor | None
     """The same, where the variant scales by channel."""
     log_sums: Tensor
-    """[heads × padded tokens]. The attention kernel writes log2 of the sum of 2^logit here."""
+    """[heads × padded tokens]. The attention kernel writes log2 of the sum of 2^logit here, token by token."""
 
 
-def prepare(q: Tensor, k: Tensor, v: Tensor, heads: int, variant: eight_bit.Variant) -> tuple[Operands, Launch]:
+class Pooled(NamedTuple):
+    """What sparse attention needs beside Q, K and V."""
+
+    lists: BlockLists
+    k: Tensor
+    """fp32 [heads, pools, HEAD_SIZE], in the keys' order, with zeros for the tokens past the end."""
+    v: Tensor
+
+
+def prepare(
+    q: Tensor, k: Tensor, v: Tensor, heads: int, variant: eight_bit.Variant, pooled: Pooled | None = None
+) -> tuple[Operands, Launch]:
     """The operands are filled when the launch has run."""
     eight_bit.check_head_size(q.shape[1], heads)
     if not q.shape == k.shape == v.shape:
         raise ValueError("Q, K and V of self-attention have one shape.")
-    tiles = triton.cdiv(len(q), eight_bit.TILE)
+    tiles, sparse = block_lists.key_tiles(len(q)), (None,) * 4
+    if pooled is None:
+        k_mean, v_mean = (x.mean(0, dtype=torch.float32) for x in (k, v))
+    else:
+        tiles += block_lists.stand_in_tiles(len(q))
+        k_mean, v_mean = (x.sum(1).flatten() * (block_lists.POOL / len(q)) for x in pooled[1:])
+        pools = (x.transpose(0, 1).to(q.dtype, memory_format=torch.contiguous_format, copy=True) for x in pooled[1:])
+        sparse = (pooled.lists.query_order, pooled.lists.key_order, *pools)
     shape = (heads * tiles * eight_bit.TILE, eight_bit.HEAD_SIZE)
-    v_mean = v.mean(0, dtype=torch.float32)
     operands = Operands(
         q=q.new_empty(shape, dtype=torch.int8),
         k=q.new_empty(shape, dtype=torch.int8),
@@ -58,9 +77,20 @@ def prepare(q: Tensor, k: Tensor, v: Tensor, heads: int, variant: eight_bit.Vari
         v_spread=eight_bit.spread_of(v, v_mean) if variant.by_channel else None,
         log_sums=q.new_empty(shape[0], dtype=torch.float32),
     )
-    inputs = (q.contiguous(), k.contiguous(), v.contiguous(), k.mean(0, dtype=torch.float32))
+    inputs = (q.contiguous(), k.contiguous(), v.contiguous(), *sparse, k_mean)
     arguments = (*inputs, eight_bit.rotation(q.device), *operands[:-1], len(q), variant.largest_value)
     return operands, Launch(_prepare, (heads, tiles, 3), arguments, {"num_warps": 8})
+
+
+def list_arguments(lists: BlockLists | None) -> tuple[Tensor | None, ...]:
+    """As the attention kernels take them."""
+    return (None,) * 4 if lists is None else (lists.query_order, lists.tiles, lists.ranks, lists.counts)
+
+
+@triton.jit
+def tiles_of_head(tokens: tl.tensor, lists: tl.tensor | None) -> tl.tensor:
+    tiles = (tokens + TILE - 1) // TILE
+    return tiles if lists is None else tiles + (tiles + POOL - 1) // POOL
 
 
 @triton.jit
@@ -74,12 +104,28 @@ def in_operand_order(p: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _load(source: tl.tensor, rows: tl.tensor, tokens: tl.tensor, mean: tl.tensor | None) -> tl.tensor:
-    columns = tl.program_id(0) * HEAD_SIZE + tl.arange(0, HEAD_SIZE)[None, :]
-    live = rows[:, None] < tokens
-    x = tl.load(source + rows[:, None].to(tl.int64) * (tl.num_programs(0) * HEAD_SIZE) + columns, live, 0.0)
+def _load(
+    source: tl.tensor,
+    order: tl.tensor | None,
+    pools: tl.tensor | None,
+    inside: tl.tensor,
+    tokens: tl.tensor,
+    mean: tl.tensor | None,
+) -> tl.tensor:
+    """This program's tile, with its rows in the order `inside`."""
+    head, rows = tl.program_id(0), tl.program_id(1) * TILE + inside
+    live = rows < tokens
+    if order is not None:
+        places, tiles = rows, tl.cdiv(tokens, TILE)
+        rows = tl.load(order + head.to(tl.int64) * tokens + places, live, 0).to(tl.int32)
+        if pools is not None:
+            is_pooled = tl.program_id(1) >= tiles
+            source, rows = tl.where(is_pooled, pools, source), tl.where(is_pooled, places - tiles * TILE, rows)
+            live = tl.where(is_pooled, rows < (tiles - 1) * (TILE // POOL), live)
+    columns = head * HEAD_SIZE + tl.arange(0, HEAD_SIZE)[None, :]
+    x = tl.load(source + rows[:, None].to(tl.int64) * (tl.num_programs(0) * HEAD_SIZE) + columns, live[:, None], 0.0)
     if mean is not None:
-        x = tl.where(live, x - tl.load(mean + columns), 0.0)
+        x = tl.where(live[:, None], x - tl.load(mean + columns), 0.0)
     return x
 
 
@@ -88,6 +134,10 @@ def _prepare(
     q: tl.tensor,
     k: tl.tensor,
     v: tl.tensor,
+    query_order: tl.tensor | None,
+    key_order: tl.tensor | None,
+    k_pools: tl.tensor | None,
+    v_pools: tl.tensor | None,
     k_mean: tl.tensor,
     rotation: tl.tensor,
     q_codes: tl.tensor,
@@ -104,21 +154,21 @@ def _prepare(
     tile = (tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)).to(tl.int64)
     inside = tl.arange(0, TILE)
     square = inside[:, None] * HEAD_SIZE + tl.arange(0, HEAD_SIZE)[None, :]
-    first, target = tl.program_id(1) * TILE, tile * TILE * HEAD_SIZE
+    target = tile * TILE * HEAD_SIZE
     if tl.program_id(2) == 0:
-        x = tl.dot(_load(q, first + inside, tokens, None).to(tl.bfloat16), tl.load(rotation + square))
+        x = tl.dot(_load(q, query_order, None, inside, tokens, None).to(tl.bfloat16), tl.load(rotation + square))
         scales = tl.maximum(tl.max(tl.abs(x), 1), SMALLEST_PEAK) / INT8_MAX
         tl.store(q_codes + target + square, to_int8(x * (1 / scales)[:, None]))
         tl.store(q_scales + tile * TILE + inside, scales * LOGIT_SCALE)
     elif tl.program_id(2) == 1:
-        x = tl.dot(_load(k, first + inside, tokens, k_mean).to(tl.bfloat16), tl.load(rotation + square))
+        x = tl.dot(_load(k, key_order, k_pools, inside, tokens, k_mean).to(tl.bfloat16), tl.load(rotation + square))
         scale = tl.maximum(tl.max(tl.max(tl.abs(x), 1)), SMALLEST_PEAK) / INT8_MAX
         tl.store(k_codes + target + square, to_int8(x * (1 / scale)))
         tl.store(tile_scales + 2 * tile, scale)
     else:
         if v_codes.dtype.element_ty != tl.float16:
             inside = in_operand_order(inside[None, :]).reshape(TILE)
-        x = _load(v, first + inside, tokens, v_mean)
+        x = _load(v, key_order, v_pools, inside, tokens, v_mean)
         if v_spread is not None:
             x *= 1 / tl.load(v_spread + tl.program_id(0) * HEAD_SIZE + tl.arange(0, HEAD_SIZE))[None, :]
         scale = tl.maximum(tl.max(tl.max(tl.abs(x), 1)), SMALLEST_PEAK) / VALUE_MAX

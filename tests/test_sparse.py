@@ -1,0 +1,189 @@
+"""Sparse attention: the choice of orders and blocks, its budget, and the kernels against their references."""
+
+import math
+from functools import partial
+
+import pytest
+import torch
+from test_eight_bit import GPU, VARIANTS, working
+
+from harness import stress
+from harness.sparse_heads import NAMES, heads_that_attend_to, random_lists
+from wansprint.attention import sparse
+from wansprint.attention.backends import AttentionSpec
+from wansprint.attention.choice import AttentionPlan, choose_attention, guarded
+from wansprint.attention.context import AttentionContext, TokenLayout, given_frames
+from wansprint.attention.guard import GuardStats, sample_rows
+from wansprint.attention.orders import orders_of
+from wansprint.attention.probes import probe_sparse
+from wansprint.engine.runner import ModelCall, in_groups, no_pause
+from wansprint.kernels import eight_bit, tiles
+from wansprint.kernels.block_lists import POOL, TILE, key_tiles
+from wansprint.kernels.sdpa import attend, attend_in_pieces
+from wansprint.util.quality import relative_error
+
+LAYOUTS = {"cpu": TokenLayout((6, 15, 25)), "cuda": TokenLayout((21, 30, 52))}
+
+
+class Sparse:
+    """Mode sparse on a device. It keeps the lists of its last call."""
+
+    def __init__(self, device, monkeypatch):
+        def spy(*arguments):
+            self.lists = choose_lists(*arguments)
+            return self.lists
+
+        self.device, self.layout, self.lists, choose_lists = device, LAYOUTS[device.type], None, sparse.choose_lists
+        self.dtype = torch.float32 if device.type == "cpu" else torch.bfloat16
+        monkeypatch.setattr(sparse, "choose_lists", spy)
+
+    def heads(self, *names):
+        return heads_that_attend_to(names, self.layout, self.device).to(self.dtype)
+
+    def __call__(self, qkv, tolerance=0.1, group=None, **context):
+        self.stats, self.lists = GuardStats(), None
+        spec = AttentionSpec(self.device, self.dtype, 128, "lse" in context)
+        attention = choose_attention(AttentionPlan.of("sparse", tolerance), spec, self.stats).attend
+        context = AttentionContext(**{"layout": self.layout} | context)
+        return in_groups(attention, group, no_pause, *qkv, qkv.shape[2] // 128, context)
+
+
+@pytest.fixture
+def run(device, monkeypatch):
+    return Sparse(device, monkeypatch)
+
+
+def errors_by_head(out, qkv, rows=slice(None)):
+    exact = attend(qkv[0, rows], *qkv[1:], qkv.shape[2] // 128)
+    return [relative_error(*pair) for pair in zip(out[rows].split(128, 1), exact.split(128, 1), strict=True)]
+
+
+def test_each_head_takes_the_order_that_it_needs_and_one_that_is_not_sparse_runs_dense_at_once(run):
+    qkv = run.heads(*NAMES)
+    out, (_, orders) = run(qkv), orders_of(*qkv[:2], 4, run.layout)
+    assert all(torch.equal(run.lists.key_order[head], orders[order, head]) for head, order in enumerate([0, 1, 2, 0]))
+    *shares, of_dense = run.lists.skipped().tolist()
+    assert min(shares) > 0.3 and of_dense == 0
+    assert (run.stats.recomputed, run.stats.skipped) == (0, pytest.approx(sum(shares)))
+    assert max(errors_by_head(out, qkv, sample_rows(len(out), run.device, AttentionContext()))) <= 0.1
+    assert max(errors_by_head(out, qkv)) < 0.2
+
+
+def test_a_head_gets_the_fewest_tiles_that_meet_the_tolerance(run):
+    qkv = run.heads(NAMES[1])
+    run(qkv, 0.2)
+    lists, rows = run.lists, sample_rows(qkv.shape[1], run.device, AttentionContext())
+    assert 0 < run.stats.worst_kept <= 0.2 and not run.stats.recomputed
+    fewer = lists._replace(counts=(0.8 * lists.counts).int())
+    assert errors_by_head(eight_bit.reference_attention(*qkv, 1, lists=fewer), qkv, rows)[0] > 0.19
+
+
+def test_the_budget_is_smallest_at_the_noisy_start(run):
+    qkv, shares, errors = run.heads(NAMES[1]), [], []
+    for timestep in (1000, 937.5, 625):
+        run(qkv, 0.3, timestep=timestep)
+        shares.append(run.stats.skipped), errors.append(run.stats.worst_kept)
+        assert not run.stats.recomputed
+    assert shares == sorted(shares) and shares[0] < shares[2]
+    assert errors[0] < 0.1 < errors[2] <= 0.3
+
+
+def test_the_result_depends_on_no_earlier_call_and_on_no_other_head(run):
+    qkv = run.heads(*NAMES[1:3])
+    first = run(qkv)
+    run(qkv.flip(2), 0.5, block=3)
+    assert torch.equal(run(qkv), first)
+    assert relative_error(run(qkv, group=1), first) < 1e-3
+
+
+def test_keys_that_condition_the_video_are_never_skipped(run):
+    frames, rows, columns = run.layout.grid
+    # A frame before the video, its third, and a frame after it. No query would ask for them.
+    layout = TokenLayout((frames - 2, rows, columns), rows * columns, (2,))
+    run(run.heads(NAMES[0], NAMES[2]), 1.0, layout=layout)
+    given = torch.arange(frames * rows * columns, device=run.device).view(frames, -1)[[0, 3, -1]].flatten()
+    assert run.lists.skipped().min() > 0.2
+    for order, ranks, count in zip(run.lists.key_order, run.lists.ranks, run.lists.counts, strict=True):
+        assert ranks[:, order.argsort()[given] // TILE].max() < count
+
+
+def test_where_nothing_can_be_gained_no_blocks_are_chosen(run):
+    qkv = run.heads(NAMES[0])
+    control = ModelCall(run.layout, video_blocks=30).context(30).layout
+    for tokens, layout, tolerance in [
+        (300, TokenLayout(), 0.1),
+        (None, control, 0.1),
+        (-1, run.layout, 0.1),  # as Animate 2's pose video, which is not the grid's
+        (None, run.layout, 0.005),
+    ]:
+        out = run(qkv[:, :tokens], tolerance, layout=layout)
+        assert run.lists is None and errors_by_head(out, qkv[:, :tokens])[0] <= min(0.05, tolerance)
+
+
+def test_it_gives_the_log_sum_exp_within_the_same_tolerance(run):
+    qkv = run.heads(*NAMES[:2])
+    lse, exact = torch.empty(2, 2, qkv.shape[1], device=run.device)
+    run(qkv, lse=lse), attend_in_pieces(*qkv, 2, exact)
+    assert run.stats.skipped > 0.6 and not run.stats.recomputed
+    assert (lse - exact).square().mean().sqrt() < 0.15
+
+
+@pytest.mark.parametrize("value", [math.nan, math.inf, 0.0])
+def test_a_head_with_nothing_to_measure_leaves_the_others_alone(run, value):
+    qkv = run.heads(NAMES[0], NAMES[0])
+    expected = run(qkv)[:, :128] if run.device.type == "cuda" else None
+    qkv[:, : 1 if value else None, 128:] = value
+    out = run(qkv)
+    assert run.lists.skipped().tolist() == [pytest.approx(0.7, abs=0.3), 0]
+    assert errors_by_head(out, qkv)[0] < 0.2 and (expected is None or torch.equal(out[:, :128], expected))
+    assert out[:, 128:].isfinite().all() == (value == 0)
+
+
+def test_a_skipped_tile_counts_as_its_pools_means():
+    q, k, v = qkv = stress.stress_set("logits of deviation 4", 700, 1, "cpu")
+    lists = random_lists(700, [3], 192)
+    out = eight_bit.reference_attention(*qkv, 1, eight_bit.WITHOUT_FP8, lists=lists)
+    for block, queries in enumerate(lists.query_order[0].split(192)):
+        keys, values = k[lists.key_order[0]], v[lists.key_order[0]]
+        for tile in lists.tiles[0, block, 3:].tolist():
+            for pool in (pool for x in (keys, values) for pool in x.split(TILE)[tile].split(POOL)):
+                pool[:] = pool.mean(0)
+        assert relative_error(out[queries], attend(q[queries], keys, values, 1)) < 0.04
+
+
+@pytest.mark.parametrize(
+    ("channels", "latents", "mask"), [(36, 16, 16), (20, 16, 16), (52, 16, 32), (100, 48, 48), (148, 48, 96)]
+)
+def test_a_frame_is_given_where_a_channel_of_its_mask_is_whole(channels, latents, mask):
+    x = torch.full((2, channels, 5, 4, 4), 9.0)
+    x[:, mask : mask + 4] = 0
+    x[0, mask : mask + 4, 0] = x[1, mask + 3, 4] = x[:, mask : mask + 4, 2, :2] = 1
+    assert given_frames(x, torch.ones(2), latents) == (0, 4)
+
+
+def test_a_frame_is_given_where_it_has_no_noise_or_vace_keeps_it():
+    x, by_frame = torch.ones(1, 48, 3, 4, 4), torch.tensor([[0, 900.0, 800]])
+    assert given_frames(x, by_frame, 48) == given_frames(x, by_frame.repeat_interleave(4, 1), 48) == (0,)
+    assert given_frames(x, torch.zeros(1, 3), 48) == given_frames(x, torch.ones(1), 16) == ()
+    control = torch.ones(1, 2, 96, 3, 4, 4)
+    control[0, 1, 32:, 1] = control[0, 0, 32:, 2, :2] = 0
+    assert given_frames(x, torch.ones(1), 48, control) == given_frames(x, torch.ones(1), 48, control[:, 1]) == (1,)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_a_sparse_kernel_matches_its_reference_in_every_row_and_repeats_itself(variant, dtype):
+    settings, kernel = VARIANTS[variant]
+    backend, keys = working(kernel, dtype), tiles.attention_tiles(tiles.capability(GPU), settings)[0].keys
+    spec = AttentionSpec(GPU, dtype, 128)
+    assert probe_sparse(backend, guarded(backend, spec, 1, GuardStats()), spec, no_pause).failure is None
+    for tokens in (385, 640, 1000, 8192, 8300):
+        qkv = stress.stress_set("logits of deviation 4", tokens, 3, "cuda").to(dtype)
+        lists = random_lists(tokens, [1, key_tiles(tokens) // 2, key_tiles(tokens)], backend.block_rows, GPU)
+        lse, expected_lse = torch.empty(2, 3, tokens, device=GPU)
+        attention = partial(backend.attend, *qkv, 3, lse=lse, lists=lists)
+        out, expected = attention(), eight_bit.reference_attention(*qkv, 3, settings, expected_lse, keys, lists).float()
+        assert ((out - expected).norm(dim=1) / expected.norm(dim=1)).max() < 0.05, tokens
+        assert relative_error(out, expected) < 0.01 and (lse - expected_lse).abs().max() < 0.1, tokens
+        assert torch.equal(out, attention())

@@ -1,0 +1,77 @@
+"""What self-attention is told about its call."""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+CLEAN_SHARE = 0.25
+"""A frame whose timestep is under this share of the largest is given."""
+MASK_CHANNELS, VACE_MASK_CHANNELS = 4, 64
+
+
+class TokenLayout(NamedTuple):
+    """Where the video's tokens are. All others, such as a reference image's or a pose video's, condition it."""
+
+    grid: tuple[int, int, int] | None = None
+    """Frames, rows and columns. Without it, all tokens count as one row of the video."""
+    first: int = 0
+    """The tokens before the video's."""
+    given_frames: tuple[int, ...] = ()
+    """The frames of the grid that condition the others, such as a start image's."""
+
+    def generated(self, tokens: int) -> int:
+        """How many of so many tokens condition nothing. If the video is not among them, none."""
+        frames, rows, columns = self.grid or (1, 1, tokens)
+        fits = self.first + frames * rows * columns <= tokens
+        return (frames - len(self.given_frames)) * rows * columns * fits
+
+    def all_given(self) -> "TokenLayout":
+        return self._replace(given_frames=tuple(range(self.grid[0] if self.grid else 1)))
+
+
+NO_LAYOUT = TokenLayout()
+
+
+def given_frames(x: Tensor, timestep: Tensor, latents: int, control: Tensor | None = None) -> tuple[int, ...]:
+    """Those that a model is handed whole, in any sample of the batch.
+
+    x [B, channels, frames, H, W] starts with `latents` channels of noise. VACE's `control` ends in the same axes.
+    """
+    channels, frames = x.shape[1:3]
+    given = [torch.zeros(1, frames, dtype=torch.bool, device=x.device)]
+    if timestep.ndim > 1 and timestep[0].numel() % frames == 0:  # for each frame, or each token
+        by_frame = timestep.reshape(len(timestep), frames, -1).amax(2)
+        given.append((by_frame < CLEAN_SHARE * by_frame.max()).to(x.device))
+    if (
+        channels > latents and channels % latents == MASK_CHANNELS
+    ):  # the mask comes before the image, where there is one
+        start = max(latents, channels - latents - MASK_CHANNELS)
+        given.append(x[:, start : start + MASK_CHANNELS].amin((3, 4)).view(-1, frames) > 0.5)
+    if control is not None and control.shape[-3] == frames:
+        given.append(
+            (control[..., -VACE_MASK_CHANNELS:, :, :, :].amax((-4, -2, -1)).view(-1, frames) < 0.5).to(x.device)
+        )
+    return tuple(torch.cat(given).any(0).nonzero()[:, 0].tolist())
+
+
+@dataclass(frozen=True)
+class AttentionContext:
+    """Which call this is. It depends on nothing that ran before, so a seed gives the same video."""
+
+    layout: TokenLayout = NO_LAYOUT
+    timestep: float = 0.0
+    """The sampler's step, from 1000 for pure noise down to 0. The largest, where frames have their own."""
+    block: int = 0
+    """VACE's blocks count on after the model's own."""
+    first_head: int = 0
+    """The place of Q's first head among the model's, where heads are split into groups or over ranks."""
+    lse: Tensor | None = None
+    """[heads or more, L]. It is to get the log-sum-exp of each query's logits, with which more keys can be added."""
+
+    def skipping(self, heads: int) -> "AttentionContext":
+        return replace(self, first_head=self.first_head + heads, lse=None if self.lse is None else self.lse[heads:])
+
+    def lse_argument(self, heads: int) -> dict[str, Tensor]:
+        return {} if self.lse is None else {"lse": self.lse[:heads]}

@@ -1,0 +1,104 @@
+"""Holds a backend to the definition of attention, once for each device, dtype and head size."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from ..kernels.select import ProbeResult, selector
+from ..util.errors import WanSprintError
+from ..util.quality import relative_error
+from .backends import AttentionSpec, Backend, Kind
+from .context import AttentionContext
+from .guard import LSE_WEIGHT, Guard
+from .sparse import choose_lists
+
+PROBE_HEADS = 3
+# No multiple of a tile, and so short that keys of padding would take a tenth of the softmax if they were not masked.
+PROBE_TOKENS = 321
+# Above these a backend is broken, not merely lossy.
+WORST_ERROR = {Kind.EXACT: 0.02, Kind.EIGHT_BIT: 0.08, Kind.SPARSE: 0.08}
+# Tokens of a few kinds, in no order, that attend to their own kind. Only sorting them lets a tile be skipped.
+SPARSE_TOKENS, KINDS, SPARSE_BUDGET = 2113, 4, 0.03
+
+
+def probe_all(
+    backends: Sequence[Backend], spec: AttentionSpec, check_cancel: Callable[[], None]
+) -> dict[Backend, ProbeResult]:
+    own = {(row, spec, False): partial(_error, row, spec) for row in backends if row.arithmetic}
+    selector.build_ahead(own, check_cancel)
+    results = {}
+    for row in backends:
+        check_cancel()
+        results[row] = probe(row, spec)
+    return results
+
+
+def probe(backend: Backend, spec: AttentionSpec, backward: bool = False) -> ProbeResult:
+    """With `backward`, of the gradients of Q, K and V."""
+    if not backend.runs_on(spec.device):
+        return ProbeResult(failure=f"it does not run on {spec.device}")
+    if spec.needs_lse and not backend.gives_lse:
+        return ProbeResult(failure="it gives no log-sum-exp, which this kind of Wan needs")
+    error = partial(_gradient_error if backward else _error, backend, spec)
+    return selector.probe((backend, spec, backward), spec.device, error, WORST_ERROR[backend.kind])
+
+
+def probe_sparse(backend: Backend, guard: Guard, spec: AttentionSpec, check_cancel: Callable[[], None]) -> ProbeResult:
+    """Of the choice of blocks, and of the kernel's sparse form. The guard only gives the exact rows."""
+    key, error = (backend, spec, Kind.SPARSE), partial(_sparse_error, backend, guard, spec)
+    selector.build_ahead({key: error} if backend.arithmetic else {}, check_cancel)
+    return selector.probe(key, spec.device, error, WORST_ERROR[Kind.SPARSE])
+
+
+def _sparse_error(backend: Backend, guard: Guard, spec: AttentionSpec) -> float:
+    generator, context = torch.Generator().manual_seed(0), AttentionContext()
+    q, k, v, kinds = torch.randn(4, SPARSE_TOKENS, PROBE_HEADS * spec.head_size, generator=generator, device="cpu")
+    kinds = kinds[torch.randint(KINDS, [SPARSE_TOKENS], generator=generator, device="cpu")]
+    q, k, v = (t.to(spec.device, spec.dtype) for t in (kinds + q / 2, kinds + k / 2, v))
+    exact = guard.exact_rows(q, k, v, PROBE_HEADS, context, with_lse=True)
+    lists = choose_lists(q, k, v, exact, context.layout, backend.block_rows, SPARSE_BUDGET, 0.0)
+    if not lists.skipped().all():
+        raise WanSprintError("it finds nothing to skip where there is much")
+    lse = torch.full((PROBE_HEADS, SPARSE_TOKENS), math.nan, device=spec.device)
+    actual = backend.attend(q, k, v, PROBE_HEADS, lse=lse, lists=lists)
+    return _distance(actual, lse, *_by_definition(*(t.to("cpu", torch.float32) for t in (q, k, v))))
+
+
+def _gradient_error(backend: Backend, spec: AttentionSpec) -> float:
+    """Nodes run under inference_mode, which enable_grad alone does not undo."""
+    with torch.inference_mode(False), torch.enable_grad():
+        return _error(backend, spec, backward=True)
+
+
+def _error(backend: Backend, spec: AttentionSpec, backward: bool = False) -> float:
+    generator = torch.Generator().manual_seed(0)
+    q, k, v, upstream, places = torch.randn(
+        5, PROBE_TOKENS, PROBE_HEADS * spec.head_size, generator=generator, device="cpu"
+    )
+    if backend.kind is Kind.SPARSE:  # it counts on tokens that attend to their neighbours, as a video's do
+        q, k = (t + places[torch.arange(PROBE_TOKENS) // 64] for t in (q, k))
+    inputs = [t.to(spec.device, spec.dtype).requires_grad_(backward) for t in (q, k, v)]
+    precise = [t.detach().to("cpu", torch.float32, copy=True).requires_grad_(backward) for t in inputs]
+    lse = torch.full((PROBE_HEADS, PROBE_TOKENS), math.nan, device=spec.device) if spec.needs_lse else None
+    actual = backend(inputs[0], inputs[1], inputs[2], PROBE_HEADS, AttentionContext(lse=lse))
+    expected, expected_lse = _by_definition(*precise)
+    if (actual.shape, actual.dtype) != (expected.shape, spec.dtype):
+        raise WanSprintError(f"it returns {actual.dtype} {list(actual.shape)} for {spec.dtype} {list(expected.shape)}")
+    if backward:
+        actual = torch.stack(torch.autograd.grad(actual, inputs, upstream.to(actual)))
+        expected = torch.stack(torch.autograd.grad(expected, precise, upstream))
+    return _distance(actual, lse, expected, expected_lse)
+
+
+def _distance(actual: Tensor, lse: Tensor | None, expected: Tensor, expected_lse: Tensor) -> float:
+    missed = 0.0 if lse is None else float((lse.cpu() - expected_lse).square().mean().sqrt())
+    return math.hypot(relative_error(actual.detach().cpu(), expected.detach()), LSE_WEIGHT * missed)
+
+
+def _by_definition(*qkv: Tensor) -> tuple[Tensor, Tensor]:
+    q, k, v = (t.unflatten(-1, (PROBE_HEADS, -1)).transpose(0, 1) for t in qkv)
+    logits = q @ k.mT / q.shape[-1] ** 0.5
+    return (logits.softmax(-1) @ v).transpose(0, 1).flatten(1), logits.logsumexp(-1)

@@ -1,0 +1,109 @@
+"""Sparse attention: each head takes the order and the fewest tiles with which its exact rows stay within a budget."""
+
+import functools
+import math
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from ..kernels import survey
+from ..kernels.block_lists import POOLS_IN_TILE, TILE, BlockLists, key_tiles, stand_in_tiles
+from ..kernels.eight_bit import HEAD_SIZE
+from ..kernels.survey import STEPS, ExactRows
+from ..util.devices import lasting
+from .backends import Backend
+from .context import AttentionContext, TokenLayout
+from .guard import DENSE_TOLERANCE, LSE_WEIGHT, SAMPLE_ROWS, Guard
+from .orders import orders_of
+
+# The share of the budget at pure noise, and the noise level from which on it is whole.
+NOISY_SHARE, CALM_NOISE = 0.25, 0.75
+MARGIN = 0.97
+"""Skipping and rounding are not quite independent."""
+# On a card, choosing costs about what attending to 4096 keys does. Lists hold int16, and one program sorts each.
+FEWEST_SKIPPABLE, MOST_TILES = 6144, 8192
+
+
+def budget_share(timestep: float) -> float:
+    """The noisy start settles what the video shows, and every later step builds on its errors."""
+    progress = min(1.0, max(0.0, 1 - timestep / 1000) / (1 - CALM_NOISE))
+    return NOISY_SHARE + (1 - NOISY_SHARE) * math.sqrt(progress)
+
+
+@dataclass(frozen=True)
+class SparseAttention:
+    backend: Backend
+    """One of our 8-bit kernels."""
+    guard: Guard
+    rounding: float
+    """That kernel's usual error."""
+
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, heads: int, context: AttentionContext) -> Tensor:
+        tolerance, stats = self.guard.tolerance, self.guard.stats
+        budget = budget_share(context.timestep) * math.sqrt(max(0, tolerance**2 - self.rounding**2))
+        guard = replace(self.guard, tolerance=min(tolerance, max(math.hypot(budget, self.rounding), DENSE_TOLERANCE)))
+        stats.skipped = stats.skipped or 0.0
+        if not (budget and can_gain(len(q), context.layout, q.device)):
+            return guard(q, k, v, heads, context)
+        exact = guard.exact_rows(q, k, v, heads, context, with_lse=True)
+        lse_weight = LSE_WEIGHT * (context.lse is not None)
+        lists = choose_lists(q, k, v, exact, context.layout, self.backend.block_rows, MARGIN * budget, lse_weight)
+        attend = functools.partial(self.backend.attend, q, k, v, heads, lists=lists, **context.lse_argument(heads))
+        skipped = lists.skipped()
+        out, kept = guard.checked(attend, exact, q, k, v, heads, context)
+        stats.skipped += sum(share for head, share in enumerate(skipped.tolist()) if head in kept)
+        return out
+
+
+def can_gain(tokens: int, layout: TokenLayout, device: torch.device) -> bool:
+    skippable = key_tiles(tokens) - _kept_tiles(tokens, layout) - stand_in_tiles(tokens) - 1
+    fewest = FEWEST_SKIPPABLE if device.type == "cuda" else TILE
+    return skippable * TILE >= fewest and tokens >= SAMPLE_ROWS and key_tiles(tokens) <= MOST_TILES
+
+
+def choose_lists(
+    q: Tensor, k: Tensor, v: Tensor, exact: ExactRows, layout: TokenLayout, rows: int, budget: float, lse_weight: float
+) -> BlockLists:
+    """For blocks of `rows` queries. Nothing here waits for the card."""
+    tokens, heads, kept = len(q), q.shape[1] // HEAD_SIZE, _kept_tiles(len(q), layout)
+    query_orders, key_orders = orders_of(q, k, heads, layout)
+    tiles, ranks = survey.ranked_tiles(_pooled_logits(q, k, query_orders, key_orders), tokens, rows, kept)
+
+    counts, places = _lengths(tokens, kept, q.device), torch.arange(tokens, dtype=torch.int32, device=q.device)
+    blocks = torch.empty_like(query_orders, dtype=torch.int32).scatter_(
+        2, query_orders, (places // rows).expand_as(query_orders)
+    )
+    own_ranks = ranks.take_along_dim(blocks[..., exact.rows, None].long(), 2)
+    errors = survey.squared_errors(k, v, key_orders, exact, own_ranks, counts, lse_weight).sum(2)
+    allowed = budget**2 * exact.out.float().square().view(-1, heads, HEAD_SIZE).sum((0, 2))
+
+    # The first length that is enough, and among orders that need the same, the least error. The last skips nothing.
+    used = errors.transpose(0, 1) / allowed[:, None, None]
+    costs = torch.where(used <= 1, torch.arange(STEPS, device=q.device) + used / 2, STEPS)
+    costs[:, 0, -1] = STEPS - 1
+    best = costs.flatten(1).argmin(1)
+    chosen = best // STEPS, torch.arange(heads, device=q.device)
+    return BlockLists(
+        query_orders[chosen], key_orders[chosen], tiles[chosen], ranks[chosen], counts[best % STEPS], rows
+    )
+
+
+def _pooled_logits(q: Tensor, k: Tensor, query_orders: Tensor, key_orders: Tensor) -> Tensor:
+    """In bf16, which is enough to rank by once the keys are centred."""
+    queries, keys = survey.pools(q, query_orders), survey.pools(k, key_orders)
+    keys -= keys[:, :, : (key_tiles(len(k)) - 1) * POOLS_IN_TILE].mean(2, keepdim=True)
+    return queries.mul_(HEAD_SIZE**-0.5).bfloat16() @ keys.bfloat16().mT
+
+
+def _kept_tiles(tokens: int, layout: TokenLayout) -> int:
+    """The last ones, which every block attends to: those with a key that conditions the video, and at least one."""
+    return max(1, key_tiles(tokens) - layout.generated(tokens) // TILE)
+
+
+@functools.lru_cache(maxsize=16)
+def _lengths(tokens: int, kept: int, device: torch.device) -> Tensor:
+    """The lengths of a list that are tried, closer together among the short ones. The last is all tiles."""
+    tiles = key_tiles(tokens)
+    lengths = kept + 1 + (tiles - stand_in_tiles(tokens) - kept - 2) * torch.linspace(0, 1, STEPS - 1) ** 2
+    return lasting(torch.cat([lengths.round(), torch.tensor([tiles])]).int(), device)

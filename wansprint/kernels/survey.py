@@ -1,0 +1,112 @@
+"""What the choice of blocks measures on Q, K and V: Triton kernels on a card, and their references elsewhere.
+
+An order is [orders, heads, L] and holds the token at each place. Tiles, pools and blocks are runs of places.
+"""
+
+import math
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, NamedTuple, ParamSpec, TypeVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .block_lists import POOL, POOLS_IN_TILE, TILE, key_tiles
+from .eight_bit import HEAD_SIZE
+
+Arguments, Result = ParamSpec("Arguments"), TypeVar("Result")
+
+CLUSTERS = 64
+STEPS = 64
+"""How many lengths of a list are tried."""
+POOL_MULTIPLE = 24
+"""Pools come in whole tiles and blocks, and in rows that a matmul finds aligned."""
+SMALLEST_SUM = 2.0**-10
+"""Of a row's probabilities, stand-ins included. Below it, the sum is what rounding has left of a difference."""
+
+
+class ExactRows(NamedTuple):
+    """Exact attention for a sample of the queries."""
+
+    rows: Tensor
+    q: Tensor
+    """[rows, C]"""
+    out: Tensor
+    lse: Tensor | None
+    """[heads, rows]"""
+
+
+def _in_triton_on_a_card(reference: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """The function of the same name in `triton.survey` gives a result, and the launches that fill it."""
+
+    @wraps(reference)
+    def on_its_device(*arguments: Any) -> Result:
+        if not arguments[0].is_cuda:
+            return reference(*arguments)  # type: ignore[call-arg]
+        from .triton import survey
+
+        result, *launches = getattr(survey, reference.__name__)(*arguments)
+        for launch in launches:
+            launch.run(arguments[0].device)
+        return result
+
+    return on_its_device  # type: ignore[return-value]
+
+
+def pool_count(tokens: int) -> int:
+    return POOL_MULTIPLE * -(-tokens // (POOL * POOL_MULTIPLE))
+
+
+def _by_head(x: Tensor) -> Tensor:
+    return x.float().unflatten(1, (-1, HEAD_SIZE)).transpose(0, 1)
+
+
+@_in_triton_on_a_card
+def nearest_centres(x: Tensor, directions: Tensor, biases: Tensor) -> Tensor:
+    """For each head and token of x [L, C], the best of directions [heads, CLUSTERS, HEAD_SIZE], as uint8 [heads, L]."""
+    return torch.baddbmm(biases[:, None], _by_head(x), directions.float().mT).argmax(2).byte()
+
+
+@_in_triton_on_a_card
+def pools(x: Tensor, orders: Tensor) -> Tensor:
+    """fp32 [orders, heads, pool_count, HEAD_SIZE]. Places past the end count as zeros."""
+    ordered = _by_head(x)[torch.arange(orders.shape[1], device=x.device)[:, None], orders]
+    return F.pad(ordered, (0, 0, 0, pool_count(len(x)) * POOL - len(x))).unflatten(2, (-1, POOL)).mean(3)
+
+
+@_in_triton_on_a_card
+def ranked_tiles(logits: Tensor, tokens: int, rows: int, kept: int) -> tuple[Tensor, Tensor]:
+    """From the pools' logits [orders, heads, pools, pools], `BlockLists.tiles` and `.ranks` for blocks of `rows`.
+
+    The last `kept` tiles come first, and then the others by their share of the block's softmax.
+    """
+    tiles, blocks, pooled = key_tiles(tokens), -(-tokens // rows), rows // POOL
+    shares = logits[..., : blocks * pooled, : (tiles - 1) * POOLS_IN_TILE].float().softmax(-1).nan_to_num(0)
+    shares = shares.unflatten(-1, (-1, POOLS_IN_TILE)).unflatten(2, (-1, pooled)).sum((3, 5))
+    shares = F.pad(shares[..., : tiles - kept], (0, kept), value=math.inf)
+    lists = shares.argsort(stable=True).flip(-1)
+    return lists.short(), lists.argsort().short()
+
+
+@_in_triton_on_a_card
+def squared_errors(
+    k: Tensor, v: Tensor, orders: Tensor, exact: ExactRows, ranks: Tensor, counts: Tensor, lse_weight: float
+) -> Tensor:
+    """[orders, heads, rows, STEPS]: how far each exact row is missed with lists of each of the lengths `counts`.
+
+    `ranks` [orders, heads, rows, tiles] are those of each row's block. The log-sum-exp's error counts with its weight.
+    """
+    assert exact.lse is not None
+    q, k, v, out = map(_by_head, (exact.q, k, v, exact.out))
+    heads, whole = torch.arange(len(q), device=q.device)[:, None], (ranks.shape[-1] - 1) * TILE
+    errors = []
+    for order, rank in zip(orders[..., :whole], ranks[..., :-1], strict=True):
+        logits = (q @ k[heads, order].mT * HEAD_SIZE**-0.5 - exact.lse[..., None]).unflatten(2, (-1, POOL))
+        missed = (logits.exp() - logits.mean(3, keepdim=True).exp()).view(*rank.shape, TILE).transpose(1, 2)
+        values = F.pad(v[heads, order], (0, 1), value=1).unflatten(1, (-1, TILE))
+        sums = (rank[:, :, None] >= counts[:, None]).float() @ (missed @ values).transpose(1, 2)
+        total = (1 - sums[..., -1]).clamp_min(SMALLEST_SUM)
+        squares = (sums[..., -1:] * out[:, :, None] - sums[..., :-1]).square().sum(3) / total.square()
+        errors.append(squares + (lse_weight * total.log()).square() * out.square().sum(2, keepdim=True))
+    return torch.stack(errors)
