@@ -19,19 +19,28 @@ DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16, 
 
 def start():
     """Mends what the interpreter of Triton 3.6 does otherwise than a card."""
-    inexact_dot = interpreter.InterpreterBuilder.create_dot
+    inexact_dot, patch_all_but_index = interpreter.InterpreterBuilder.create_dot, interpreter._patch_lang_tensor
+
+    def patch_tensor(tensor, scope):
+        patch_all_but_index(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
 
     def dot(builder, a, b, *rest):
         a, b = (builder.cast_impl(x, tl.float32) if x.dtype == tl.bfloat16 else x for x in (a, b))
         return inexact_dot(builder, a, b, *rest)
 
     interpreter.InterpreterBuilder.create_dot = dot  # it multiplies bf16's bits as integers
+    interpreter.InterpreterBuilder.create_si_to_fp = _to_float  # it writes an integer's value as bf16's bits
     interpreter._convert_float = _convert  # it truncates to bf16, and misrounds to FP8
     tl.constexpr.__rlshift__ = lambda bits, number: tl.constexpr(number << bits.value)  # only the compiler has it
     interpreter.ReduceOps.generic_reduce = _reduce  # it takes one value at a time
-    # With numpy 2.4 it cannot read a run-time bound, and its counter would be no tensor.
-    portable.range = int8.range = survey.range = _range
+    interpreter._patch_lang_tensor = patch_tensor  # with numpy 2.4 it cannot read a run-time bound
+    portable.range = int8.range = survey.range = _range  # its counter would be no tensor
     portable.int8_and_sums = triton.jit(_int8_and_sums)  # it runs no assembly
+
+
+def _to_float(builder, integers, dtype):
+    return builder.cast_impl(builder.cast_impl(integers, tl.float32), dtype)
 
 
 def _reduce(reduction, inputs):
@@ -41,9 +50,7 @@ def _reduce(reduction, inputs):
 
 
 def _range(first, last, step=1):
-    first = getattr(first, "value", first)
-    first = first.handle.data.item() if isinstance(first, tl.tensor) else int(first)
-    return (0 * last + i for i in builtins.range(first, last.handle.data.item(), int(step)))
+    return (0 * last + i for i in builtins.range(*(getattr(x, "value", x) for x in (first, last, step))))
 
 
 def _int8_and_sums(p):

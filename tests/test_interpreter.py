@@ -153,9 +153,21 @@ def test_the_kernels_that_choose_blocks_match_their_references(run):
     logits = torch.randn(1, 2, 24, 24, generator=generator).bfloat16()
     assert all(map(torch.equal, *both("ranked_tiles", logits, 1200, 192, 2)))
 
-    rows, lse = torch.arange(0, 1200, 75), torch.empty(2, 16)
-    exact = survey.ExactRows(rows, q[rows], attend_in_pieces(q[rows], k, v, 2, lse), lse)
-    ranks = random_lists(1200, [1] * 4, 75).ranks.view(2, 2, 16, 10)
-    counts = torch.linspace(1, 10, survey.STEPS).int()
-    actual, expected = both("squared_errors", k, v, orders, exact, ranks, counts, 0.35)
-    assert torch.allclose(actual.sum(2), expected.sum(2), rtol=0.05)
+    rows, lse = torch.arange(128), torch.empty(1, 128)
+    q, k, v = (t[:640, :128] for t in (q, k, v))
+    exact = survey.ExactRows(rows, q[:128], attend_in_pieces(q[:128], k, v, 1, lse), lse)
+    lists, orders = random_lists(640, [1], 5).tiles[None], random_lists(640, [1], 128).key_order[None]
+    actual, expected = both("squared_errors", k, v, orders, exact, lists, 1, 0.35)
+    assert torch.allclose(actual.sum(2), expected.sum(2), rtol=0.03)
+
+
+@pytest.mark.long
+def test_the_kernel_that_fits_centres_finds_those_of_its_reference(run):
+    q, k, _ = heads_that_attend_to(NAMES[2:3], TokenLayout((4, 10, 30))).half() + 3
+    arguments = q, k, torch.arange(survey.FITTED_TOKENS)
+    actual, expected = (
+        torch.cat(list(map(survey.nearest_centres, (q, k), *found))).float()
+        for found in (run(interpreter.surveyed, "centres", *arguments), survey.centres(*arguments))
+    )
+    assert (actual == expected).float().mean() > 0.8 and (actual - expected).abs().mean() < 1
+    assert len(expected.unique()) == survey.CLUSTERS

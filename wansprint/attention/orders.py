@@ -8,49 +8,22 @@ from torch import Tensor
 
 from ..kernels import survey
 from ..kernels.block_lists import TILE
-from ..kernels.eight_bit import HEAD_SIZE
-from ..kernels.survey import CLUSTERS
+from ..kernels.survey import CLUSTERS, FITTED_TOKENS
 from ..util.devices import lasting
 from .context import TokenLayout
 from .guard import GOLDEN
 
 ORDERS = ("as they come", "by position", "by content")
-# The clusters' centres are fitted to so many tokens, in so many rounds of k-means.
-FITTED_TOKENS, ROUNDS = 1024, 2
 
 
 def orders_of(q: Tensor, k: Tensor, heads: int, layout: TokenLayout) -> tuple[Tensor, Tensor]:
     """Of the queries and of the keys: [ORDERS, heads, L], with the token at each place."""
     fixed, is_given, fitted = _tables(layout, len(q), q.device)
-    directions, biases = _centres(q[fitted], k[fitted], heads)
+    directions, biases = survey.centres(q, k, fitted)
     labels = torch.stack([survey.nearest_centres(*each) for each in zip((q, k), directions, biases, strict=True)])
     labels[1].masked_fill_(is_given, CLUSTERS)
     orders = torch.cat([fixed[None, :, None].expand(2, -1, heads, -1), labels.argsort(stable=True)[:, None]], 1)
     return orders[0], orders[1]
-
-
-def _centres(q: Tensor, k: Tensor, heads: int) -> tuple[Tensor, Tensor]:
-    """For Q and for K, [2, heads, CLUSTERS, ...]: a token's nearest centre has the largest token · direction + bias.
-
-    Two keys are near where the queries give them the same logits, and two queries where the keys do.
-    """
-    tokens = torch.stack([q, k]).unflatten(2, (heads, HEAD_SIZE)).transpose(1, 2)
-    mean = tokens.mean(2, keepdim=True, dtype=torch.float32)
-    x = torch.sub(tokens, mean, out=tokens.new_empty(tokens.shape, dtype=torch.bfloat16))
-    others = torch.stack([x[1], tokens[0].bfloat16()])
-    metric, centres, clusters = others.mT @ others, x[:, :, :CLUSTERS], torch.arange(CLUSTERS, device=q.device)
-    for _ in range(ROUNDS):
-        directions = centres @ metric
-        nearest = (directions @ x.mT - (directions * centres).sum(3, keepdim=True) / 2).argmax(2, keepdim=True)
-        members = (nearest == clusters[:, None]).bfloat16()
-        centres = (members @ x + centres) / (members.sum(3, keepdim=True) + 1)
-    # Tiles span the clusters' edges, so similar ones follow each other: along about their main direction.
-    products = (centres @ metric @ centres.mT).float()
-    centres = centres.take_along_dim(
-        (products * products[:, :, :1]).sum(3, keepdim=True).argsort(dim=2, stable=True), 2
-    )
-    directions = centres @ metric
-    return directions, -(directions * (centres / 2 + mean)).sum(3)
 
 
 @functools.lru_cache(maxsize=16)

@@ -10,8 +10,7 @@ from torch import Tensor
 from ..kernels import survey
 from ..kernels.block_lists import POOLS_IN_TILE, TILE, BlockLists, key_tiles, stand_in_tiles
 from ..kernels.eight_bit import HEAD_SIZE
-from ..kernels.survey import STEPS, ExactRows
-from ..util.devices import lasting
+from ..kernels.survey import ExactRows
 from .backends import Backend
 from .context import AttentionContext, TokenLayout
 from .guard import DENSE_TOLERANCE, LSE_WEIGHT, SAMPLE_ROWS, Guard
@@ -70,23 +69,18 @@ def choose_lists(
     query_orders, key_orders = orders_of(q, k, heads, layout)
     tiles, ranks = survey.ranked_tiles(_pooled_logits(q, k, query_orders, key_orders), tokens, rows, kept)
 
-    counts, places = _lengths(tokens, kept, q.device), torch.arange(tokens, dtype=torch.int32, device=q.device)
-    blocks = torch.empty_like(query_orders, dtype=torch.int32).scatter_(
-        2, query_orders, (places // rows).expand_as(query_orders)
-    )
-    own_ranks = ranks.take_along_dim(blocks[..., exact.rows, None].long(), 2)
-    errors = survey.squared_errors(k, v, key_orders, exact, own_ranks, counts, lse_weight).sum(2)
+    blocks = torch.arange(tokens, device=q.device).floor_divide_(rows).expand_as(query_orders)
+    blocks = torch.empty_like(query_orders).scatter_(2, query_orders, blocks)[..., exact.rows, None]
+    errors = survey.squared_errors(k, v, key_orders, exact, tiles.take_along_dim(blocks, 2), kept, lse_weight).sum(2)
     allowed = budget**2 * exact.out.float().square().view(-1, heads, HEAD_SIZE).sum((0, 2))
 
-    # The first length that is enough, and among orders that need the same, the least error. The last skips nothing.
-    used = errors.transpose(0, 1) / allowed[:, None, None]
-    costs = torch.where(used <= 1, torch.arange(STEPS, device=q.device) + used / 2, STEPS)
-    costs[:, 0, -1] = STEPS - 1
-    best = costs.flatten(1).argmin(1)
-    chosen = best // STEPS, torch.arange(heads, device=q.device)
-    return BlockLists(
-        query_orders[chosen], key_orders[chosen], tiles[chosen], ranks[chosen], counts[best % STEPS], rows
-    )
+    # The most tiles that can be lost, and among orders that lose as many, the least error. One more than `kept` stays.
+    used = errors[..., :-1].transpose(0, 1) / allowed[:, None, None]
+    lost = torch.arange(1, errors.shape[2], device=q.device)
+    gains, best = torch.where((used <= 1) & (lost > stand_in_tiles(tokens)), lost - used / 2, 0).flatten(1).max(1)
+    chosen = best // len(lost), torch.arange(heads, device=q.device)
+    counts = key_tiles(tokens) - gains.ceil().int()
+    return BlockLists(query_orders[chosen], key_orders[chosen], tiles[chosen], ranks[chosen], counts, rows)
 
 
 def _pooled_logits(q: Tensor, k: Tensor, query_orders: Tensor, key_orders: Tensor) -> Tensor:
@@ -99,11 +93,3 @@ def _pooled_logits(q: Tensor, k: Tensor, query_orders: Tensor, key_orders: Tenso
 def _kept_tiles(tokens: int, layout: TokenLayout) -> int:
     """The last ones, which every block attends to: those with a key that conditions the video, and at least one."""
     return max(1, key_tiles(tokens) - layout.generated(tokens) // TILE)
-
-
-@functools.lru_cache(maxsize=16)
-def _lengths(tokens: int, kept: int, device: torch.device) -> Tensor:
-    """The lengths of a list that are tried, closer together among the short ones. The last is all tiles."""
-    tiles = key_tiles(tokens)
-    lengths = kept + 1 + (tiles - stand_in_tiles(tokens) - kept - 2) * torch.linspace(0, 1, STEPS - 1) ** 2
-    return lasting(torch.cat([lengths.round(), torch.tensor([tiles])]).int(), device)

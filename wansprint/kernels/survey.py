@@ -18,12 +18,12 @@ from .eight_bit import HEAD_SIZE
 Arguments, Result = ParamSpec("Arguments"), TypeVar("Result")
 
 CLUSTERS = 64
-STEPS = 64
-"""How many lengths of a list are tried."""
+# Their centres are fitted to so many tokens, in so many rounds of k-means.
+FITTED_TOKENS, ROUNDS = 1024, 2
 POOL_MULTIPLE = 24
 """Pools come in whole tiles and blocks, and in rows that a matmul finds aligned."""
-SMALLEST_SUM = 2.0**-10
-"""Of a row's probabilities, stand-ins included. Below it, the sum is what rounding has left of a difference."""
+SMALLEST_SUM = 1 / 32
+"""Of a row's probabilities with the stand-ins. Below it, too little is left to measure: the row counts as unrelated."""
 
 
 class ExactRows(NamedTuple):
@@ -63,6 +63,29 @@ def _by_head(x: Tensor) -> Tensor:
 
 
 @_in_triton_on_a_card
+def centres(q: Tensor, k: Tensor, fitted: Tensor) -> tuple[Tensor, Tensor]:
+    """For `nearest_centres`, [2, heads, CLUSTERS, ...]: of Q and of K, by k-means on the `fitted` tokens.
+
+    Two keys are near where the queries give them the same logits, and two queries where the keys do. Tiles span the
+    clusters' edges, so similar clusters follow each other: they are sorted along about their main direction.
+    """
+    tokens = torch.stack([_by_head(q[fitted]), _by_head(k[fitted])])
+    mean = tokens.mean(2, keepdim=True)
+    x = tokens - mean
+    others = torch.stack([x[1], tokens[0]])
+    metric, found = others.mT @ others, x[:, :, :CLUSTERS]
+    for _ in range(ROUNDS):
+        directions = found @ metric
+        nearest = (x @ directions.mT - (directions * found).sum(3)[:, :, None] / 2).argmax(3)
+        members = F.one_hot(nearest, CLUSTERS).float().mT
+        found = (members @ x + found) / (members.sum(3, keepdim=True) + 1)
+    products = found @ metric @ found.mT
+    found = found.take_along_dim((products @ products[..., :1]).argsort(dim=2, stable=True), 2)
+    directions = (found @ metric).bfloat16()
+    return directions, -(directions * (found / 2 + mean)).sum(3)
+
+
+@_in_triton_on_a_card
 def nearest_centres(x: Tensor, directions: Tensor, biases: Tensor) -> Tensor:
     """For each head and token of x [L, C], the best of directions [heads, CLUSTERS, HEAD_SIZE], as uint8 [heads, L]."""
     return torch.baddbmm(biases[:, None], _by_head(x), directions.float().mT).argmax(2).byte()
@@ -91,22 +114,23 @@ def ranked_tiles(logits: Tensor, tokens: int, rows: int, kept: int) -> tuple[Ten
 
 @_in_triton_on_a_card
 def squared_errors(
-    k: Tensor, v: Tensor, orders: Tensor, exact: ExactRows, ranks: Tensor, counts: Tensor, lse_weight: float
+    k: Tensor, v: Tensor, orders: Tensor, exact: ExactRows, lists: Tensor, kept: int, lse_weight: float
 ) -> Tensor:
-    """[orders, heads, rows, STEPS]: how far each exact row is missed with lists of each of the lengths `counts`.
+    """[orders, heads, rows, tiles - kept]: how far each exact row is missed if its list loses its last 1, 2, ... tiles.
 
-    `ranks` [orders, heads, rows, tiles] are those of each row's block. The log-sum-exp's error counts with its weight.
+    `lists` [orders, heads, rows, tiles] are those of each row's block. The log-sum-exp's error counts with its weight.
     """
     assert exact.lse is not None
     q, k, v, out = map(_by_head, (exact.q, k, v, exact.out))
-    heads, whole = torch.arange(len(q), device=q.device)[:, None], (ranks.shape[-1] - 1) * TILE
-    errors = []
-    for order, rank in zip(orders[..., :whole], ranks[..., :-1], strict=True):
+    heads, sizes = torch.arange(len(q), device=q.device)[:, None], out.square().sum(2, keepdim=True)
+    lost, errors = lists[..., kept:].flip(-1).long(), []
+    for order, tiles in zip(orders[..., : lost.shape[-1] * TILE], lost, strict=True):
         logits = (q @ k[heads, order].mT * HEAD_SIZE**-0.5 - exact.lse[..., None]).unflatten(2, (-1, POOL))
-        missed = (logits.exp() - logits.mean(3, keepdim=True).exp()).view(*rank.shape, TILE).transpose(1, 2)
+        missed = (logits.exp() - logits.mean(3, keepdim=True).exp()).view(*tiles.shape, TILE).transpose(1, 2)
         values = F.pad(v[heads, order], (0, 1), value=1).unflatten(1, (-1, TILE))
-        sums = (rank[:, :, None] >= counts[:, None]).float() @ (missed @ values).transpose(1, 2)
+        sums = (missed @ values).transpose(1, 2).take_along_dim(tiles[..., None], 2).cumsum(2)
         total = (1 - sums[..., -1]).clamp_min(SMALLEST_SUM)
         squares = (sums[..., -1:] * out[:, :, None] - sums[..., :-1]).square().sum(3) / total.square()
-        errors.append(squares + (lse_weight * total.log()).square() * out.square().sum(2, keepdim=True))
+        squares = torch.where(total == SMALLEST_SUM, 2 * sizes, squares)
+        errors.append(squares + (lse_weight * total.log()).square() * sizes)
     return torch.stack(errors)

@@ -13,25 +13,36 @@ from .launch import Launch
 from .prepare import HEAD_SIZE, POOL, TILE
 from .quantize import INT8_MAX, to_int8
 
-CLUSTERS, STEPS, SMALLEST_SUM = map(tl.constexpr, (survey.CLUSTERS, survey.STEPS, survey.SMALLEST_SUM))
+CLUSTERS, FITTED_TOKENS, ROUNDS = map(tl.constexpr, (survey.CLUSTERS, survey.FITTED_TOKENS, survey.ROUNDS))
+SMALLEST_SUM = tl.constexpr(survey.SMALLEST_SUM)
 OCTAVES_PER_NAT, LOGIT_OCTAVES = (tl.constexpr(math.log2(math.e) * x) for x in (1, HEAD_SIZE.value**-0.5))
 RAISED = tl.constexpr(14)
 """Octaves. They keep a probability out of fp16's subnormals."""
 INFINITY_BITS = tl.constexpr(0x7F800000)
-TILES_OF_PROGRAM, TILES_AT_ONCE = tl.constexpr(8), tl.constexpr(64)
+FITTED_AT_ONCE = tl.constexpr(64)
+# What a program of `_miss` takes, and one of `_add_up`.
+MISSED_TILES, MISSED_ROWS, ADDED_ROWS, UNROLLED = 8, 128, 4, 4
+
+
+def centres(q: Tensor, k: Tensor, fitted: Tensor) -> tuple[tuple[Tensor, Tensor], Launch]:
+    shape = (2, q.shape[1] // HEAD_SIZE.value, CLUSTERS.value)
+    found = q.new_empty(*shape, HEAD_SIZE.value, dtype=torch.bfloat16), q.new_empty(shape, dtype=torch.float32)
+    return found, Launch(
+        _fit, shape[:2], (q.contiguous(), k.contiguous(), fitted, *found), {"num_warps": 8, "num_stages": 2}
+    )
 
 
 def nearest_centres(x: Tensor, directions: Tensor, biases: Tensor) -> tuple[Tensor, Launch]:
     labels = x.new_empty(len(biases), len(x), dtype=torch.uint8)
     arguments = x.contiguous(), directions.contiguous(), biases.contiguous(), labels, len(x)
-    return labels, Launch(_label, (block_lists.key_tiles(len(x)), len(biases)), arguments, {"num_warps": 4})
+    return labels, Launch(_label, (block_lists.key_tiles(len(x)), len(biases)), arguments, {"num_warps": 8})
 
 
 def pools(x: Tensor, orders: Tensor) -> tuple[Tensor, Launch]:
     count, heads, _ = orders.shape
     means = x.new_empty(count, heads, survey.pool_count(len(x)), HEAD_SIZE.value, dtype=torch.float32)
     arguments = x.contiguous(), orders.contiguous(), means, len(x)
-    return means, Launch(_pool, (means.shape[2], count, heads), arguments, {"num_warps": 2})
+    return means, Launch(_pool, (means.shape[2], count, heads), arguments, {"num_warps": 1})
 
 
 def ranked_tiles(logits: Tensor, tokens: int, rows: int, kept: int) -> tuple[tuple[Tensor, Tensor], Launch]:
@@ -45,21 +56,34 @@ def ranked_tiles(logits: Tensor, tokens: int, rows: int, kept: int) -> tuple[tup
 
 
 def squared_errors(
-    k: Tensor, v: Tensor, orders: Tensor, exact: ExactRows, ranks: Tensor, counts: Tensor, lse_weight: float
+    k: Tensor, v: Tensor, orders: Tensor, exact: ExactRows, lists: Tensor, kept: int, lse_weight: float
 ) -> tuple[Tensor, Launch, Launch]:
     assert exact.lse is not None
-    count, heads, rows, tiles = ranks.shape
-    missed = k.new_empty(count, heads, tiles, rows, HEAD_SIZE.value, dtype=torch.int8)
-    scales, sums = k.new_empty(2, count, heads, tiles, rows, dtype=torch.float32)
-    errors = k.new_empty(count, heads, rows, STEPS.value, dtype=torch.float32)
+    count, heads, rows, tiles = lists.shape
+    free = tiles - kept
+    missed = k.new_empty(count, heads, free, rows, HEAD_SIZE.value, dtype=torch.int8)
+    scales_and_sums = k.new_empty(count, heads, free, rows, 2, dtype=torch.float32)
+    errors = k.new_empty(count, heads, free, rows, dtype=torch.float32)
     q, k, v, orders, lse, out = (t.contiguous() for t in (exact.q, k, v, orders, exact.lse, exact.out))
-    by_tile = q, k, v, orders, lse, missed, scales, sums, len(k), rows
-    by_length = missed, scales, sums, ranks.contiguous(), counts, out, errors, tiles, float(lse_weight)
-    grid = (triton.cdiv(tiles - 1, TILES_OF_PROGRAM.value), count, heads)
-    return (
+    by_tile = q, k, v, orders, lse, missed, scales_and_sums, len(k), free, rows, MISSED_ROWS, MISSED_TILES
+    by_row = (
+        missed,
+        scales_and_sums,
+        lists.contiguous(),
+        out,
         errors,
+        tiles,
+        free,
+        float(lse_weight),
+        rows,
+        ADDED_ROWS,
+        UNROLLED,
+    )
+    grid = (triton.cdiv(free, MISSED_TILES) * (rows // MISSED_ROWS), count, heads)
+    return (
+        errors.mT,
         Launch(_miss, grid, by_tile, {"num_warps": 8, "num_stages": 2 if k.itemsize == 2 else 1}),
-        Launch(_add_up, (rows, count, heads), by_length, {"num_warps": 4, "num_stages": 2}),
+        Launch(_add_up, (rows // ADDED_ROWS, count, heads), by_row, {"num_warps": 1}),
     )
 
 
@@ -72,6 +96,53 @@ def _rows(x: tl.tensor, tokens: tl.tensor, head: tl.tensor, heads: tl.tensor) ->
 @triton.jit
 def _in_16_bits(x: tl.tensor) -> tl.tensor:
     return x if x.dtype == tl.float16 else x.to(tl.bfloat16)
+
+
+@triton.jit
+def _fitted(x: tl.tensor, fitted: tl.tensor, first: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
+    tokens = tl.load(fitted + first + tl.arange(0, COUNT))
+    return tl.load(_rows(x, tokens, tl.program_id(1), tl.num_programs(1))).to(tl.float32)
+
+
+@triton.jit
+def _fit(q: tl.tensor, k: tl.tensor, fitted: tl.tensor, directions: tl.tensor, biases: tl.tensor) -> None:
+    """The queries or the keys of one head."""
+    of_keys, clusters = tl.program_id(0) == 1, tl.arange(0, CLUSTERS)
+    x, others = tl.where(of_keys, k, q), tl.where(of_keys, q, k)
+    sums, other_sums = (
+        tl.zeros([FITTED_AT_ONCE, HEAD_SIZE], tl.float32),
+        tl.zeros([FITTED_AT_ONCE, HEAD_SIZE], tl.float32),
+    )
+    for first in range(0, FITTED_TOKENS, FITTED_AT_ONCE):
+        sums += _fitted(x, fitted, first, FITTED_AT_ONCE)
+        other_sums += _fitted(others, fitted, first, FITTED_AT_ONCE)
+    mean = tl.sum(sums, 0, keep_dims=True) / FITTED_TOKENS
+    other_mean = tl.where(of_keys, 0.0, tl.sum(other_sums, 0, keep_dims=True) / FITTED_TOKENS)
+    metric = tl.zeros([HEAD_SIZE, HEAD_SIZE], tl.float32)
+    for first in range(0, FITTED_TOKENS, FITTED_AT_ONCE):
+        some = (_fitted(others, fitted, first, FITTED_AT_ONCE) - other_mean).to(tl.bfloat16)
+        metric = tl.dot(some.T, some, metric)
+    metric, found = metric.to(tl.bfloat16), _fitted(x, fitted, 0, CLUSTERS) - mean
+    for _ in range(0, ROUNDS):
+        toward = tl.dot(found.to(tl.bfloat16), metric).to(tl.bfloat16)
+        halves, counts = tl.sum(toward * found, 1, keep_dims=True) / 2, tl.full([CLUSTERS, 1], 1.0, tl.float32)
+        for first in range(0, FITTED_TOKENS, FITTED_AT_ONCE):
+            some = (_fitted(x, fitted, first, FITTED_AT_ONCE) - mean).to(tl.bfloat16)
+            scores = tl.dot(toward, some.T) - halves
+            members = tl.where(scores == tl.max(scores, 0, keep_dims=True), 1.0, 0.0)
+            found = tl.dot(members.to(tl.bfloat16), some, found)
+            counts += tl.sum(members, 1, keep_dims=True)
+        found /= counts
+    toward = tl.dot(found.to(tl.bfloat16), metric).to(tl.bfloat16)
+    products = tl.dot(toward, found.to(tl.bfloat16).T)
+    along = tl.sum(products * tl.sum(tl.where(clusters[:, None] == 0, products, 0.0), 0, keep_dims=True), 1)
+    along = tl.where(along == along, along, 0.0)
+    is_before = (along[None, :] < along[:, None]) | (
+        (along[None, :] == along[:, None]) & (clusters[None, :] < clusters[:, None])
+    )
+    places = (tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)) * CLUSTERS + tl.sum(is_before.to(tl.int32), 1)
+    tl.store(_rows(directions, places, 0, 1), toward)
+    tl.store(biases + places, -tl.sum(toward * (found / 2 + mean), 1))
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -124,7 +195,7 @@ def _rank(
     tl.store(ranks + own + listed, tile, tile < tiles)
 
 
-@triton.jit(do_not_specialize=["tokens"])
+@triton.jit(do_not_specialize=["tokens", "free"])
 def _miss(
     q: tl.tensor,
     k: tl.tensor,
@@ -132,59 +203,65 @@ def _miss(
     orders: tl.tensor,
     lse: tl.tensor,
     missed: tl.tensor,
-    scales: tl.tensor,
-    sums: tl.tensor,
+    scales_and_sums: tl.tensor,
     tokens: tl.tensor,
+    free: tl.tensor,
+    ALL_ROWS: tl.constexpr,
     ROWS: tl.constexpr,
+    TILES: tl.constexpr,
 ) -> None:
     """For some tiles of one head in one order: what a tile's stand-ins miss of each row's result, and of its sum."""
-    head, heads, rows, tiles = tl.program_id(2), tl.num_programs(2), tl.arange(0, ROWS), tl.cdiv(tokens, TILE)
-    own, first = (tl.program_id(1) * heads + head).to(tl.int64), tl.program_id(0) * TILES_OF_PROGRAM
+    head, heads = tl.program_id(2), tl.num_programs(2)
+    rows, first = (
+        tl.program_id(0) % (ALL_ROWS // ROWS) * ROWS + tl.arange(0, ROWS),
+        tl.program_id(0) // (ALL_ROWS // ROWS) * TILES,
+    )
+    own = (tl.program_id(1) * heads + head).to(tl.int64)
     queries = _in_16_bits(tl.load(_rows(q, rows, head, heads)))
-    offset = RAISED - tl.load(lse + head * ROWS + rows)[:, None] * OCTAVES_PER_NAT
+    offset = RAISED - tl.load(lse + head * ALL_ROWS + rows)[:, None] * OCTAVES_PER_NAT
     values, total = tl.zeros([ROWS, HEAD_SIZE], tl.float32), tl.zeros([ROWS], tl.float32)
     POOLS: tl.constexpr = TILE // POOL
-    for pool in range(first * POOLS, tl.minimum(first + TILES_OF_PROGRAM, tiles - 1) * POOLS):
+    for pool in range(first * POOLS, tl.minimum(first + TILES, free) * POOLS):
         keys = tl.load(orders + own * tokens + pool * POOL + tl.arange(0, POOL))
         octaves = tl.dot(queries, _in_16_bits(tl.load(_rows(k, keys, head, heads))).T) * LOGIT_OCTAVES + offset
         p = tl.exp2(octaves) - tl.exp2(tl.sum(octaves, 1, keep_dims=True) / POOL)
         values = tl.dot(p.to(queries.dtype), _in_16_bits(tl.load(_rows(v, keys, head, heads))), values)
         total += tl.sum(p, 1)
         if pool % POOLS == POOLS - 1:
-            target = (own * tiles + pool // POOLS) * ROWS + rows
+            target = (own * free + pool // POOLS) * ALL_ROWS + rows
             scale = tl.maximum(tl.max(tl.abs(values), 1), 1e-30) / INT8_MAX
             tl.store(_rows(missed, target, 0, 1), to_int8(values * (1 / scale)[:, None]))
-            tl.store(scales + target, scale / (1 << RAISED))
-            tl.store(sums + target, total / (1 << RAISED))
+            tl.store(scales_and_sums + 2 * target[:, None] + tl.arange(0, 2), tl.join(scale, total) / (1 << RAISED))
             values, total = tl.zeros_like(values), tl.zeros_like(total)
 
 
-@triton.jit(do_not_specialize=["tiles"])
+@triton.jit(do_not_specialize=["tiles", "free"])
 def _add_up(
     missed: tl.tensor,
-    scales: tl.tensor,
-    sums: tl.tensor,
-    ranks: tl.tensor,
-    counts: tl.tensor,
+    scales_and_sums: tl.tensor,
+    lists: tl.tensor,
     out: tl.tensor,
     errors: tl.tensor,
     tiles: tl.tensor,
-    lse_weight: tl.tensor,
+    free: tl.tensor,
+    LSE_WEIGHT: tl.constexpr,
+    ALL_ROWS: tl.constexpr,
+    ROWS: tl.constexpr,
+    UNROLLED: tl.constexpr,
 ) -> None:
-    """One row of one head in one order: for each length of its list, the sum over the tiles that are skipped."""
-    row, rows, head, heads = tl.program_id(0), tl.num_programs(0), tl.program_id(2), tl.num_programs(2)
-    own, lengths = (tl.program_id(1) * heads + head).to(tl.int64), tl.load(counts + tl.arange(0, STEPS))[:, None]
-    values, masses = tl.zeros([STEPS, HEAD_SIZE], tl.float32), tl.zeros([STEPS, TILES_AT_ONCE], tl.float32)
-    for first in range(0, tiles - 1, TILES_AT_ONCE):
-        tile = first + tl.arange(0, TILES_AT_ONCE)
-        source, live = (own * tiles + tile) * rows + row, tile < tiles - 1
-        is_skipped = tl.load(ranks + (own * rows + row) * tiles + tile, live, 0)[None, :] >= lengths
-        weights = tl.where(is_skipped, tl.load(scales + source, live, 0.0)[None, :], 0.0).to(tl.bfloat16)
-        values = tl.dot(weights, tl.load(_rows(missed, source, 0, 1), live[:, None], 0).to(tl.bfloat16), values)
-        masses += tl.where(is_skipped, tl.load(sums + source, live, 0.0)[None, :], 0.0)
-    exact = tl.load(out + (row * heads + head) * HEAD_SIZE + tl.arange(0, HEAD_SIZE)).to(tl.float32)
-    mass = tl.sum(masses, 1)
-    total, wrong = tl.maximum(1 - mass, SMALLEST_SUM), mass[:, None] * exact[None, :] - values
-    of_lse = lse_weight * tl.log(total)
-    squares = tl.sum(wrong * wrong, 1) / (total * total) + of_lse * of_lse * tl.sum(exact * exact)
-    tl.store(errors + (own * rows + row) * STEPS + tl.arange(0, STEPS), squares)
+    """Some rows of one head in one order. Each walks its list from the end."""
+    head, heads, rows = tl.program_id(2), tl.num_programs(2), tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    own = (tl.program_id(1) * heads + head).to(tl.int64)
+    exact = tl.load(_rows(out, rows, head, heads)).to(tl.float32)
+    size, ends = tl.sum(exact * exact, 1), lists + (own * ALL_ROWS + rows + 1) * tiles - 1
+    wrong, total = tl.zeros([ROWS, HEAD_SIZE], tl.float32), tl.full([ROWS], 1.0, tl.float32)
+    for lost in tl.range(0, free, num_stages=UNROLLED):
+        source = (own * free + tl.load(ends - lost)) * ALL_ROWS + rows
+        scale, mass = tl.load(scales_and_sums + 2 * source), tl.load(scales_and_sums + 2 * source + 1)
+        wrong += mass[:, None] * exact - scale[:, None] * tl.load(_rows(missed, source, 0, 1)).to(tl.float32)
+        total -= mass
+        squares = tl.where(total <= SMALLEST_SUM, 2 * size, tl.sum(wrong * wrong, 1) / (total * total))
+        if LSE_WEIGHT > 0:
+            of_lse = LSE_WEIGHT * tl.log(tl.maximum(total, SMALLEST_SUM))
+            squares += of_lse * of_lse * size
+        tl.store(errors + (own * free + lost) * ALL_ROWS + rows, squares)
