@@ -68,7 +68,7 @@ def _run(launch):
 
 
 def prepared(q, k, v, heads, variant, lists=None):
-    pooled = lists and Pooled(lists, *(references.pools(x, lists.key_order[None])[0] for x in (k, v)))
+    pooled = lists and Pooled(lists, references.pools(k, v, *[lists.key_order[None]] * 2)[:, 0])
     operands, launch = prepare(q, k, v, heads, variant, pooled)
     _run(launch)
     return operands

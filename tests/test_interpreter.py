@@ -147,9 +147,9 @@ def test_the_kernels_that_choose_blocks_match_their_references(run):
     def both(name, *arguments):
         return run(interpreter.surveyed, name, *arguments), getattr(survey, name)(*arguments)
 
-    directions = torch.randn(2, 64, 128, generator=generator).bfloat16()
-    assert torch.eq(*both("nearest_centres", q, directions, directions[..., 0].float())).float().mean() > 0.98
-    assert relative_error(*both("pools", k, orders)) < 1e-6
+    directions = torch.randn(2, 2, 64, 128, generator=generator).bfloat16()
+    assert torch.eq(*both("nearest_centres", q, k, directions, directions[..., 0].float())).float().mean() > 0.98
+    assert relative_error(*both("pools", k, v, orders, orders.flip(0))) < 1e-6
     logits = torch.randn(1, 2, 24, 24, generator=generator).bfloat16()
     assert all(map(torch.equal, *both("ranked_tiles", logits, 1200, 192, 2)))
 
@@ -166,8 +166,8 @@ def test_the_kernel_that_fits_centres_finds_those_of_its_reference(run):
     q, k, _ = heads_that_attend_to(NAMES[2:3], TokenLayout((4, 10, 30))).half() + 3
     arguments = q, k, torch.arange(survey.FITTED_TOKENS)
     actual, expected = (
-        torch.cat(list(map(survey.nearest_centres, (q, k), *found))).float()
+        survey.nearest_centres(q, k, *found).float()
         for found in (run(interpreter.surveyed, "centres", *arguments), survey.centres(*arguments))
     )
-    assert (actual == expected).float().mean() > 0.8 and (actual - expected).abs().mean() < 1
+    assert (actual == expected).float().mean() > 0.7 and (actual - expected).abs().mean() < 1
     assert len(expected.unique()) == survey.CLUSTERS

@@ -62,7 +62,7 @@ def test_each_head_takes_the_order_that_it_needs_and_one_that_is_not_sparse_runs
     qkv = run.heads(*NAMES)
     out, (_, orders) = run(qkv), orders_of(*qkv[:2], 4, run.layout)
     assert all(torch.equal(run.lists.key_order[head], orders[order, head]) for head, order in enumerate([0, 1, 2, 0]))
-    *shares, of_dense = run.lists.skipped().tolist()
+    *shares, of_dense = run.lists.skipped()
     assert min(shares) > 0.3 and of_dense == 0
     assert (run.stats.recomputed, run.stats.skipped) == (0, pytest.approx(sum(shares)))
     assert max(errors_by_head(out, qkv, sample_rows(len(out), run.device, AttentionContext()))) <= 0.1
@@ -102,7 +102,7 @@ def test_keys_that_condition_the_video_are_never_skipped(run):
     layout = TokenLayout((frames - 2, rows, columns), rows * columns, (2,))
     run(run.heads(NAMES[0], NAMES[2]), 1.0, layout=layout)
     given = torch.arange(frames * rows * columns, device=run.device).view(frames, -1)[[0, 3, -1]].flatten()
-    assert run.lists.skipped().min() > 0.2
+    assert min(run.lists.skipped()) > 0.2
     for order, ranks, count in zip(run.lists.key_order, run.lists.ranks, run.lists.counts, strict=True):
         assert ranks[:, order.argsort()[given] // TILE].max() < count
 
@@ -134,7 +134,7 @@ def test_a_head_with_nothing_to_measure_leaves_the_others_alone(run, value):
     expected = run(qkv)[:, :128] if run.device.type == "cuda" else None
     qkv[:, : 1 if value else None, 128:] = value
     out = run(qkv)
-    assert run.lists.skipped().tolist() == [pytest.approx(0.7, abs=0.3), 0]
+    assert run.lists.skipped() == [pytest.approx(0.7, abs=0.3), 0]
     assert errors_by_head(out, qkv)[0] < 0.2 and (expected is None or torch.equal(out[:, :128], expected))
     assert out[:, 128:].isfinite().all() == (value == 0)
 

@@ -1,10 +1,11 @@
 """Heads that are built to need one order of the tokens each, and block lists that follow no data."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from wansprint.attention.context import TokenLayout
-from wansprint.kernels.block_lists import BlockLists, key_tiles
+from wansprint.kernels.block_lists import POOL, BlockLists, key_tiles
 
 NAMES = ("its own rows", "its own place in every frame", "its own kind", "anything")
 """What a token attends to. The first three need the orders of the same numbers."""
@@ -39,5 +40,6 @@ def random_lists(tokens: int, counts: list[int], rows: int, device: torch.device
     places = torch.rand(heads, -(-tokens // rows), key_tiles(tokens), generator=generator)
     places[..., -1] = -1
     tiles = places.argsort()
-    parts = query_order, key_order, tiles.short(), tiles.argsort().short(), torch.tensor(counts, dtype=torch.int32)
+    ranks = F.pad(tiles.argsort(), (0, -key_tiles(tokens) % POOL))
+    parts = query_order, key_order, tiles.short(), ranks.short(), torch.tensor(counts, dtype=torch.int32)
     return BlockLists._make([*(part.to(device) for part in parts), rows])

@@ -150,9 +150,7 @@ def _own(name: str, variant: eight_bit.Variant, lowest: int, cards: str, shape: 
             raise WanSprintError(f"it needs {cards}")
         from ..kernels.triton.prepare import Pooled, prepare
 
-        pooled = lists and Pooled(
-            lists, survey.pools(k, lists.key_order[None])[0], survey.pools(v, lists.key_order[None])[0]
-        )
+        pooled = lists and Pooled(lists, survey.pools(k, v, lists.key_order[None], lists.key_order[None])[:, 0])
         operands, launch = prepare(q, k, v, heads, variant, pooled)
         launch.run(q.device)
         out = q.new_empty(q.shape)

@@ -19,8 +19,7 @@ ORDERS = ("as they come", "by position", "by content")
 def orders_of(q: Tensor, k: Tensor, heads: int, layout: TokenLayout) -> tuple[Tensor, Tensor]:
     """Of the queries and of the keys: [ORDERS, heads, L], with the token at each place."""
     fixed, is_given, fitted = _tables(layout, len(q), q.device)
-    directions, biases = survey.centres(q, k, fitted)
-    labels = torch.stack([survey.nearest_centres(*each) for each in zip((q, k), directions, biases, strict=True)])
+    labels = survey.nearest_centres(q, k, *survey.centres(q, k, fitted))
     labels[1].masked_fill_(is_given, CLUSTERS)
     orders = torch.cat([fixed[None, :, None].expand(2, -1, heads, -1), labels.argsort(stable=True)[:, None]], 1)
     return orders[0], orders[1]

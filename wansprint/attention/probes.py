@@ -60,7 +60,7 @@ def _sparse_error(backend: Backend, guard: Guard, spec: AttentionSpec) -> float:
     q, k, v = (t.to(spec.device, spec.dtype) for t in (kinds + q / 2, kinds + k / 2, v))
     exact = guard.exact_rows(q, k, v, PROBE_HEADS, context, with_lse=True)
     lists = choose_lists(q, k, v, exact, context.layout, backend.block_rows, SPARSE_BUDGET, 0.0)
-    if not lists.skipped().all():
+    if not all(lists.skipped()):
         raise WanSprintError("it finds nothing to skip where there is much")
     lse = torch.full((PROBE_HEADS, SPARSE_TOKENS), math.nan, device=spec.device)
     actual = backend.attend(q, k, v, PROBE_HEADS, lse=lse, lists=lists)

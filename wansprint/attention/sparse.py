@@ -49,9 +49,8 @@ class SparseAttention:
         lse_weight = LSE_WEIGHT * (context.lse is not None)
         lists = choose_lists(q, k, v, exact, context.layout, self.backend.block_rows, MARGIN * budget, lse_weight)
         attend = functools.partial(self.backend.attend, q, k, v, heads, lists=lists, **context.lse_argument(heads))
-        skipped = lists.skipped()
         out, kept = guard.checked(attend, exact, q, k, v, heads, context)
-        stats.skipped += sum(share for head, share in enumerate(skipped.tolist()) if head in kept)
+        stats.skipped += sum(share for head, share in enumerate(lists.skipped()) if head in kept)
         return out
 
 
@@ -85,7 +84,7 @@ def choose_lists(
 
 def _pooled_logits(q: Tensor, k: Tensor, query_orders: Tensor, key_orders: Tensor) -> Tensor:
     """In bf16, which is enough to rank by once the keys are centred."""
-    queries, keys = survey.pools(q, query_orders), survey.pools(k, key_orders)
+    queries, keys = survey.pools(q, k, query_orders, key_orders)
     keys -= keys[:, :, : (key_tiles(len(k)) - 1) * POOLS_IN_TILE].mean(2, keepdim=True)
     return queries.mul_(HEAD_SIZE**-0.5).bfloat16() @ keys.bfloat16().mT
 

@@ -4,7 +4,6 @@ import math
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 TILE = 128
@@ -32,21 +31,21 @@ class BlockLists(NamedTuple):
     tiles: Tensor
     """int16 [heads, blocks, key tiles], the most wanted first. Each starts with the last tile, which may be short."""
     ranks: Tensor
-    """The same shape: each tile's place in its list."""
+    """Each tile's place in its list. Zeros follow, up to the POOL tiles that each tile of stand-ins is for."""
     counts: Tensor
     """int32 [heads]: how many tiles of each list are attended to."""
     rows: int
     """Queries in a block."""
 
-    def skipped(self) -> Tensor:
+    def skipped(self) -> list[float]:
         """Each head's share of the dense work. The stand-ins count as work."""
-        tiles = self.tiles.shape[-1]
-        return (tiles - self.counts - stand_in_tiles(self.key_order.shape[1])).clamp_min(0) / tiles
+        tiles, stand_ins = self.tiles.shape[-1], self.ranks.shape[-1] // POOL
+        return [max(0, tiles - count - stand_ins) / tiles for count in self.counts.tolist()]
 
     def octaves(self, head: int) -> Tensor:
         """[blocks, tiles and then stand-in tiles]: what each key's logit gains. Minus infinity leaves it out."""
         is_exact = self.ranks[head] < self.counts[head]
         pooled = torch.where(is_exact, -math.inf, math.log2(POOL)).repeat_interleave(POOLS_IN_TILE, 1)
-        exact = torch.where(is_exact, 0, -math.inf).repeat_interleave(TILE, 1)
+        exact = torch.where(is_exact[:, : self.tiles.shape[-1]], 0, -math.inf).repeat_interleave(TILE, 1)
         exact[:, self.key_order.shape[1] :] = -math.inf
-        return torch.cat([exact, F.pad(pooled, (0, -pooled.shape[1] % TILE), value=-math.inf)], 1)
+        return torch.cat([exact, pooled], 1)

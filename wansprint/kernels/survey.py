@@ -86,16 +86,17 @@ def centres(q: Tensor, k: Tensor, fitted: Tensor) -> tuple[Tensor, Tensor]:
 
 
 @_in_triton_on_a_card
-def nearest_centres(x: Tensor, directions: Tensor, biases: Tensor) -> Tensor:
-    """For each head and token of x [L, C], the best of directions [heads, CLUSTERS, HEAD_SIZE], as uint8 [heads, L]."""
-    return torch.baddbmm(biases[:, None], _by_head(x), directions.float().mT).argmax(2).byte()
+def nearest_centres(q: Tensor, k: Tensor, directions: Tensor, biases: Tensor) -> Tensor:
+    """uint8 [2, heads, L]: for each query and each key, the cluster with the largest token · direction + bias."""
+    return (torch.stack([_by_head(q), _by_head(k)]) @ directions.float().mT + biases[:, :, None]).argmax(3).byte()
 
 
 @_in_triton_on_a_card
-def pools(x: Tensor, orders: Tensor) -> Tensor:
-    """fp32 [orders, heads, pool_count, HEAD_SIZE]. Places past the end count as zeros."""
-    ordered = _by_head(x)[torch.arange(orders.shape[1], device=x.device)[:, None], orders]
-    return F.pad(ordered, (0, 0, 0, pool_count(len(x)) * POOL - len(x))).unflatten(2, (-1, POOL)).mean(3)
+def pools(x: Tensor, y: Tensor, x_orders: Tensor, y_orders: Tensor) -> Tensor:
+    """The means of two tensors [L, C], in fp32: [2, orders, heads, pool_count, HEAD_SIZE]. Past the end are zeros."""
+    heads = torch.arange(x_orders.shape[1], device=x.device)[:, None]
+    ordered = torch.stack([_by_head(x)[heads, x_orders], _by_head(y)[heads, y_orders]])
+    return F.pad(ordered, (0, 0, 0, pool_count(len(x)) * POOL - len(x))).unflatten(3, (-1, POOL)).mean(4)
 
 
 @_in_triton_on_a_card
@@ -109,7 +110,7 @@ def ranked_tiles(logits: Tensor, tokens: int, rows: int, kept: int) -> tuple[Ten
     shares = shares.unflatten(-1, (-1, POOLS_IN_TILE)).unflatten(2, (-1, pooled)).sum((3, 5))
     shares = F.pad(shares[..., : tiles - kept], (0, kept), value=math.inf)
     lists = shares.argsort(stable=True).flip(-1)
-    return lists.short(), lists.argsort().short()
+    return lists.short(), F.pad(lists.argsort().short(), (0, -tiles % POOL))
 
 
 @_in_triton_on_a_card

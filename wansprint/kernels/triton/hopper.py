@@ -45,6 +45,8 @@ BY_ROW, BY_COLUMN = gl.constexpr(gl.SliceLayout(1, WIDE.value)), gl.constexpr(gl
 # A small integer's bits are a subnormal float, whose bits after a multiply-add are the rounded result. `sat` stops it
 # at 0, and 0x7E is the code of FP8's largest value.
 TO_CODE = gl.constexpr("fma.rn.sat.f32 $0, $1, $2, 0f0000007E;")
+NOT_SUBNORMAL = gl.constexpr(-(1 << 30))
+"""A masked score. Its distance from any other is a large float, and so its code is 0 at any scale."""
 CODES_PER_OCTAVE = gl.constexpr(8.0)
 VALUE_OCTAVES = gl.constexpr(math.log2(FP8_MAX))
 CODE_OF_ONE = gl.constexpr(0x38)
@@ -110,8 +112,8 @@ def _turns(tokens: gl.tensor, sparse: gl.tuple) -> tuple[gl.tensor, gl.tensor]:
 
 
 @gluon.jit
-def _own_list(lists: gl.tensor, tiles: gl.tensor) -> gl.tensor:
-    return lists + (gl.program_id(1) * gl.num_programs(0) + gl.program_id(0)).to(gl.int64) * tiles
+def _own_list(lists: gl.tensor, length: gl.tensor) -> gl.tensor:
+    return lists + (gl.program_id(1) * gl.num_programs(0) + gl.program_id(0)).to(gl.int64) * length
 
 
 @gluon.jit
@@ -163,8 +165,8 @@ def _group(group: gl.constexpr, common: gl.tuple, sparse: gl.tuple) -> None:
     live = rows < tokens
     if sparse[1] is not None:
         for turn in range(exact, turns):
-            pooled = ((turn - exact) * TILE + keys) // (TILE // POOL)
-            is_skipped = gl.load(_own_list(sparse[2], tiles) + pooled, pooled < tiles, 0) >= exact
+            ranks = _own_list(sparse[2], (turns - exact) * POOL) + (turn - exact) * POOL
+            is_skipped = gl.load(ranks + keys // (TILE // POOL)) >= exact
             state = _add_tile(fixed, last + 2 * (1 + turn - exact), turn, state, is_skipped, POOL_OCTAVES)
         rows = gl.load(sparse[0] + head.to(gl.int64) * tokens + rows, live, 0)
 
@@ -189,12 +191,12 @@ def _add_tile(
 
     scale = q_scale * k_scale
     if live is not None:
-        scores = gl.where(live[None, :], scores, MASKED)
+        scores = gl.where(live[None, :], scores, NOT_SUBNORMAL)
     best = gl.max(scores, 1)
+    if live is not None:
+        best = gl.maximum(best, MASKED)
     slope = (-CODES_PER_OCTAVE * scale)[:, None]
     codes = gl.inline_asm_elementwise(TO_CODE, "=r,r,r", [best[:, None] - scores, slope], gl.int32, True, 1)
-    if live is not None:
-        codes = gl.where(live[None, :], codes, 0)
     codes = gl.convert_layout(in_operand_order(codes), gl.DotOperandLayout(0, WIDE, 4), assert_trivial=True)
     p = gl.inline_asm_elementwise(PACK, "=r,r,r,r,r", [codes], gl.float8e4nv, True, 4)
     product = _start_product(p, values.index(stage), gl.float32, WIDE)

@@ -169,18 +169,19 @@ def _attend(
     else:
         RUNS: tl.constexpr = TILE // KEYS
         tiles, count = tl.cdiv(tokens, TILE), tl.load(counts + head)
-        own = (head * tiles + tl.program_id(0) * ROWS // TILE).to(tl.int64) * tiles
+        own = (head * tiles + tl.program_id(0) * ROWS // TILE).to(tl.int64)
+        lists, ranks = lists + own * tiles, ranks + own * (tl.cdiv(tiles, POOL) * POOL)
         zero, stand_ins = _late_zero(state), (count < tiles) * (tiles_of_head(tokens, lists) - tiles) * RUNS
         for turn in range(0, stand_ins):
-            pooled = (turn * KEYS + zero + tl.arange(0, KEYS)[None, :]) // (TILE // POOL)
-            is_skipped = tl.load(ranks + own + pooled, pooled < tiles, 0) >= count
+            pooled = (turn + zero) * (KEYS * POOL // TILE) + tl.arange(0, KEYS)[None, :] // (TILE // POOL)
+            is_skipped = tl.load(ranks + pooled) >= count
             run = tiles * RUNS + turn + zero
             state = state[0], state[1], state[2], _scales(tile_scales, run * KEYS)
             state = _add_keys(fixed, run, run, state, is_skipped, POOL_OCTAVES, KEYS, P_OCTAVES, SHORT_SUMS)
-        run = _listed(lists + own, RUNS - last % RUNS, count, RUNS)
+        run = _listed(lists, RUNS - last % RUNS, count, RUNS)
         state = state[0], state[1], state[2], _scales(tile_scales, run * KEYS)
         for turn in range(RUNS - last % RUNS, count * RUNS):
-            next_run = _listed(lists + own, turn + 1, count, RUNS)
+            next_run = _listed(lists, turn + 1, count, RUNS)
             state = _add_keys(fixed, run, next_run, state, None, 0, KEYS, P_OCTAVES, SHORT_SUMS)
             run = next_run
     zero = _late_zero(state)

@@ -46,9 +46,8 @@ class Pooled(NamedTuple):
     """What sparse attention needs beside Q, K and V."""
 
     lists: BlockLists
-    k: Tensor
-    """fp32 [heads, pools, HEAD_SIZE], in the keys' order, with zeros for the tokens past the end."""
-    v: Tensor
+    means: Tensor
+    """Of K's and V's pools, in the keys' order, from `survey.pools`: [2, heads, pools, HEAD_SIZE]."""
 
 
 def prepare(
@@ -63,8 +62,8 @@ def prepare(
         k_mean, v_mean = (x.mean(0, dtype=torch.float32) for x in (k, v))
     else:
         tiles += block_lists.stand_in_tiles(len(q))
-        k_mean, v_mean = (x.sum(1).flatten() * (block_lists.POOL / len(q)) for x in pooled[1:])
-        pools = (x.transpose(0, 1).to(q.dtype, memory_format=torch.contiguous_format, copy=True) for x in pooled[1:])
+        k_mean, v_mean = pooled.means.sum(2).flatten(1).mul_(block_lists.POOL / len(q))
+        pools = pooled.means.transpose(1, 2).to(q.dtype, memory_format=torch.contiguous_format, copy=True)
         sparse = (pooled.lists.query_order, pooled.lists.key_order, *pools)
     shape = (heads * tiles * eight_bit.TILE, eight_bit.HEAD_SIZE)
     operands = Operands(

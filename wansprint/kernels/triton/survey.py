@@ -9,6 +9,7 @@ from torch import Tensor
 
 from .. import block_lists, survey
 from ..survey import ExactRows
+from ..tiles import HOPPER, capability
 from .launch import Launch
 from .prepare import HEAD_SIZE, POOL, TILE
 from .quantize import INT8_MAX, to_int8
@@ -21,7 +22,7 @@ RAISED = tl.constexpr(14)
 INFINITY_BITS = tl.constexpr(0x7F800000)
 FITTED_AT_ONCE = tl.constexpr(64)
 # What a program of `_miss` takes, and one of `_add_up`.
-MISSED_TILES, MISSED_ROWS, ADDED_ROWS, UNROLLED = 8, 128, 4, 4
+MISSED_TILES, ADDED_ROWS = tl.constexpr(8), tl.constexpr(4)
 
 
 def centres(q: Tensor, k: Tensor, fitted: Tensor) -> tuple[tuple[Tensor, Tensor], Launch]:
@@ -32,27 +33,28 @@ def centres(q: Tensor, k: Tensor, fitted: Tensor) -> tuple[tuple[Tensor, Tensor]
     )
 
 
-def nearest_centres(x: Tensor, directions: Tensor, biases: Tensor) -> tuple[Tensor, Launch]:
-    labels = x.new_empty(len(biases), len(x), dtype=torch.uint8)
-    arguments = x.contiguous(), directions.contiguous(), biases.contiguous(), labels, len(x)
-    return labels, Launch(_label, (block_lists.key_tiles(len(x)), len(biases)), arguments, {"num_warps": 8})
+def nearest_centres(q: Tensor, k: Tensor, directions: Tensor, biases: Tensor) -> tuple[Tensor, Launch]:
+    labels = q.new_empty(*biases.shape[:2], len(q), dtype=torch.uint8)
+    arguments = *(t.contiguous() for t in (q, k, directions, biases)), labels, len(q)
+    return labels, Launch(_label, (block_lists.key_tiles(len(q)), 2, biases.shape[1]), arguments, {"num_warps": 8})
 
 
-def pools(x: Tensor, orders: Tensor) -> tuple[Tensor, Launch]:
-    count, heads, _ = orders.shape
-    means = x.new_empty(count, heads, survey.pool_count(len(x)), HEAD_SIZE.value, dtype=torch.float32)
-    arguments = x.contiguous(), orders.contiguous(), means, len(x)
-    return means, Launch(_pool, (means.shape[2], count, heads), arguments, {"num_warps": 1})
+def pools(x: Tensor, y: Tensor, x_orders: Tensor, y_orders: Tensor) -> tuple[Tensor, Launch]:
+    count, heads, _ = x_orders.shape
+    means = x.new_empty(2, count, heads, survey.pool_count(len(x)), HEAD_SIZE.value, dtype=torch.float32)
+    arguments = *(t.contiguous() for t in (x, y, x_orders, y_orders)), means, len(x)
+    return means, Launch(_pool, (means.shape[3], 2 * count, heads), arguments, {"num_warps": 1})
 
 
 def ranked_tiles(logits: Tensor, tokens: int, rows: int, kept: int) -> tuple[tuple[Tensor, Tensor], Launch]:
     count, heads, _, width = logits.shape
     blocks, tiles = triton.cdiv(tokens, rows), block_lists.key_tiles(tokens)
     lists = logits.new_empty(count, heads, blocks, tiles, dtype=torch.int16)
-    ranks = torch.empty_like(lists)
+    ranks = lists.new_empty(count, heads, blocks, POOL.value * block_lists.stand_in_tiles(tokens))
     padded = max(128, triton.next_power_of_2(tiles))
+    warps = 1 if padded <= 256 else min(16, padded // 128)
     arguments = logits.contiguous(), lists, ranks, width // 8, tiles, kept, rows // POOL.value, padded
-    return (lists, ranks), Launch(_rank, (blocks, count * heads), arguments, {"num_warps": max(1, padded // 512)})
+    return (lists, ranks), Launch(_rank, (blocks, count * heads), arguments, {"num_warps": warps})
 
 
 def squared_errors(
@@ -65,25 +67,14 @@ def squared_errors(
     scales_and_sums = k.new_empty(count, heads, free, rows, 2, dtype=torch.float32)
     errors = k.new_empty(count, heads, free, rows, dtype=torch.float32)
     q, k, v, orders, lse, out = (t.contiguous() for t in (exact.q, k, v, orders, exact.lse, exact.out))
-    by_tile = q, k, v, orders, lse, missed, scales_and_sums, len(k), free, rows, MISSED_ROWS, MISSED_TILES
-    by_row = (
-        missed,
-        scales_and_sums,
-        lists.contiguous(),
-        out,
-        errors,
-        tiles,
-        free,
-        float(lse_weight),
-        rows,
-        ADDED_ROWS,
-        UNROLLED,
-    )
-    grid = (triton.cdiv(free, MISSED_TILES) * (rows // MISSED_ROWS), count, heads)
+    by_tile = q, k, v, orders, lse, missed, scales_and_sums, len(k), free, rows
+    by_row = missed, scales_and_sums, lists.contiguous(), out, errors, tiles, free, float(lse_weight), rows
+    options = {"num_warps": 8, "num_stages": 2 if k.itemsize == 2 else 1}
+    options |= {"maxnreg": 128} if capability(k.device) == HOPPER else {}  # its shared memory holds two programs
     return (
         errors.mT,
-        Launch(_miss, grid, by_tile, {"num_warps": 8, "num_stages": 2 if k.itemsize == 2 else 1}),
-        Launch(_add_up, (rows // ADDED_ROWS, count, heads), by_row, {"num_warps": 1}),
+        Launch(_miss, (triton.cdiv(free, MISSED_TILES.value), count, heads), by_tile, options),
+        Launch(_add_up, (rows // ADDED_ROWS.value, count, heads), by_row, {"num_warps": 1}),
     )
 
 
@@ -146,23 +137,32 @@ def _fit(q: tl.tensor, k: tl.tensor, fitted: tl.tensor, directions: tl.tensor, b
 
 
 @triton.jit(do_not_specialize=["tokens"])
-def _label(x: tl.tensor, directions: tl.tensor, biases: tl.tensor, labels: tl.tensor, tokens: tl.tensor) -> None:
-    """One tile of one head."""
-    head, rows = tl.program_id(1), tl.program_id(0) * TILE + tl.arange(0, TILE)
-    clusters = head * CLUSTERS + tl.arange(0, CLUSTERS)
-    tile = tl.load(_rows(x, rows, head, tl.num_programs(1)), rows[:, None] < tokens, 0.0).to(tl.bfloat16)
+def _label(
+    q: tl.tensor, k: tl.tensor, directions: tl.tensor, biases: tl.tensor, labels: tl.tensor, tokens: tl.tensor
+) -> None:
+    """One tile of one head, of Q or K."""
+    head, heads, rows = tl.program_id(2), tl.num_programs(2), tl.program_id(0) * TILE + tl.arange(0, TILE)
+    x, own = tl.where(tl.program_id(1) == 0, q, k), tl.program_id(1) * heads + head
+    clusters = own * CLUSTERS + tl.arange(0, CLUSTERS)
+    tile = tl.load(_rows(x, rows, head, heads), rows[:, None] < tokens, 0.0).to(tl.bfloat16)
     scores = tl.dot(tile, tl.load(_rows(directions, clusters, 0, 1)).T) + tl.load(biases + clusters)[None, :]
-    tl.store(labels + head.to(tl.int64) * tokens + rows, tl.argmax(scores, 1), rows < tokens)
+    tl.store(labels + own.to(tl.int64) * tokens + rows, tl.argmax(scores, 1), rows < tokens)
 
 
 @triton.jit(do_not_specialize=["tokens"])
-def _pool(x: tl.tensor, orders: tl.tensor, means: tl.tensor, tokens: tl.tensor) -> None:
-    """One pool of one head in one order."""
+def _pool(
+    x: tl.tensor, y: tl.tensor, x_orders: tl.tensor, y_orders: tl.tensor, means: tl.tensor, tokens: tl.tensor
+) -> None:
+    """One pool of one head in one order, of either tensor."""
     head, heads, places = tl.program_id(2), tl.num_programs(2), tl.program_id(0) * POOL + tl.arange(0, POOL)
-    own = (tl.program_id(1) * heads + head).to(tl.int64)
-    rows = tl.load(orders + own * tokens + places, places < tokens, 0)
+    count = tl.num_programs(1) // 2
+    x, orders = tl.where(tl.program_id(1) < count, x, y), tl.where(tl.program_id(1) < count, x_orders, y_orders)
+    rows = tl.load(
+        orders + (tl.program_id(1) % count * heads + head).to(tl.int64) * tokens + places, places < tokens, 0
+    )
     mean = tl.sum(tl.load(_rows(x, rows, head, heads), places[:, None] < tokens, 0.0).to(tl.float32), 0) / POOL
-    tl.store(means + (own * tl.num_programs(0) + tl.program_id(0)) * HEAD_SIZE + tl.arange(0, HEAD_SIZE), mean)
+    own = (tl.program_id(1) * heads + head).to(tl.int64) * tl.num_programs(0) + tl.program_id(0)
+    tl.store(means + own * HEAD_SIZE + tl.arange(0, HEAD_SIZE), mean)
 
 
 @triton.jit(do_not_specialize=["eighth", "tiles", "kept"])
@@ -190,9 +190,10 @@ def _rank(
     keys = tl.where(shares >= 0, shares, 0.0).to(tl.int32, bitcast=True) & -PADDED
     keys = tl.where(tile < tiles, tl.where(tile < tiles - kept, keys, INFINITY_BITS) | tile, -1)
     listed = tl.sort(keys, descending=True) & (PADDED - 1)
-    own = (tl.program_id(1).to(tl.int64) * tl.num_programs(0) + tl.program_id(0)) * tiles
-    tl.store(lists + own + tile, listed, tile < tiles)
-    tl.store(ranks + own + listed, tile, tile < tiles)
+    own = tl.program_id(1).to(tl.int64) * tl.num_programs(0) + tl.program_id(0)
+    tl.store(lists + own * tiles + tile, listed, tile < tiles)
+    length = tl.cdiv(tiles, POOL) * POOL
+    tl.store(ranks + own * length + tl.where(tile < tiles, listed, tile), tile * (tile < tiles), tile < length)
 
 
 @triton.jit(do_not_specialize=["tokens", "free"])
@@ -206,29 +207,24 @@ def _miss(
     scales_and_sums: tl.tensor,
     tokens: tl.tensor,
     free: tl.tensor,
-    ALL_ROWS: tl.constexpr,
     ROWS: tl.constexpr,
-    TILES: tl.constexpr,
 ) -> None:
     """For some tiles of one head in one order: what a tile's stand-ins miss of each row's result, and of its sum."""
     head, heads = tl.program_id(2), tl.num_programs(2)
-    rows, first = (
-        tl.program_id(0) % (ALL_ROWS // ROWS) * ROWS + tl.arange(0, ROWS),
-        tl.program_id(0) // (ALL_ROWS // ROWS) * TILES,
-    )
+    rows, first = tl.arange(0, ROWS), tl.program_id(0) * MISSED_TILES
     own = (tl.program_id(1) * heads + head).to(tl.int64)
     queries = _in_16_bits(tl.load(_rows(q, rows, head, heads)))
-    offset = RAISED - tl.load(lse + head * ALL_ROWS + rows)[:, None] * OCTAVES_PER_NAT
+    offset = RAISED - tl.load(lse + head * ROWS + rows)[:, None] * OCTAVES_PER_NAT
     values, total = tl.zeros([ROWS, HEAD_SIZE], tl.float32), tl.zeros([ROWS], tl.float32)
     POOLS: tl.constexpr = TILE // POOL
-    for pool in range(first * POOLS, tl.minimum(first + TILES, free) * POOLS):
+    for pool in range(first * POOLS, tl.minimum(first + MISSED_TILES, free) * POOLS):
         keys = tl.load(orders + own * tokens + pool * POOL + tl.arange(0, POOL))
         octaves = tl.dot(queries, _in_16_bits(tl.load(_rows(k, keys, head, heads))).T) * LOGIT_OCTAVES + offset
         p = tl.exp2(octaves) - tl.exp2(tl.sum(octaves, 1, keep_dims=True) / POOL)
         values = tl.dot(p.to(queries.dtype), _in_16_bits(tl.load(_rows(v, keys, head, heads))), values)
         total += tl.sum(p, 1)
         if pool % POOLS == POOLS - 1:
-            target = (own * free + pool // POOLS) * ALL_ROWS + rows
+            target = (own * free + pool // POOLS) * ROWS + rows
             scale = tl.maximum(tl.max(tl.abs(values), 1), 1e-30) / INT8_MAX
             tl.store(_rows(missed, target, 0, 1), to_int8(values * (1 / scale)[:, None]))
             tl.store(scales_and_sums + 2 * target[:, None] + tl.arange(0, 2), tl.join(scale, total) / (1 << RAISED))
@@ -245,18 +241,16 @@ def _add_up(
     tiles: tl.tensor,
     free: tl.tensor,
     LSE_WEIGHT: tl.constexpr,
-    ALL_ROWS: tl.constexpr,
     ROWS: tl.constexpr,
-    UNROLLED: tl.constexpr,
 ) -> None:
     """Some rows of one head in one order. Each walks its list from the end."""
-    head, heads, rows = tl.program_id(2), tl.num_programs(2), tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    head, heads, rows = tl.program_id(2), tl.num_programs(2), tl.program_id(0) * ADDED_ROWS + tl.arange(0, ADDED_ROWS)
     own = (tl.program_id(1) * heads + head).to(tl.int64)
     exact = tl.load(_rows(out, rows, head, heads)).to(tl.float32)
-    size, ends = tl.sum(exact * exact, 1), lists + (own * ALL_ROWS + rows + 1) * tiles - 1
-    wrong, total = tl.zeros([ROWS, HEAD_SIZE], tl.float32), tl.full([ROWS], 1.0, tl.float32)
-    for lost in tl.range(0, free, num_stages=UNROLLED):
-        source = (own * free + tl.load(ends - lost)) * ALL_ROWS + rows
+    size, ends = tl.sum(exact * exact, 1), lists + (own * ROWS + rows + 1) * tiles - 1
+    wrong, total = tl.zeros([ADDED_ROWS, HEAD_SIZE], tl.float32), tl.full([ADDED_ROWS], 1.0, tl.float32)
+    for lost in tl.range(0, free, num_stages=4):
+        source = (own * free + tl.load(ends - lost)) * ROWS + rows
         scale, mass = tl.load(scales_and_sums + 2 * source), tl.load(scales_and_sums + 2 * source + 1)
         wrong += mass[:, None] * exact - scale[:, None] * tl.load(_rows(missed, source, 0, 1)).to(tl.float32)
         total -= mass
@@ -264,4 +258,4 @@ def _add_up(
         if LSE_WEIGHT > 0:
             of_lse = LSE_WEIGHT * tl.log(tl.maximum(total, SMALLEST_SUM))
             squares += of_lse * of_lse * size
-        tl.store(errors + (own * free + lost) * ALL_ROWS + rows, squares)
+        tl.store(errors + (own * free + lost) * ROWS + rows, squares)
