@@ -18,6 +18,7 @@ from pathlib import Path
 import torch
 from files import EXPERTS, write_files
 from memory import Peaks, vram_in_use
+from trained_lists import DENSITY, write_lists
 
 from harness import random_wan
 from harness.client import Result
@@ -63,10 +64,28 @@ def wansprint(graph: Graph, model: Link, lora: str, strength: float) -> Link:
     return graph.attention(wansprint_exact(graph, model, lora, strength))
 
 
+def wansprint_sparse(graph: Graph, model: Link, lora: str, strength: float, lists: str = "sparse") -> Link:
+    """On the small trained Wan's lists, since random weights are not sparse."""
+    model = graph.attention(wansprint_exact(graph, model, lora, strength), mode="sparse")
+    return graph.add("HarnessForcedLists", model=model, name=f"{lists}_lists.pt")
+
+
+def wansprint_unskipped(graph: Graph, model: Link, lora: str, strength: float) -> Link:
+    return wansprint_sparse(graph, model, lora, strength, "whole")
+
+
+def stock_sol_attn(graph: Graph, model: Link, lora: str, strength: float) -> Link:
+    """It needs comfy-kitchen 0.2.44."""
+    return graph.add("HarnessSolAttn", model=stock(graph, model, lora, strength), tau=0.0, density=DENSITY)
+
+
 Side = Callable[[Graph, Link, str, float], Link]
 SIDES: dict[str, Side] = {
     side.__name__: side
-    for side in (wansprint, wansprint_exact, wansprint_eager, stock, stock_on_cudnn, stock_compiled, kitchen_int8)
+    for side in (
+        *(wansprint, wansprint_sparse, wansprint_unskipped, wansprint_exact, wansprint_eager),
+        *(stock, stock_sol_attn, stock_on_cudnn, stock_compiled, kitchen_int8),
+    )
 }
 
 
@@ -131,6 +150,7 @@ class Bench:
         self.record(side, f"step at {size}, s", steps)
         self.record(side, f"guard's worst error at {size}", said(result, r"Guard: worst error (\d\.\d+)"))
         self.record(side, f"heads that fell back at {size}, %", said(result, r"([\d.]+)% of the heads"))
+        self.record(side, f"work skipped at {size}, %", said(result, r"(\d+)% of the work was skipped"))
 
     def print_ratios(self) -> None:
         for figure, by_side in self.figures.items():
@@ -163,7 +183,9 @@ def main() -> None:
         work = args.work.resolve() if args.work else Path(stack.enter_context(tempfile.TemporaryDirectory()))
         if not (work / "models").exists():
             write_files(work / "models", *((random_wan.TINY, "cpu") if args.tiny else (random_wan.FULL, "cuda")))
-            torch.cuda.empty_cache()
+        if {wansprint_sparse, wansprint_unskipped} & {*sides}:
+            write_lists(work / "models", [] if args.tiny else [SIZES[size] for size in SIZES if size in args.parts])
+        torch.cuda.empty_cache()
 
         def serve(name: str) -> Server:
             flags = ["--disable-xformers", *(["--cpu"] if args.tiny else [])]

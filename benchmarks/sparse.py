@@ -1,4 +1,4 @@
-"""Sparse self-attention of the 14B model's size on the GPU, with all its overheads, on the small trained Wan's heads."""
+"""Sparse self-attention at the 14B model's size, with all its overheads, on the small trained Wan's heads."""
 
 import argparse
 import json
@@ -10,12 +10,12 @@ from functools import partial
 import torch
 from clock import in_turns
 from job import SIZES
-from trained_lists import context_of, density, lists_at, trained_heads
+from trained_lists import DENSITY, HEADS, SPEC, context_of, density, lists_at_density, trained_heads
 
 from harness.environment import use_optional_libraries
 from harness.small_wan.scenes import Clip
 from wansprint.attention import backends
-from wansprint.attention.backends import AttentionSpec, Backend
+from wansprint.attention.backends import Backend
 from wansprint.attention.choice import guarded
 from wansprint.attention.guard import GuardStats
 from wansprint.attention.probes import probe
@@ -23,14 +23,11 @@ from wansprint.attention.sparse import MARGIN, SparseAttention, choose_lists
 from wansprint.kernels.sdpa import attend
 from wansprint.util.quality import relative_error
 
-HEADS, DENSITY = 40, 0.25
-SPEC = AttentionSpec(torch.device("cuda", 0), torch.bfloat16, 128)
-
 
 def measure(clip: Clip, qkv: torch.Tensor, backend: Backend, profile: bool) -> dict[str, object]:
     (q, k, v), context, stats, rounding = qkv, context_of(clip), GuardStats(), probe(backend, SPEC).error
     dense = guarded(backend, SPEC, 1.0, GuardStats())
-    budget, lists = lists_at(DENSITY, qkv, clip, dense, backend.block_rows)
+    budget, lists = lists_at_density(qkv, clip, dense, backend.block_rows)
     tolerance = math.hypot(budget / MARGIN, rounding)
     sparse = SparseAttention(backend, replace(dense, tolerance=tolerance, stats=stats), rounding)
     out, flat = sparse(q, k, v, HEADS, context), torch.randn_like(qkv)
@@ -46,8 +43,8 @@ def measure(clip: Clip, qkv: torch.Tensor, backend: Backend, profile: bool) -> d
         "sparse": partial(sparse, q, k, v, HEADS, context),
         "its kernel": partial(backend.attend, q, k, v, HEADS, lists=lists),
         "ordering, choosing and the guard": overheads,
-        "dense on Gaussian inputs, guarded": partial(dense, *flat, HEADS, context),
-        "sparse on Gaussian inputs": partial(tolerant, *flat, HEADS, context),
+        "dense on Gaussian inputs, guarded": partial(dense, flat[0], flat[1], flat[2], HEADS, context),
+        "sparse on Gaussian inputs": partial(tolerant, flat[0], flat[1], flat[2], HEADS, context),
     }
     if probe(backends.KITCHEN_SPARSE, SPEC).failure is None:
         from comfy_kitchen import sol_attn
@@ -83,7 +80,7 @@ def main() -> None:
     use_optional_libraries()
     print(torch.cuda.get_device_name(), "torch", torch.__version__, flush=True)
     for size, sides in SIZES.items():
-        qkv = trained_heads(Clip(*sides), HEADS)
+        qkv = trained_heads(Clip(*sides))
         for name in args.kernels:
             failure = probe(getattr(backends, name), SPEC).failure
             figures = (

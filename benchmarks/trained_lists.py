@@ -1,6 +1,8 @@
 """Attention at full size as the small trained Wan has it, for timings that random weights cannot give."""
 
 import types
+from collections.abc import Iterable
+from pathlib import Path
 from unittest.mock import patch
 
 import torch
@@ -14,11 +16,15 @@ from harness.small_wan.text import embedding
 from harness.small_wan.training import transformer
 from harness.small_wan.training.__main__ import DEVICE, daylight, encoded
 from harness.small_wan.training.vae import Vae
+from wansprint.attention.backends import AttentionSpec
+from wansprint.attention.choice import AttentionPlan, choose_attention, guarded
 from wansprint.attention.context import AttentionContext, TokenLayout
-from wansprint.attention.guard import Guard
+from wansprint.attention.guard import Guard, GuardStats
 from wansprint.attention.sparse import choose_lists
 from wansprint.kernels.block_lists import BlockLists
 
+HEADS, DENSITY = 40, 0.25
+SPEC = AttentionSpec(torch.device("cuda", 0), torch.bfloat16, 128)
 NOISE = 5 / 6
 """Of the third of four steps."""
 
@@ -28,7 +34,7 @@ def context_of(clip: Clip) -> AttentionContext:
 
 
 @torch.no_grad()
-def trained_heads(clip: Clip, heads: int) -> Tensor:
+def trained_heads(clip: Clip) -> Tensor:
     """Q, K and V in bf16, stacked: the twelve heads of its six blocks, over and over."""
     vae, weights = (load_file(WEIGHTS / f"{name}.safetensors", str(DEVICE)) for name in ("vae", "transformer"))
     scene, found = Scene(0, clip), []
@@ -45,7 +51,7 @@ def trained_heads(clip: Clip, heads: int) -> Tensor:
     with patch.object(transformer, "F", functions):
         transformer.velocity({name: t.float() for name, t in weights.items()}, *inputs)
     every = torch.cat(found, 1)
-    return every[:, torch.arange(heads) % every.shape[1]].transpose(1, 2).flatten(2).contiguous()
+    return every[:, torch.arange(HEADS) % every.shape[1]].transpose(1, 2).flatten(2).contiguous()
 
 
 def density(lists: BlockLists) -> float:
@@ -53,12 +59,25 @@ def density(lists: BlockLists) -> float:
     return float(lists.counts.float().mean()) / lists.tiles.shape[-1]
 
 
-def lists_at(wanted: float, qkv: Tensor, clip: Clip, guard: Guard, rows: int) -> tuple[float, BlockLists]:
-    """The largest budget that leaves at least that density, and its lists."""
+def lists_at_density(qkv: Tensor, clip: Clip, guard: Guard, rows: int) -> tuple[float, BlockLists]:
+    """The largest budget that leaves at least DENSITY, and its lists."""
     (q, k, v), context, (low, high) = qkv, context_of(clip), (1e-3, 1.0)
-    exact = guard.exact_rows(q, k, v, q.shape[1] // 128, context, with_lse=True)
+    exact = guard.exact_rows(q, k, v, HEADS, context, with_lse=True)
     for _ in range(12):
         budget = (low * high) ** 0.5
-        is_dense_enough = density(choose_lists(q, k, v, exact, context.layout, rows, budget, 0)) >= wanted
+        is_dense_enough = density(choose_lists(q, k, v, exact, context.layout, rows, budget, 0)) >= DENSITY
         low, high = (budget, high) if is_dense_enough else (low, budget)
     return low, choose_lists(q, k, v, exact, context.layout, rows, low, 0)
+
+
+def write_lists(folder: Path, sizes: Iterable[tuple[int, int, int]]) -> None:
+    """For the kernel that mode sparse takes here, by their tokens: those at DENSITY, and the same with every tile."""
+    sparse, whole = {}, {}
+    for clip in map(Clip._make, sizes):
+        backend = choose_attention(AttentionPlan.of("sparse"), SPEC, GuardStats()).backend
+        guard = guarded(backend, SPEC, 1.0, GuardStats())
+        _, lists = lists_at_density(trained_heads(clip), clip, guard, backend.block_rows)
+        sparse[clip.tokens] = tuple(lists)
+        whole[clip.tokens] = tuple(lists._replace(counts=torch.full_like(lists.counts, lists.tiles.shape[-1])))
+    torch.save(sparse, folder / "sparse_lists.pt")
+    torch.save(whole, folder / "whole_lists.pt")

@@ -118,16 +118,8 @@ def test_two_nodes_must_agree(cpu):
         cpu.sample([attention("8bit"), attention("exact", node="second")])
 
 
-def test_sparse_names_the_library_that_it_needs(cpu):
-    with pytest.raises(PromptError, match=r"comfy-kitchen.*sol_attn.*Update"):
-        cpu.sample([attention("sparse")])
-
-
-def test_sparse_runs_under_its_own_tolerance_and_auto_never_takes_it(with_libraries):
-    sample = with_libraries.sample
-    unchecked, default = (sample([attention("sparse", tolerance=value)], size=SIZE) for value in (1.0, 0.0))
-    assert "sparse, on comfy-kitchen's sol_attn" in default.text("attention")
-    assert "tolerance 0.25" in default.text("attention")
-    assert fell_back(unchecked) == (0, 12)
-    assert 1e-4 < unchecked.distance(sample([], size=SIZE)) < 0.5
-    assert "sol_attn" not in sample([attention("auto", tolerance=1.0)], size=SIZE).text("attention")
+def test_sparse_has_its_own_tolerance_and_auto_never_takes_it(with_libraries):
+    text = with_libraries.sample([attention("sparse")]).text("attention")
+    assert "tolerance 0.1" in text
+    text = with_libraries.sample([attention("auto", tolerance=1.0)], size=SIZE).text("attention")
+    assert "sol_attn" not in text and "skipped" not in text

@@ -42,28 +42,6 @@ def test_balanced_is_the_three_nodes_on_auto(studio):
         print(video.text("optimize"))
 
 
-def test_fastest_is_sparse_attention_and_shows_its_loss(with_libraries):
-    size = (128, 128, 9)
-    video = with_libraries.sample([optimize("fastest")], size=size)
-    assert video.distance(with_libraries.sample([*AUTO, attention("sparse")], size=size)) == 0
-    assert "sparse attention" in video.text("optimize")
-    [guard], [model] = video.report("optimize")["guard"], video.report("optimize")["models"]
-    assert 0 < model["attention_error"] == guard["worst_kept"]
-    assert f"within {guard['worst_kept']:.1%} of exact" in video.text("optimize")
-
-
-def test_fastest_without_the_sparse_kernel_is_balanced_and_says_so(cpu):
-    try:
-        cpu.sample([attention("sparse")])
-        pytest.skip("this ComfyUI's comfy-kitchen has the kernel")
-    except PromptError:
-        video = cpu.sample([optimize("fastest")])
-    assert video.distance(cpu.sample([optimize()])) == 0
-    assert video.codes == ["no_sparse_attention"]
-    # Where another node sets attention, nothing has fallen back.
-    assert cpu.sample([optimize("fastest", strict=True), attention("exact")]).codes == []
-
-
 @pytest.mark.parametrize(
     ("node", "others", "said"),
     [

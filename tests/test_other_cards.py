@@ -2,17 +2,20 @@
 
 import pytest
 import torch
+from cases import cases
 
 from harness import stress
 from harness.assembly import assembled, built_for
 from harness.cards import CARDS
+from harness.sparse_heads import random_lists
 from wansprint.attention.backends import BACKENDS
 from wansprint.kernels import eight_bit, tiles
 from wansprint.kernels.int8 import reference_linear, reference_tokens
 from wansprint.kernels.matmul import TRITON_INT8, linear, quantize_tokens
 from wansprint.kernels.quantize import FP8, QuantizedWeight, to_rotated
-from wansprint.kernels.triton import hopper, hopper_int8, int8, portable, quantize
-from wansprint.kernels.triton.prepare import prepare
+from wansprint.kernels.survey import ExactRows
+from wansprint.kernels.triton import hopper, hopper_int8, int8, portable, quantize, survey
+from wansprint.kernels.triton.prepare import Pooled, prepare
 from wansprint.kernels.triton.requantize import requantize
 from wansprint.util.quality import relative_error
 
@@ -25,15 +28,17 @@ VARIANTS = {
     "WITH_FP8": ("QMMA.16832.F32.E4M3.E4M3", 89),
     "SHORT_FP8": ("QMMA.16832.F16.E4M3.E4M3", 89),
 }
+BUILDS = [(card, name) for card in CAPABILITIES for name in VARIANTS if card >= VARIANTS[name][1]]
+SPARSE_BUILDS = {f"{name} for {card}": (card, name) for card, name in BUILDS}
 X = torch.zeros(300, 256, dtype=torch.float16)
 LAYER = [X.char(), X.char()[:256], X[:, :1].float(), X[:, :1].float(), X[0], X]
 
 
-def fitting(launch, capability):
+def fitting(launch, capability, spilled=0):
     """Within the shared memory that the card allows a program, and within its registers."""
     assembly = assembled(launch, capability)
     assert assembly.shared <= 99 * 1024
-    assert assembly.spilled == 0
+    assert assembly.spilled <= spilled
     return assembly
 
 
@@ -42,9 +47,7 @@ def products(instructions):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.long)], ids=str)
-@pytest.mark.parametrize(
-    ("capability", "name"), [(card, name) for card in CAPABILITIES for name in VARIANTS if card >= VARIANTS[name][1]]
-)
+@pytest.mark.parametrize(("capability", "name"), BUILDS)
 def test_attention_has_its_products_and_asynchronous_copies_in_every_tile_shape(capability, name, dtype):
     variant, x = getattr(eight_bit, name), X.to(dtype)
     operands, preparation = prepare(x, x, x, 2, variant)
@@ -53,6 +56,33 @@ def test_attention_has_its_products_and_asynchronous_copies_in_every_tile_shape(
         loop = fitting(portable.launch(operands, x, variant, tile), capability).loop
         assert products(loop) == {INT8_PRODUCT, VARIANTS[name][0]}
         assert ASYNCHRONOUS_COPY in loop
+
+
+@pytest.mark.parametrize("build", cases(SPARSE_BUILDS, in_ci=["ALL_INT8 for 86", "SHORT_FP8 for 120"]))
+def test_sparse_attention_has_the_same_instructions_and_spills_little(build):
+    capability, name = build
+    variant, lists = getattr(eight_bit, name), random_lists(len(X), [1, 1], 128)
+    operands, preparation = prepare(X, X, X, 2, variant, Pooled(lists, torch.zeros(2, 2, 24, 128)))
+    fitting(preparation, capability)
+    for tile in tiles.attention_tiles(capability, variant):
+        loop = fitting(portable.launch(operands, X, variant, tile, lists), capability, spilled=128).loop
+        assert products(loop) == {INT8_PRODUCT, VARIANTS[name][0]}
+        assert ASYNCHRONOUS_COPY in loop
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, pytest.param(torch.float32, marks=pytest.mark.long)], ids=str)
+@pytest.mark.parametrize("capability", cases(CAPABILITIES, in_ci=[86]))
+def test_the_kernels_that_choose_blocks_fit(capability, dtype):
+    x, orders, lists = X.to(dtype), torch.zeros(3, 2, len(X), dtype=torch.long), torch.zeros(3, 2, 128, 3).short()
+    centres, fit = survey.centres(x, x, orders)
+    exact = ExactRows(orders, x[:128], x[:128], torch.zeros(2, 128))
+    steps = survey.nearest_centres(x, x, *centres), survey.pools(x, x, orders, orders)
+    steps += (
+        survey.ranked_tiles(torch.zeros(3, 2, 24, 24).bfloat16(), 32_760, 128, 1),
+        survey.squared_errors(x, x, orders, exact, lists, 1, 0),
+    )
+    for launch in (fit, *(launch for _, *launches in steps for launch in launches)):
+        fitting(launch, capability, spilled=0 if dtype == torch.float16 else 128)
 
 
 @pytest.mark.parametrize("capability", CAPABILITIES)
@@ -95,6 +125,9 @@ def test_attention_as_built_for_an_older_card_is_right_on_this_one(capability):
             keys = tiles.attention_tiles(capability, row.arithmetic)[row.shape].keys
             expected = eight_bit.reference_attention(*qkv, 3, row.arithmetic, run=keys)
             assert relative_error(row.attend(*qkv, 3), expected) < 0.005, row.name
+            lists = random_lists(4099, [2, 20, 33], row.block_rows, "cuda")
+            expected = eight_bit.reference_attention(*qkv, 3, row.arithmetic, run=keys, lists=lists)
+            assert relative_error(row.attend(*qkv, 3, lists=lists), expected) < 0.005, row.name
 
 
 @pytest.mark.gpu

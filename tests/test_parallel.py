@@ -134,6 +134,26 @@ def test_three_ranks_in_fp8_with_8_bit_attention_under_the_guard(on_ranks):
     assert all(relative_error(video, alone) < loss / 4 for video in videos)
 
 
+def sparsely(parallel):
+    """Three heads, on enough tokens to skip some, with a clean first frame."""
+    model, generator = bare(width=384, blocks=1), torch.Generator().manual_seed(0)
+    report = optimize(model, **ON_CPU | {"attention": "sparse", "tolerance": 0.5}, parallel=parallel)
+    video, context = (torch.randn(shape, generator=generator) for shape in ((1, 36, 5, 26, 30), (1, 20, 4096)))
+    with torch.no_grad():
+        return model(video, torch.tensor([[0] * 195 + [700] * 780]), context).sample, report.guard.skipped
+
+
+def sparsely_on_a_rank(_):
+    return sparsely(parallel=True)
+
+
+def test_two_ranks_skip_what_one_does_and_give_its_result(on_ranks):
+    alone, skipped = sparsely(parallel=False)
+    videos, shares = zip(*on_ranks(sparsely_on_a_rank, 2), strict=True)
+    assert min(shares) > 0 and sum(shares) == pytest.approx(skipped)
+    assert all(relative_error(video, alone) < 1e-3 for video in videos)
+
+
 def with_int8_fastest_on_rank_1(rank):
     def seconds(kernels, *_):
         fastest = "int8" if rank == 1 else "fp8"

@@ -6,7 +6,7 @@ An order is [orders, heads, L] and holds the token at each place. Tiles, pools a
 import math
 from collections.abc import Callable
 from functools import wraps
-from typing import Any, NamedTuple, ParamSpec, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 import torch.nn.functional as F
@@ -15,7 +15,7 @@ from torch import Tensor
 from .block_lists import POOL, POOLS_IN_TILE, TILE, key_tiles
 from .eight_bit import HEAD_SIZE
 
-Arguments, Result = ParamSpec("Arguments"), TypeVar("Result")
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 CLUSTERS = 64
 # Their centres are fitted to so many tokens, in so many rounds of k-means.
@@ -37,13 +37,13 @@ class ExactRows(NamedTuple):
     """[heads, rows]"""
 
 
-def _in_triton_on_a_card(reference: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+def _in_triton_on_a_card(reference: Function) -> Function:
     """The function of the same name in `triton.survey` gives a result, and the launches that fill it."""
 
     @wraps(reference)
-    def on_its_device(*arguments: Any) -> Result:
+    def on_its_device(*arguments: Any) -> Any:
         if not arguments[0].is_cuda:
-            return reference(*arguments)  # type: ignore[call-arg]
+            return reference(*arguments)
         from .triton import survey
 
         result, *launches = getattr(survey, reference.__name__)(*arguments)
@@ -51,7 +51,7 @@ def _in_triton_on_a_card(reference: Callable[Arguments, Result]) -> Callable[Arg
             launch.run(arguments[0].device)
         return result
 
-    return on_its_device  # type: ignore[return-value]
+    return cast(Function, on_its_device)
 
 
 def pool_count(tokens: int) -> int:

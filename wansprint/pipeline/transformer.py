@@ -23,6 +23,7 @@ from ..engine.ulysses import Ranks, check_shares
 from ..util.codes import Code
 from ..util.errors import WanSprintError
 from ..wan.block import rotations_of
+from ..wan.config import WanConfig
 
 # diffusers takes the last so many tokens for the prompt, and those before for the image.
 PROMPT_TOKENS = 512
@@ -178,21 +179,15 @@ def warn_of_lora_scale(model: torch.nn.Module, args: tuple[Any, ...], kwargs: di
 def _before_call(
     state: TransformerState, model: WanTransformer3DModel, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> None:
-    given = dict(zip(ARGUMENTS, args, strict=False)) | kwargs
+    given = dict(zip((*ARGUMENTS, "control_hidden_states"), args, strict=False)) | kwargs
     if (tokens := given["encoder_hidden_states"].shape[1]) > PROMPT.most:
         raise WanSprintError(f"The prompt has {tokens:,} tokens, and WanSprint's limit is {PROMPT.most:,}.")
     if model.is_cache_enabled and not isinstance(model._cache_config, BLOCK_CACHES):
         way_out = "Call disable_cache(). FirstBlockCacheConfig and MagCacheConfig work."
         _refuse(f"use {type(model._cache_config).__name__}", way_out)
     # Reading these waits for the card, so only an attention that needs them gets them.
-    plan, timestep, frames = state.engine.recipe.attention, given["timestep"], ()
-    if plan and plan.mode == "sparse":
-        control = (
-            dict(enumerate(args)).get(len(ARGUMENTS), kwargs.get("control_hidden_states"))
-            if state.engine.config.vace_blocks
-            else None
-        )
-        frames = given_frames(given["hidden_states"], timestep, state.engine.config.latents, control)
+    plan, timestep = state.engine.recipe.attention, given["timestep"]
+    frames = _given_frames(state.engine.config, given) if plan and plan.mode == "sparse" else ()
     state.begin_call(float(timestep.max()) if plan else 0.0, frames)
     if (ranks := state.ranks) is None:
         return
@@ -201,6 +196,11 @@ def _before_call(
     names = ("latents", "timesteps", "prompt embeddings", "image embeddings")
     tensors = (torch.zeros(1) if given.get(name) is None else given[name] for name in ARGUMENTS)
     ranks.check_same(dict(zip(names, tensors, strict=True)), state.engine.device)
+
+
+def _given_frames(config: WanConfig, arguments: dict[str, Any]) -> tuple[int, ...]:
+    control = arguments.get("control_hidden_states") if config.vace_blocks else None
+    return given_frames(arguments["hidden_states"], arguments["timestep"], config.latents, control)
 
 
 def _own_tokens(state: TransformerState, _: torch.nn.Module, __: object, embedded: Tensor) -> Tensor:

@@ -14,6 +14,7 @@ from .cards import MultiplyAsInFile, QuantizeWithFastest
 from .files import Encode, LoadFrames, LoadGguf, LoraText, TinyTextEncoder, TinyVae, WeightDigests
 from .patches import STEPS, Patch
 from .replacements import Replace
+from .sparse import ForcedLists, LogLayouts, SolAttn
 
 
 class RandomInputs(io.ComfyNode):
@@ -128,7 +129,7 @@ class Helpers(ComfyExtension):
             MultiplyAsInFile,
             QuantizeWithFastest,
         ]
-        return [*sources, *patches, Report, LoadedBytes, WeightDigests, Encode]
+        return [*sources, *patches, LogLayouts, ForcedLists, SolAttn, Report, LoadedBytes, WeightDigests, Encode]
 
 
 async def comfy_entrypoint() -> Helpers:

@@ -26,13 +26,13 @@ FAULTS: dict[str, Callable[[Tensor], object]] = {
 }
 
 
-def _of_pack(name: str) -> Any:
+def of_pack(name: str) -> Any:
     return next(module for path, module in list(sys.modules.items()) if path.endswith(f".wansprint.{name}"))
 
 
 def _with_backends(model: ModelPatcher, rows: list[Any]) -> ModelPatcher:
     def sample(run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        with patch.object(_of_pack("attention.choice"), "BACKENDS", rows):
+        with patch.object(of_pack("attention.choice"), "BACKENDS", rows):
             return run(*args, **kwargs)
 
     model = model.clone()
@@ -61,7 +61,7 @@ class Sabotage(io.ComfyNode):
 
             return replace(row, attend=attend) if row.kind.value == kind else row
 
-        return io.NodeOutput(_with_backends(model, list(map(sabotaged, _of_pack("attention.backends").BACKENDS))))
+        return io.NodeOutput(_with_backends(model, list(map(sabotaged, of_pack("attention.backends").BACKENDS))))
 
 
 class OnlyKernel(io.ComfyNode):
@@ -74,7 +74,7 @@ class OnlyKernel(io.ComfyNode):
 
     @classmethod
     def execute(cls, model: ModelPatcher, kernel: str) -> io.NodeOutput:
-        backends, eight_bit = _of_pack("attention.backends"), _of_pack("kernels.eight_bit")
+        backends, eight_bit = of_pack("attention.backends"), of_pack("kernels.eight_bit")
         others = [row for row in backends.BACKENDS if row.kind is not backends.Kind.EIGHT_BIT]
         if kernel == "none":
             return io.NodeOutput(_with_backends(model, others))
@@ -92,7 +92,7 @@ class LogContexts(io.ComfyNode):
 
     @classmethod
     def execute(cls, model: ModelPatcher) -> io.NodeOutput:
-        exact = _of_pack("attention.backends").SDPA
+        exact = of_pack("attention.backends").SDPA
 
         def attend(q: Tensor, k: Tensor, v: Tensor, heads: int, context: Any) -> Tensor:
             if context.layout.grid:

@@ -9,7 +9,7 @@ from comfy.model_patcher import ModelPatcher
 from comfy.patcher_extension import WrappersMP
 from comfy_api.latest import io
 
-from .attention import _of_pack
+from .attention import of_pack
 
 
 class MultiplyAsInFile(io.ComfyNode):
@@ -39,7 +39,7 @@ class QuantizeWithFastest(io.ComfyNode):
 
     @classmethod
     def execute(cls, model: ModelPatcher, kernel: str) -> io.NodeOutput:
-        matmul, choice = _of_pack("kernels.matmul"), _of_pack("weights.matmul_choice")
+        matmul, choice = of_pack("kernels.matmul"), of_pack("weights.matmul_choice")
         on_cpu = patch.object(matmul, "_ON_CPU", [*matmul._ON_CPU, matmul.KITCHEN_INT8, matmul.KITCHEN_FP8])
 
         def seconds(kernels: Any, *_: object) -> dict[str, float]:

@@ -6,7 +6,6 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ..client import Result
 from ..graph import Graph, Link
 from ..server import Server
 from .files import TEXT_ENCODER, VAE, lora_name, model_name
@@ -35,6 +34,8 @@ class Setting:
     """The only 8-bit kernel that may run, by its name in `backends`. A CPU runs its arithmetic in PyTorch."""
     matmul: str | None = None
     """In place of `quantize`: the kernel that `auto` is to find fastest."""
+    sol_attn: float | None = None
+    """comfy-kitchen's sparse attention as ComfyUI's node sets it, with this tau."""
 
     def model(self, graph: Graph, variant: str, strength: float) -> Link:
         model = graph.load(model_name(variant, self.file))
@@ -50,7 +51,10 @@ class Setting:
             model = graph.attention(model, mode=self.attention, tolerance=self.tolerance)
         if self.kernel:
             model = graph.add("HarnessOnlyKernel", model=model, kernel=self.kernel)
-        return graph.add("ModelSamplingSD3", model=model, shift=SHIFT)
+        model = graph.add("ModelSamplingSD3", model=model, shift=SHIFT)
+        if self.sol_attn is not None:
+            model = graph.add("HarnessSolAttn", model=model, tau=self.sol_attn, density=0.0)
+        return model
 
 
 REFERENCE = Setting(stock=True)
@@ -65,7 +69,7 @@ SETTINGS = {
     "Attention 8bit, INT8 and FP8 kernel": Setting(attention="8bit", kernel="WITH_FP8"),
     "Attention 8bit, FP8 kernel with fp16 sums": Setting(attention="8bit", kernel="SHORT_FP8"),
     "Attention 8bit, Hopper kernel": Setting(attention="8bit", kernel="HOPPER"),
-    "Attention sparse, tolerance 0.1": Setting(attention="sparse", tolerance=0.1),
+    "Attention sparse, tolerance 0.25": Setting(attention="sparse", tolerance=0.25),
     "Attention sparse": Setting(attention="sparse"),
     "Quantize int8": Setting(quantize="int8"),
     "Quantize int8, uncompiled": Setting(quantize="int8", compiled=False),
@@ -81,6 +85,7 @@ SETTINGS = {
     "fp8_scaled file, Quantize auto, all-INT8 kernel": Setting(
         "fp8_scaled", quantize="auto", attention="8bit", kernel="ALL_INT8"
     ),
+    "fp8_scaled file, Quantize auto, Attention sparse": Setting("fp8_scaled", quantize="auto", attention="sparse"),
     "fp8_scaled file, comfy-kitchen's INT8": Setting("fp8_scaled", compiled=False, matmul="kitchen_int8"),
     "fp8_scaled file, comfy-kitchen's FP8": Setting("fp8_scaled", compiled=False, matmul="kitchen_fp8"),
     "fp8_scaled file, Quantize auto, Attention auto": Setting("fp8_scaled", quantize="auto", attention="auto"),
@@ -94,6 +99,8 @@ class Figures:
     ssim: float
     fell_back: float
     """The share of heads that the guard computed again."""
+    skipped: float
+    """The share of self-attention's work."""
 
     @property
     def psnr(self) -> float:
@@ -118,9 +125,18 @@ def measure(server: Server, setting: Setting, cases: Sequence[Case], reference: 
 
     pairs = zip(videos(reference), videos(setting), strict=True)
     compares = [graph.add("WanSprintCompare", reference=a, candidate=b)[0] for a, b in pairs]
+    logged = len(server.log)
     result = server.run(graph)
     scores = [result.output(node)["comparison"][0] for node in compares]
-    return Figures([each["psnr"] for each in scores], statistics.fmean(each["ssim"] for each in scores), _share(result))
+    reports = result.entry["wansprint"]["nodes"].values() if "wansprint" in result.entry else ()
+    guards = [guard for report in reports for guard in report.get("guard", ())]
+    skipped = [*map(float, re.findall(r"sol_attn skipped: (\S+)", server.log[logged:]))]
+    return Figures(
+        [each["psnr"] for each in scores],
+        statistics.fmean(each["ssim"] for each in scores),
+        statistics.fmean([guard["recomputed"] / guard["heads"] for guard in guards] or [0]),
+        statistics.fmean(skipped or [guard.get("skipped", 0) for guard in guards] or [0]),
+    )
 
 
 def _conditions(server: Server, graph: Graph, scene: Scene, vae: Link, encoder: Link) -> tuple[Link, ...]:
@@ -147,9 +163,3 @@ def _decoded(graph: Graph, latents: list[Link], vae: Link, length: int) -> list[
     return [
         graph.add("ImageFromBatch", image=frames, batch_index=i * length, length=length) for i in range(len(latents))
     ]
-
-
-def _share(result: Result) -> float:
-    text = "\n".join(text for output in result.entry["outputs"].values() for text in output.get("text", ()))
-    shares = [float(share) / 100 for share in re.findall(r"([\d.]+)% of the heads fell back", text)]
-    return statistics.fmean(shares or [0])

@@ -57,7 +57,8 @@ def prepare(
     eight_bit.check_head_size(q.shape[1], heads)
     if not q.shape == k.shape == v.shape:
         raise ValueError("Q, K and V of self-attention have one shape.")
-    tiles, sparse = block_lists.key_tiles(len(q)), (None,) * 4
+    tiles = block_lists.key_tiles(len(q))
+    sparse: tuple[Tensor | None, ...] = (None,) * 4
     if pooled is None:
         k_mean, v_mean = (x.mean(0, dtype=torch.float32) for x in (k, v))
     else:

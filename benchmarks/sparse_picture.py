@@ -1,0 +1,83 @@
+"""The small trained Wan's picture against the work that attention skips: ours, and comfy-kitchen's sol_attn.
+
+Prints one JSON line for each figure as it comes. It needs a GPU. `--plot` draws such lines, and needs none.
+"""
+
+import argparse
+import json
+import tempfile
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from picture import GPU_FLAGS, NO_TF32
+
+from harness.server import Server, with_optional_libraries
+from harness.small_wan.files import write_files
+from harness.small_wan.scenes import CPU_CLIP, GPU_CLIP, Scene
+from harness.small_wan.yardstick import LINE, REFERENCE, SETTINGS, Setting, measure
+from wansprint.attention.choice import SPARSE_TOLERANCE
+
+TOLERANCES = 0.055, 0.075, 0.1, 0.15, 0.25
+TAUS = -100, -1, -0.5, 0, 0.5, 1.0, 1.3, 2.0
+"""The first keeps every block, which shows what its kernel alone does. ComfyUI's node takes none below 0."""
+NODES_TAU = 1.3
+OURS, THEIRS = "WanSprint, by tolerance", "comfy-kitchen's sol_attn, by tau"
+
+
+def sweep(scenes: int) -> None:
+    on_gpu = torch.cuda.is_available()
+    cases = [("plain", Scene(seed, GPU_CLIP if on_gpu else CPU_CLIP)) for seed in range(scenes)]
+    runs = [(LINE, 0.0, SETTINGS[LINE])]
+    runs += [(OURS, each, Setting(attention="sparse", tolerance=each, compiled=False)) for each in TOLERANCES]
+    runs += [(THEIRS, tau, replace(REFERENCE, sol_attn=tau)) for tau in TAUS]
+    with tempfile.TemporaryDirectory() as folder:
+        write_files(models := Path(folder, "models"))
+        flags = GPU_FLAGS if on_gpu else ["--cpu"]
+        with Server(Path(folder, "server"), models, flags, with_optional_libraries() | NO_TF32) as server:
+            for side, value, setting in runs:
+                figures = measure(server, setting, cases)
+                row = {"side": side, "value": value, "psnr": figures.psnr, "worst": min(figures.psnrs)}
+                print(json.dumps(row | {"skipped": figures.skipped, "fell back": figures.fell_back}), flush=True)
+
+
+def plot(lines: Iterable[str], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    rows: list[dict[str, Any]] = [json.loads(line) for line in lines if line.startswith("{")]
+    picture = Figure((8, 4.8), 100, layout="constrained")
+    axes = picture.add_subplot(xlabel="Attention's work that is skipped, %", ylabel="PSNR against stock in 16 bits, dB")
+    for side, colour, default in ((OURS, "#d9742b", SPARSE_TOLERANCE), (THEIRS, "#3b7fb8", NODES_TAU)):
+        own = [row for row in rows if row["side"] == side and row["skipped"]]
+        skipped, psnr, worst = ([row[name] for row in own] for name in ("skipped", "psnr", "worst"))
+        percent = [100 * share for share in skipped]
+        axes.plot(percent, psnr, "o-", color=colour, label=side)
+        axes.fill_between(percent, worst, psnr, color=colour, alpha=0.15, linewidth=0)
+        for row, place in zip(own, zip(percent, psnr, strict=True), strict=True):
+            weight = "bold" if row["value"] == default else "normal"
+            axes.annotate(f"{row['value']:g}", place, (3, 6), textcoords="offset points", color=colour, weight=weight)
+    [baseline] = (row["psnr"] for row in rows if row["side"] == LINE)
+    axes.axhline(baseline, color="grey", linestyle="--", label=LINE)
+    axes.set_xlim(0, 100)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(
+        frameon=False, loc="center left", title="Defaults are bold. Shaded: down to the worst scene", alignment="left"
+    )
+    picture.savefig(path)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--scenes", type=int, default=8)
+    parser.add_argument("--plot", nargs=2, type=Path, metavar=("LINES", "PNG"))
+    args = parser.parse_args()
+    if args.plot:
+        plot(args.plot[0].read_text("utf-8").splitlines(), args.plot[1])
+    else:
+        sweep(args.scenes)
+
+
+if __name__ == "__main__":
+    main()
