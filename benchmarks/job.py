@@ -76,7 +76,9 @@ def wansprint_unskipped(graph: Graph, model: Link, lora: str, strength: float) -
 
 def stock_sol_attn(graph: Graph, model: Link, lora: str, strength: float) -> Link:
     """It needs comfy-kitchen 0.2.44."""
-    return graph.add("HarnessSolAttn", model=stock(graph, model, lora, strength), tau=0.0, density=DENSITY)
+    return graph.add(
+        "HarnessSolAttn", model=stock(graph, model, lora, strength), tau=0.0, density=DENSITY, keeps_first_frame=False
+    )
 
 
 Side = Callable[[Graph, Link, str, float], Link]

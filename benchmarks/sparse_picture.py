@@ -21,10 +21,11 @@ from harness.small_wan.yardstick import LINE, REFERENCE, SETTINGS, Setting, meas
 from wansprint.attention.choice import SPARSE_TOLERANCE
 
 TOLERANCES = 0.055, 0.075, 0.1, 0.15, 0.25
-TAUS = -100, -1, -0.5, 0, 0.5, 1.0, 1.3, 2.0
-"""The first keeps every block, which shows what its kernel alone does. ComfyUI's node takes none below 0."""
+TAUS = -100, 0, 0.5, 1.0, 1.3, 2.0
+"""The first keeps every block, which shows what its kernel alone does."""
 NODES_TAU = 1.3
 OURS, THEIRS = "WanSprint, by tolerance", "comfy-kitchen's sol_attn, by tau"
+HELPED = "The same, told to keep the first frame"
 
 
 def sweep(scenes: int) -> None:
@@ -33,6 +34,7 @@ def sweep(scenes: int) -> None:
     runs = [(LINE, 0.0, SETTINGS[LINE])]
     runs += [(OURS, each, Setting(attention="sparse", tolerance=each, compiled=False)) for each in TOLERANCES]
     runs += [(THEIRS, tau, replace(REFERENCE, sol_attn=tau)) for tau in TAUS]
+    runs += [(HELPED, tau, replace(REFERENCE, sol_attn=tau, keeps_first_frame=True)) for tau in TAUS[1:]]
     with tempfile.TemporaryDirectory() as folder:
         write_files(models := Path(folder, "models"))
         flags = GPU_FLAGS if on_gpu else ["--cpu"]
@@ -49,7 +51,11 @@ def plot(lines: Iterable[str], path: Path) -> None:
     rows: list[dict[str, Any]] = [json.loads(line) for line in lines if line.startswith("{")]
     picture = Figure((8, 4.8), 100, layout="constrained")
     axes = picture.add_subplot(xlabel="Attention's work that is skipped, %", ylabel="PSNR against stock in 16 bits, dB")
-    for side, colour, default in ((OURS, "#d9742b", SPARSE_TOLERANCE), (THEIRS, "#3b7fb8", NODES_TAU)):
+    for side, colour, default in (
+        (OURS, "#d9742b", SPARSE_TOLERANCE),
+        (THEIRS, "#3b7fb8", NODES_TAU),
+        (HELPED, "#4f9a6a", None),
+    ):
         own = [row for row in rows if row["side"] == side and row["skipped"]]
         skipped, psnr, worst = ([row[name] for row in own] for name in ("skipped", "psnr", "worst"))
         percent = [100 * share for share in skipped]

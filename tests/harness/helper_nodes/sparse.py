@@ -84,10 +84,11 @@ class SolAttn(io.ComfyNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
         inputs = [io.Model.Input("model"), io.Float.Input("tau", min=-1e3), io.Float.Input("density")]
+        inputs += [io.Boolean.Input("keeps_first_frame", tooltip="ComfyUI's node cannot, for Wan.")]
         return io.Schema(node_id="HarnessSolAttn", inputs=inputs, outputs=[io.Model.Output()])
 
     @classmethod
-    def execute(cls, model: ModelPatcher, tau: float, density: float) -> io.NodeOutput:
+    def execute(cls, model: ModelPatcher, tau: float, density: float, keeps_first_frame: bool) -> io.NodeOutput:
         sol_attn, model, skipped = importlib.import_module("comfy_kitchen").sol_attn, model.clone(), []
         start = model.get_model_object("model_sampling").percent_to_sigma(DENSE_START)
 
@@ -100,8 +101,10 @@ class SolAttn(io.ComfyNode):
             if kwargs["transformer_options"]["sigmas"][0] > start:
                 skipped.append(0.0)
                 return stock(q, k, v, heads, **kwargs)
-            skipped.append(max(0, 1 - _routed_share(qkv[0], qkv[1], tau) - EXTRA_TOKENS / q.shape[1]))
-            return sol_attn(*qkv, tau=tau, token_aug=EXTRA_TOKENS).flatten(2)
+            frame = q.shape[1] // kwargs["transformer_options"]["grid_sizes"][0]
+            sinks = keeps_first_frame * -(-frame // SOL_BLOCK)
+            skipped.append(max(0, 1 - _routed_share(qkv[0], qkv[1], tau, sinks) - EXTRA_TOKENS / q.shape[1]))
+            return sol_attn(*qkv, tau=tau, token_aug=EXTRA_TOKENS, sink_blocks=[0, sinks]).flatten(2)
 
         def sample(run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             skipped.clear()
@@ -114,9 +117,11 @@ class SolAttn(io.ComfyNode):
         return io.NodeOutput(model)
 
 
-def _routed_share(q: Tensor, k: Tensor, tau: float) -> float:
+def _routed_share(q: Tensor, k: Tensor, tau: float, sinks: int) -> float:
     """sol_attn does not tell. It keeps a block's neighbours, and pooled scores `tau` deviations above their mean."""
     q, k = (F.avg_pool1d(t.permute(0, 2, 3, 1).flatten(0, 1).float(), SOL_BLOCK, ceil_mode=True) for t in (q, k))
     k, blocks = k - k.mean(2, keepdim=True), torch.arange(q.shape[2], device=q.device)
     deviations = (q.square().mT @ k.square().mean(2, keepdim=True)).sqrt()
-    return float(((q.mT @ k > tau * deviations) | ((blocks[:, None] - blocks).abs() <= 1)).float().mean())
+    return float(
+        ((q.mT @ k > tau * deviations) | ((blocks[:, None] - blocks).abs() <= 1) | (blocks < sinks)).float().mean()
+    )

@@ -36,6 +36,7 @@ class Setting:
     """In place of `quantize`: the kernel that `auto` is to find fastest."""
     sol_attn: float | None = None
     """comfy-kitchen's sparse attention as ComfyUI's node sets it, with this tau."""
+    keeps_first_frame: bool = False
 
     def model(self, graph: Graph, variant: str, strength: float) -> Link:
         model = graph.load(model_name(variant, self.file))
@@ -53,7 +54,9 @@ class Setting:
             model = graph.add("HarnessOnlyKernel", model=model, kernel=self.kernel)
         model = graph.add("ModelSamplingSD3", model=model, shift=SHIFT)
         if self.sol_attn is not None:
-            model = graph.add("HarnessSolAttn", model=model, tau=self.sol_attn, density=0.0)
+            model = graph.add(
+                "HarnessSolAttn", model=model, tau=self.sol_attn, density=0.0, keeps_first_frame=self.keeps_first_frame
+            )
         return model
 
 

@@ -29,7 +29,7 @@ def centres(q: Tensor, k: Tensor, fitted: Tensor) -> tuple[tuple[Tensor, Tensor]
     shape = (2, q.shape[1] // HEAD_SIZE.value, CLUSTERS.value)
     found = q.new_empty(*shape, HEAD_SIZE.value, dtype=torch.bfloat16), q.new_empty(shape, dtype=torch.float32)
     return found, Launch(
-        _fit, shape[:2], (q.contiguous(), k.contiguous(), fitted, *found), {"num_warps": 8, "num_stages": 2}
+        _fit, shape[:2], (q.contiguous(), k.contiguous(), fitted, *found), {"num_warps": 8, "num_stages": 1}
     )
 
 
