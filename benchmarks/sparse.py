@@ -40,6 +40,7 @@ def measure(clip: Clip, qkv: torch.Tensor, backend: Backend, profile: bool) -> d
     tolerant = replace(sparse, guard=replace(dense, tolerance=0.1))
     runs: dict[str, Callable[[], object]] = {
         "dense": partial(backend.attend, q, k, v, HEADS),
+        "dense, guarded": partial(dense, q, k, v, HEADS, context),
         "sparse": partial(sparse, q, k, v, HEADS, context),
         "its kernel": partial(backend.attend, q, k, v, HEADS, lists=lists),
         "ordering, choosing and the guard": overheads,
@@ -55,6 +56,7 @@ def measure(clip: Clip, qkv: torch.Tensor, backend: Backend, profile: bool) -> d
         with torch.profiler.profile() as profiler:
             runs["sparse"]()
         kernels = [each for each in profiler.key_averages() if each.device_type.name == "CUDA"]
+        print(f"{sum(each.device_time_total for each in kernels) / 1000:7.3f} ms in all")
         for each in sorted(kernels, key=lambda each: -each.device_time_total)[:20]:
             print(f"{each.device_time_total / 1000:7.3f} ms {each.count:3} {each.key[:100]}")
     whole = [

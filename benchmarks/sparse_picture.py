@@ -21,7 +21,7 @@ from harness.small_wan.yardstick import LINE, REFERENCE, SETTINGS, Setting, meas
 from wansprint.attention.choice import SPARSE_TOLERANCE
 
 TOLERANCES = 0.055, 0.075, 0.1, 0.15, 0.25
-TAUS = -100, 0, 0.5, 1.0, 1.3, 2.0
+TAUS = -100, 0, 0.7, 1.3, 2.0
 """The first keeps every block, which shows what its kernel alone does."""
 NODES_TAU = 1.3
 OURS, THEIRS = "WanSprint, by tolerance", "comfy-kitchen's sol_attn, by tau"
@@ -35,6 +35,10 @@ def sweep(scenes: int) -> None:
     runs += [(OURS, each, Setting(attention="sparse", tolerance=each, compiled=False)) for each in TOLERANCES]
     runs += [(THEIRS, tau, replace(REFERENCE, sol_attn=tau)) for tau in TAUS]
     runs += [(HELPED, tau, replace(REFERENCE, sol_attn=tau, keeps_first_frame=True)) for tau in TAUS[1:]]
+    for quality, mode in (("balanced", "auto"), ("fastest", "sparse")):
+        runs += [
+            (f"{quality}, fp8_scaled file", 0.0, Setting("fp8_scaled", quantize="auto", compiled=False, attention=mode))
+        ]
     with tempfile.TemporaryDirectory() as folder:
         write_files(models := Path(folder, "models"))
         flags = GPU_FLAGS if on_gpu else ["--cpu"]
@@ -76,7 +80,7 @@ def plot(lines: Iterable[str], path: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--scenes", type=int, default=8)
+    parser.add_argument("--scenes", type=int, default=4)
     parser.add_argument("--plot", nargs=2, type=Path, metavar=("LINES", "PNG"))
     args = parser.parse_args()
     if args.plot:

@@ -81,9 +81,8 @@ def attended(q, k, v, heads, variant, tile, lists=None):
 
 
 def surveyed(name, *arguments):
-    result, *launches = getattr(survey, name)(*arguments)
-    for launch in launches:
-        _run(launch)
+    result, launch = getattr(survey, name)(*arguments)
+    _run(launch)
     return result
 
 

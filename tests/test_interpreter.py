@@ -157,7 +157,9 @@ def test_the_kernels_that_choose_blocks_match_their_references(run):
     q, k, v = (t[:640, :128] for t in (q, k, v))
     exact = survey.ExactRows(rows, q[:128], attend_in_pieces(q[:128], k, v, 1, lse), lse)
     lists, orders = random_lists(640, [1], 5).tiles[None], random_lists(640, [1], 128).key_order[None]
-    actual, expected = both("squared_errors", k, v, orders, exact, lists, 1, 0.35)
+    rounded, missed = both("missed_by_stand_ins", k, v, orders, exact, 4)
+    actual = run(interpreter.surveyed, "squared_errors", exact.out, rounded, lists, 0.35)
+    expected = survey.squared_errors(exact.out, missed, lists, 0.35)
     assert torch.allclose(actual.sum(2), expected.sum(2), rtol=0.03)
 
 

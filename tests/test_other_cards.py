@@ -75,13 +75,14 @@ def test_sparse_attention_has_the_same_instructions_and_spills_little(build):
 def test_the_kernels_that_choose_blocks_fit(capability, dtype):
     x, orders, lists = X.to(dtype), torch.zeros(3, 2, len(X), dtype=torch.long), torch.zeros(3, 2, 128, 3).short()
     centres, fit = survey.centres(x, x, orders)
-    exact = ExactRows(orders, x[:128], x[:128], torch.zeros(2, 128))
-    steps = survey.nearest_centres(x, x, *centres), survey.pools(x, x, orders, orders)
-    steps += (
-        survey.ranked_tiles(torch.zeros(3, 2, 24, 24).bfloat16(), 32_760, 128, 1),
-        survey.squared_errors(x, x, orders, exact, lists, 1, 0),
+    missed, miss = survey.missed_by_stand_ins(x, x, orders, ExactRows(x[:128], x[:128], x, torch.zeros(2, 128)), 2)
+    _, rank = survey.ranked_tiles(torch.zeros(3, 2, 24, 24).bfloat16(), 32_760, 128, 1)
+    others = (
+        survey.nearest_centres(x, x, *centres),
+        survey.pools(x, x, orders, orders),
+        survey.squared_errors(x, missed, lists, 0),
     )
-    for launch in (fit, *(launch for _, *launches in steps for launch in launches)):
+    for launch in (fit, miss, rank, *(launch for _, launch in others)):
         fitting(launch, capability, spilled=0 if dtype == torch.float16 else 128)
 
 

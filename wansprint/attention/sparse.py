@@ -66,11 +66,12 @@ def choose_lists(
     """For blocks of `rows` queries. Nothing here waits for the card."""
     tokens, heads, kept = len(q), q.shape[1] // HEAD_SIZE, _kept_tiles(len(q), layout)
     query_orders, key_orders = orders_of(q, k, heads, layout)
+    missed = survey.missed_by_stand_ins(k, v, key_orders, exact, key_tiles(tokens) - kept)
     tiles, ranks = survey.ranked_tiles(_pooled_logits(q, k, query_orders, key_orders), tokens, rows, kept)
 
     blocks = torch.arange(tokens, device=q.device).floor_divide_(rows).expand_as(query_orders)
     blocks = torch.empty_like(query_orders).scatter_(2, query_orders, blocks)[..., exact.rows, None]
-    errors = survey.squared_errors(k, v, key_orders, exact, tiles.take_along_dim(blocks, 2), kept, lse_weight).sum(2)
+    errors = survey.squared_errors(exact.out, missed, tiles.take_along_dim(blocks, 2), lse_weight).sum(2)
     allowed = budget**2 * exact.out.float().square().view(-1, heads, HEAD_SIZE).sum((0, 2))
 
     # The most tiles that can be lost, and among orders that lose as many, the least error. One more than `kept` stays.

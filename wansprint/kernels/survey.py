@@ -37,8 +37,17 @@ class ExactRows(NamedTuple):
     """[heads, rows]"""
 
 
+class Missed(NamedTuple):
+    """What a tile's stand-ins miss of each exact row: of its result, and of the sum of its probabilities."""
+
+    values: Tensor
+    """[orders, heads, tiles, rows, HEAD_SIZE], in units of a scale. A card keeps them in INT8."""
+    scales_and_sums: Tensor
+    """[orders, heads, tiles, rows, 2]"""
+
+
 def _in_triton_on_a_card(reference: Function) -> Function:
-    """The function of the same name in `triton.survey` gives a result, and the launches that fill it."""
+    """The function of the same name in `triton.survey` gives a result, and the launch that fills it."""
 
     @wraps(reference)
     def on_its_device(*arguments: Any) -> Any:
@@ -46,9 +55,8 @@ def _in_triton_on_a_card(reference: Function) -> Function:
             return reference(*arguments)
         from .triton import survey
 
-        result, *launches = getattr(survey, reference.__name__)(*arguments)
-        for launch in launches:
-            launch.run(arguments[0].device)
+        result, launch = getattr(survey, reference.__name__)(*arguments)
+        launch.run(arguments[0].device)
         return result
 
     return cast(Function, on_its_device)
@@ -114,24 +122,28 @@ def ranked_tiles(logits: Tensor, tokens: int, rows: int, kept: int) -> tuple[Ten
 
 
 @_in_triton_on_a_card
-def squared_errors(
-    k: Tensor, v: Tensor, orders: Tensor, exact: ExactRows, lists: Tensor, kept: int, lse_weight: float
-) -> Tensor:
-    """[orders, heads, rows, tiles - kept]: how far each exact row is missed if its list loses its last 1, 2, ... tiles.
+def missed_by_stand_ins(k: Tensor, v: Tensor, orders: Tensor, exact: ExactRows, tiles: int) -> Missed:
+    """For each of the first `tiles`, which are whole."""
+    assert exact.lse is not None
+    (q, k, v), heads = map(_by_head, (exact.q, k, v)), torch.arange(orders.shape[1], device=k.device)[:, None]
+    orders = orders[..., : tiles * TILE]
+    logits = (q @ k[heads, orders].mT * HEAD_SIZE**-0.5 - exact.lse[..., None]).unflatten(3, (-1, POOL))
+    missed = (logits.exp() - logits.mean(4, keepdim=True).exp()).flatten(3).unflatten(3, (-1, TILE)).transpose(2, 3)
+    sums = missed.sum(4, keepdim=True)
+    return Missed(missed @ v[heads, orders].unflatten(2, (-1, TILE)), F.pad(sums, (1, 0), value=1))
+
+
+@_in_triton_on_a_card
+def squared_errors(out: Tensor, missed: Missed, lists: Tensor, lse_weight: float) -> Tensor:
+    """[orders, heads, rows, tiles of `missed`]: each exact row's error if its list loses its last 1, 2, ... tiles.
 
     `lists` [orders, heads, rows, tiles] are those of each row's block. The log-sum-exp's error counts with its weight.
     """
-    assert exact.lse is not None
-    q, k, v, out = map(_by_head, (exact.q, k, v, exact.out))
-    heads, sizes = torch.arange(len(q), device=q.device)[:, None], out.square().sum(2, keepdim=True)
-    lost, errors = lists[..., kept:].flip(-1).long(), []
-    for order, tiles in zip(orders[..., : lost.shape[-1] * TILE], lost, strict=True):
-        logits = (q @ k[heads, order].mT * HEAD_SIZE**-0.5 - exact.lse[..., None]).unflatten(2, (-1, POOL))
-        missed = (logits.exp() - logits.mean(3, keepdim=True).exp()).view(*tiles.shape, TILE).transpose(1, 2)
-        values = F.pad(v[heads, order], (0, 1), value=1).unflatten(1, (-1, TILE))
-        sums = (missed @ values).transpose(1, 2).take_along_dim(tiles[..., None], 2).cumsum(2)
-        total = (1 - sums[..., -1]).clamp_min(SMALLEST_SUM)
-        squares = (sums[..., -1:] * out[:, :, None] - sums[..., :-1]).square().sum(3) / total.square()
-        squares = torch.where(total == SMALLEST_SUM, 2 * sizes, squares)
-        errors.append(squares + (lse_weight * total.log()).square() * sizes)
-    return torch.stack(errors)
+    out, lost = _by_head(out)[:, :, None], lists.flip(3)[..., : missed.values.shape[2], None].long()
+    values, masses = (
+        each.transpose(2, 3).take_along_dim(lost, 3).cumsum(3)
+        for each in (missed.values * missed.scales_and_sums[..., :1], missed.scales_and_sums[..., 1:])
+    )
+    total, sizes = (1 - masses[..., 0]).clamp_min(SMALLEST_SUM), out.square().sum(3)
+    squares = torch.where(total == SMALLEST_SUM, 2 * sizes, (masses * out - values).square().sum(4) / total.square())
+    return squares + (lse_weight * total.log()).square() * sizes

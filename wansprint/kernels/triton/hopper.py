@@ -132,14 +132,24 @@ def _tile(turn: gl.tensor, exact: gl.tensor, tokens: gl.tensor, sparse: gl.tuple
 def _loader(
     k: tma.tensor_descriptor, v: tma.tensor_descriptor, ring: gl.tuple, tokens: gl.tensor, sparse: gl.tuple
 ) -> None:
-    keys, values, filled, emptied = ring
+    """The first tile is known, so its load waits for no list."""
+    first = gl.program_id(1) * tiles_of_head(tokens, sparse[1])
+    _load_tile(k, v, ring, 0, first + gl.cdiv(tokens, TILE) - 1)
     exact, turns = _turns(tokens, sparse)
-    for turn in range(turns):
-        stage, row = turn % STAGES, _tile(turn, exact, tokens, sparse) * TILE
-        mbarrier.wait(emptied.index(stage), (turn // STAGES & 1) ^ 1)
-        mbarrier.expect(filled.index(stage), 2 * TILE * HEAD_SIZE)
-        start_load(k, [row, 0], filled.index(stage), keys.index(stage))
-        start_load(v, [row, 0], filled.index(stage), values.index(stage))
+    for turn in range(1, turns):
+        _load_tile(k, v, ring, turn, _tile(turn, exact, tokens, sparse))
+
+
+@gluon.jit
+def _load_tile(
+    k: tma.tensor_descriptor, v: tma.tensor_descriptor, ring: gl.tuple, turn: gl.tensor, tile: gl.tensor
+) -> None:
+    keys, values, filled, emptied = ring
+    stage = turn % STAGES
+    mbarrier.wait(emptied.index(stage), (turn // STAGES & 1) ^ 1)
+    mbarrier.expect(filled.index(stage), 2 * TILE * HEAD_SIZE)
+    start_load(k, [tile * TILE, 0], filled.index(stage), keys.index(stage))
+    start_load(v, [tile * TILE, 0], filled.index(stage), values.index(stage))
 
 
 @gluon.jit
@@ -164,11 +174,11 @@ def _group(group: gl.constexpr, common: gl.tuple, sparse: gl.tuple) -> None:
         state = _add_tile(fixed, scales, turn, state, None, 0)
     live = rows < tokens
     if sparse[1] is not None:
+        rows = gl.load(sparse[0] + head.to(gl.int64) * tokens + rows, live, 0).to(gl.int32)
         for turn in range(exact, turns):
             ranks = _own_list(sparse[2], (turns - exact) * POOL) + (turn - exact) * POOL
             is_skipped = gl.load(ranks + keys // (TILE // POOL)) >= exact
             state = _add_tile(fixed, last + 2 * (1 + turn - exact), turn, state, is_skipped, POOL_OCTAVES)
-        rows = gl.load(sparse[0] + head.to(gl.int64) * tokens + rows, live, 0)
 
     gl.store(log_sums + first + rows, gl.log2(state[1]) + state[3] - VALUE_OCTAVES, live)
     columns = (head * HEAD_SIZE + gl.arange(0, HEAD_SIZE, BY_COLUMN))[None, :]

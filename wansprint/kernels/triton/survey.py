@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .. import block_lists, survey
-from ..survey import ExactRows
+from ..survey import ExactRows, Missed
 from ..tiles import HOPPER, capability
 from .launch import Launch
 from .prepare import HEAD_SIZE, POOL, TILE
@@ -57,25 +57,21 @@ def ranked_tiles(logits: Tensor, tokens: int, rows: int, kept: int) -> tuple[tup
     return (lists, ranks), Launch(_rank, (blocks, count * heads), arguments, {"num_warps": warps})
 
 
-def squared_errors(
-    k: Tensor, v: Tensor, orders: Tensor, exact: ExactRows, lists: Tensor, kept: int, lse_weight: float
-) -> tuple[Tensor, Launch, Launch]:
+def missed_by_stand_ins(k: Tensor, v: Tensor, orders: Tensor, exact: ExactRows, tiles: int) -> tuple[Missed, Launch]:
     assert exact.lse is not None
-    count, heads, rows, tiles = lists.shape
-    free = tiles - kept
-    missed = k.new_empty(count, heads, free, rows, HEAD_SIZE.value, dtype=torch.int8)
-    scales_and_sums = k.new_empty(count, heads, free, rows, 2, dtype=torch.float32)
-    errors = k.new_empty(count, heads, free, rows, dtype=torch.float32)
-    q, k, v, orders, lse, out = (t.contiguous() for t in (exact.q, k, v, orders, exact.lse, exact.out))
-    by_tile = q, k, v, orders, lse, missed, scales_and_sums, len(k), free, rows
-    by_row = missed, scales_and_sums, lists.contiguous(), out, errors, tiles, free, float(lse_weight), rows
+    shape = (*orders.shape[:2], tiles, len(exact.rows))
+    missed = Missed(k.new_empty(*shape, HEAD_SIZE.value, dtype=torch.int8), k.new_empty(*shape, 2, dtype=torch.float32))
+    arguments = *(t.contiguous() for t in (exact.q, k, v, orders, exact.lse)), *missed, len(k), *shape[2:]
     options = {"num_warps": 8, "num_stages": 2 if k.itemsize == 2 else 1}
     options |= {"maxnreg": 128} if capability(k.device) == HOPPER else {}  # its shared memory holds two programs
-    return (
-        errors.mT,
-        Launch(_miss, (triton.cdiv(free, MISSED_TILES.value), count, heads), by_tile, options),
-        Launch(_add_up, (rows // ADDED_ROWS.value, count, heads), by_row, {"num_warps": 1}),
-    )
+    return missed, Launch(_miss, (triton.cdiv(tiles, MISSED_TILES.value), *shape[:2]), arguments, options)
+
+
+def squared_errors(out: Tensor, missed: Missed, lists: Tensor, lse_weight: float) -> tuple[Tensor, Launch]:
+    count, heads, free, rows, _ = missed.values.shape
+    errors = out.new_empty(count, heads, free, rows, dtype=torch.float32)
+    arguments = *missed, lists.contiguous(), out.contiguous(), errors, lists.shape[3], free, float(lse_weight), rows
+    return errors.mT, Launch(_add_up, (rows // ADDED_ROWS.value, count, heads), arguments, {"num_warps": 1})
 
 
 @triton.jit
@@ -209,7 +205,7 @@ def _miss(
     free: tl.tensor,
     ROWS: tl.constexpr,
 ) -> None:
-    """For some tiles of one head in one order: what a tile's stand-ins miss of each row's result, and of its sum."""
+    """Some tiles of one head in one order."""
     head, heads = tl.program_id(2), tl.num_programs(2)
     rows, first = tl.arange(0, ROWS), tl.program_id(0) * MISSED_TILES
     own = (tl.program_id(1) * heads + head).to(tl.int64)
