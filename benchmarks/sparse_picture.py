@@ -73,7 +73,7 @@ def plot(lines: Iterable[str], path: Path) -> None:
     axes.set_xlim(0, 100)
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(
-        frameon=False, loc="center left", title="Defaults are bold. Shaded: down to the worst scene", alignment="left"
+        frameon=False, loc=(0.02, 0.17), title="Defaults are bold. Shaded: down to the worst scene", alignment="left"
     )
     picture.savefig(path)
 

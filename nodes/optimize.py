@@ -144,7 +144,7 @@ class AttentionNode(RecipeNode):
                 io.Combo.Input(
                     "mode",
                     options=list(MODES),
-                    tooltip="auto takes the fastest of exact and 8bit. sparse skips part of the work, and loses more.",
+                    tooltip="auto takes the fastest of exact and 8bit. sparse skips all that the tolerance allows.",
                 ),
                 io.Float.Input(
                     "tolerance",
@@ -153,7 +153,7 @@ class AttentionNode(RecipeNode):
                     max=1.0,
                     step=0.005,
                     optional=True,
-                    tooltip="A head with a larger relative error is computed again exactly. "
+                    tooltip="The relative error that a head may have. Beyond it, the head is computed again exactly. "
                     f"0 takes the default: {DENSE_TOLERANCE}, or {SPARSE_TOLERANCE} for sparse.",
                 ),
             ],

@@ -16,6 +16,7 @@ from wansprint.attention.context import AttentionContext, TokenLayout, given_fra
 from wansprint.attention.guard import GuardStats, sample_rows
 from wansprint.attention.orders import orders_of
 from wansprint.attention.probes import probe_sparse
+from wansprint.engine.memory import ATTENTION_COPIES, SPARE_TOKENS
 from wansprint.engine.runner import ModelCall, in_groups, no_pause
 from wansprint.kernels import eight_bit, tiles
 from wansprint.kernels.block_lists import POOL, TILE, key_tiles
@@ -187,3 +188,19 @@ def test_a_sparse_kernel_matches_its_reference_in_every_row_and_repeats_itself(v
         assert ((out - expected).norm(dim=1) / expected.norm(dim=1)).max() < 0.05, tokens
         assert relative_error(out, expected) < 0.01 and (lse - expected_lse).abs().max() < 0.1, tokens
         assert torch.equal(out, attention())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("grid", "heads"), [((21, 45, 80), 40), ((41, 68, 120), 2)], ids=["720p", "1080p, long"])
+def test_a_large_video_takes_no_more_memory_than_is_announced(monkeypatch, grid, heads):
+    run = Sparse(GPU, monkeypatch)
+    run.layout = TokenLayout(grid)
+    qkv = run.heads(*NAMES[1:3]).repeat(1, 1, heads // 2)
+    run(qkv[..., :256].contiguous())
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    run(qkv)
+    assert min(run.lists.skipped()) > 0.5 and not run.stats.recomputed
+    # So long a video has its heads in groups.
+    copies = ATTENTION_COPIES if heads == 40 else 2 * ATTENTION_COPIES
+    assert torch.cuda.max_memory_allocated() - before < copies * qkv[0].nbytes + SPARE_TOKENS * 5120 * 2

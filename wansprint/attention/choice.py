@@ -99,7 +99,8 @@ def _own_sparse(
     plan: AttentionPlan, spec: AttentionSpec, stats: GuardStats, check_cancel: Callable[[], None], work: BlockWork
 ) -> AttentionChoice:
     """On the kernel that is fastest as a dense one, among those that leave some of the tolerance for skipping."""
-    results = probe_all([row for row in BACKENDS if row.block_rows and row.runs_on(spec.device)], spec, check_cancel)
+    rows = [row for row in BACKENDS if row.block_rows and row.runs_on(spec.device)]
+    results = probe_all(rows if spec.device.type in ("cuda", "cpu") else [], spec, check_cancel)
     failures = [result.failure for result in results.values() if result.failure]
     working = [row for row, result in results.items() if result.failure is None]
     while working:
@@ -111,7 +112,9 @@ def _own_sparse(
             continue
         text, backend = f"Self-attention: sparse, on {best.name}.", replace(best, kind=Kind.SPARSE)
         if spec.device.type != "cuda":
-            return AttentionChoice(backend, sparse, text, reasons)
+            return AttentionChoice(
+                backend, sparse, text, (*reasons, "A CPU only imitates the kernels, and is no faster.")
+            )
         return AttentionChoice(
             backend, partial(_exact_if_short, sparse.guard, sparse), text, (*reasons, EXACT_IF_SHORT)
         )

@@ -50,7 +50,7 @@ def metadata_of(
         "weights_patched_by_other_nodes": patched_by_others,
         "quantize": recipe.quantization and {"format": "fp8", "keep_blocks": sorted(recipe.quantization.keep_blocks)},
         "compile": recipe.compilation and {**asdict(recipe.compilation), "options": dict(recipe.compilation.options)},
-        "attention": recipe.attention and asdict(recipe.attention),
+        "attention": recipe.attention and {"mode": recipe.attention.mode, "tolerance": recipe.attention.tolerance},
     }
     return {
         "wansprint": json.dumps(record),
