@@ -40,6 +40,7 @@ FILE_ORDER = [
     "other_cards",
     "clock",
     "interpreter",
+    "sparse",
     "schedules",
     "convert",
     "profiler",
@@ -52,6 +53,7 @@ FILE_ORDER += [
     "speed_up",
     "compile_backends",
     "variants",
+    "sparse_hosts",
     "stock_nodes",
     "picture",
 ]

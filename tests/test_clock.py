@@ -8,13 +8,14 @@ import torch
 from studio import mentions
 
 from harness.cards import CARDS
-from wansprint.attention import backends, choice
+from wansprint.attention import backends, choice, probes
 from wansprint.attention.backends import AttentionSpec, Kind
 from wansprint.attention.choice import AttentionPlan, choose_attention
 from wansprint.attention.guard import GuardStats
 from wansprint.kernels import matmul, tiles
 from wansprint.kernels.select import WAN_14B, ProbeResult
 from wansprint.util.codes import Code
+from wansprint.util.errors import WanSprintError
 from wansprint.weights import matmul_choice
 from wansprint.weights.matmul_choice import choose_matmul
 
@@ -51,7 +52,7 @@ def matmul_on(monkeypatch):
 def attention_on(monkeypatch):
     """comfy-kitchen's kernel takes 1.1 times as long as its rate says, and no other library is there."""
 
-    def chosen(card, triton=True, slower=None, mode="auto"):
+    def chosen(card, triton=True, slower=None, mode="auto", broken=()):
         def probe(row, _):
             is_ours = row.arithmetic is not None and triton and row is not backends.HOPPER
             is_here = row.kernel or row is backends.KITCHEN_INT8 or is_ours
@@ -65,6 +66,10 @@ def attention_on(monkeypatch):
         monkeypatch.setattr(tiles, "capability", lambda _: card.capability)
         monkeypatch.setattr(choice.selector, "build_ahead", lambda *_: None)
         monkeypatch.setattr(choice, "probe", probe)
+        monkeypatch.setattr(probes, "probe", probe)
+        monkeypatch.setattr(
+            choice, "probe_sparse", lambda row, *_: ProbeResult(failure="broken" if row in broken else None)
+        )
         monkeypatch.setattr(choice, "timings", timings)
         return choose_attention(AttentionPlan.of(mode), AttentionSpec(GPU, torch.float16, 128), GuardStats()).backend
 
@@ -79,6 +84,14 @@ def test_every_rtx_card_takes_int8_on_our_kernels_or_without_triton_on_comfy_kit
     assert matmul_on(card, triton=False).kernel is matmul.KITCHEN_INT8
     assert attention_on(card, triton=False) is backends.KITCHEN_INT8
     assert attention_on(card, mode="exact").kind is Kind.EXACT
+
+
+def test_sparse_attention_takes_the_fastest_of_our_kernels_whose_sparse_form_works(attention_on):
+    assert attention_on(RTX_4090, mode="sparse").name == backends.ALL_INT8.name
+    broken = [backends.ALL_INT8, backends.ALL_INT8_3_STAGES]
+    assert attention_on(RTX_4090, mode="sparse", broken=broken).name == backends.SHORT_FP8.name
+    with pytest.raises(WanSprintError, match="sparse attention cannot run: not here"):
+        attention_on(RTX_4090, triton=False, mode="sparse")
 
 
 def test_the_fastest_tile_shape_wins(matmul_on, attention_on):

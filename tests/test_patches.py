@@ -53,10 +53,11 @@ def test_replaced_code_keeps_its_effect_and_is_named_with_its_node(studio, code,
 @pytest.mark.parametrize(
     "code", cases(["optimized_attention", "WanT2VCrossAttention.forward"], ["optimized_attention"])
 )
-def test_replaced_code_keeps_its_effect_when_compiled_and_quantized(studio, code):
+@pytest.mark.parametrize("ours", cases({"fp8": [quantize(), compile_()], "Optimize": [optimize()]}, in_ci=["fp8"]))
+def test_replaced_code_keeps_its_effect_when_compiled_and_quantized(studio, code, ours):
     reference = studio.sample([replace(code)])
     assert studio.sample([]).distance(reference) > 0.1
-    assert studio.sample([replace(code), optimize()]).distance(reference) < 0.05
+    assert studio.sample([replace(code), *ours]).distance(reference) < 0.05
 
 
 @pytest.mark.parametrize("code", ["cast_to", "another formula"])
@@ -192,7 +193,7 @@ def test_sparse_attention_keeps_its_effect_and_gets_ours_where_it_is_dense(studi
 
 
 def test_an_override_that_never_calls_ours_is_named_before_the_first_step(cpu):
-    chain = [optimize(strict=True), patch("cudnn attention")]  # which would fail in the first step
+    chain = [quantize(), optimize(strict=True), patch("cudnn attention")]  # which would fail in the first step
     with pytest.raises(PromptError, match=r"attention_not_used.*HarnessPatch #"):
         cpu.sample(chain)
 
@@ -201,7 +202,7 @@ def test_a_patch_of_the_whole_self_attention_keeps_our_attention_and_the_other_g
     for video in with_effect(studio, patch("enhance"), ours=[*OURS, attention("exact")]):
         assert video.codes == []
         assert video.report("attention")["guard"][0]["heads"] == 12
-    video = studio.sample([patch("enhance"), fuse("lightning"), optimize()])
+    video = studio.sample([patch("enhance"), fuse("lightning"), quantize(), optimize()])
     assert video.distance(studio.sample([stock_lora("lightning"), patch("enhance")])) < 0.06
     assert mentions(video.text("optimize"), 3, SPLIT, "self_attn", "HarnessPatch #")
     assert "8-bit weights, compiled" in video.text("optimize")

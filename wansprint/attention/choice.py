@@ -112,12 +112,9 @@ def _own_sparse(
             continue
         text, backend = f"Self-attention: sparse, on {best.name}.", replace(best, kind=Kind.SPARSE)
         if spec.device.type != "cuda":
-            return AttentionChoice(
-                backend, sparse, text, (*reasons, "A CPU only imitates the kernels, and is no faster.")
-            )
-        return AttentionChoice(
-            backend, partial(_exact_if_short, sparse.guard, sparse), text, (*reasons, EXACT_IF_SHORT)
-        )
+            return AttentionChoice(backend, sparse, text, (*reasons, "On a CPU it is slower than exact attention."))
+        attend = partial(_exact_if_short, sparse.guard, sparse)
+        return AttentionChoice(backend, attend, text, (*reasons, EXACT_IF_SHORT))
     raise WanSprintError(next(iter(failures), f"it has no kernel for {spec.device}"))
 
 

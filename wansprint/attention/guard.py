@@ -57,7 +57,7 @@ class GuardStats:
 
     def as_dict(self) -> dict[str, float]:
         counts = {"heads": self.heads, "recomputed": self.recomputed, "worst_kept": self.worst_kept}
-        return counts if self.skipped is None else counts | {"skipped": self.skipped / self.heads}
+        return counts if self.skipped is None else counts | {"skipped": self.skipped / max(1, self.heads)}
 
     def describe(self) -> str:
         worst = f"{self.worst:.3f}" if math.isfinite(self.worst) else "NaN or infinity"
