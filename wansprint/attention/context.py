@@ -44,15 +44,13 @@ def given_frames(x: Tensor, timestep: Tensor, latents: int, control: Tensor | No
     if timestep.ndim > 1 and timestep[0].numel() % frames == 0:  # for each frame, or each token
         by_frame = timestep.reshape(len(timestep), frames, -1).amax(2)
         given.append((by_frame < CLEAN_SHARE * by_frame.max()).to(x.device))
-    if (
-        channels > latents and channels % latents == MASK_CHANNELS
-    ):  # the mask comes before the image, where there is one
+    # The mask comes before the image, where there is one.
+    if channels > latents and channels % latents == MASK_CHANNELS:
         start = max(latents, channels - latents - MASK_CHANNELS)
         given.append(x[:, start : start + MASK_CHANNELS].amin((3, 4)).view(-1, frames) > 0.5)
     if control is not None and control.shape[-3] == frames:
-        given.append(
-            (control[..., -VACE_MASK_CHANNELS:, :, :, :].amax((-4, -2, -1)).view(-1, frames) < 0.5).to(x.device)
-        )
+        mask = control[..., -VACE_MASK_CHANNELS:, :, :, :]
+        given.append((mask.amax((-4, -2, -1)).view(-1, frames) < 0.5).to(x.device))
     return tuple(torch.cat(given).any(0).nonzero()[:, 0].tolist())
 
 

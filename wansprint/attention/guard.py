@@ -11,6 +11,7 @@ from torch import Tensor
 from ..kernels.sdpa import LseKernel
 from ..kernels.survey import ExactRows
 from ..util.devices import lasting
+from ..util.golden import GOLDEN
 from .backends import Attention
 from .context import AttentionContext
 
@@ -22,7 +23,6 @@ SAMPLES, TIMESTEP_STRIDE = 256, 67
 WASTEFUL_SHARE = 0.4
 # The most that an error of 1 in the log-sum-exp moves a mix of two unrelated results, relative to their size.
 LSE_WEIGHT = 2**0.5 / 4
-GOLDEN = (5**0.5 - 1) / 2
 
 
 @dataclass
@@ -147,7 +147,7 @@ def sample_rows(tokens: int, device: torch.device, context: AttentionContext) ->
 
 @functools.lru_cache(maxsize=16)
 def _samples(tokens: int, device: torch.device) -> Tensor:
-    """[SAMPLES, SAMPLE_ROWS]. Steps of the golden ratio follow no tile or frame, and fill a stretch evenly."""
+    """[SAMPLES, SAMPLE_ROWS]."""
     if tokens <= SAMPLE_ROWS:
         return lasting(torch.arange(tokens)[None], device)
     count = SAMPLE_ROWS - LAST_ROWS

@@ -10,14 +10,12 @@ from ..kernels import survey
 from ..kernels.block_lists import TILE
 from ..kernels.survey import CLUSTERS, FITTED_TOKENS
 from ..util.devices import lasting
+from ..util.golden import spread_places
 from .context import TokenLayout
-from .guard import GOLDEN
-
-ORDERS = ("as they come", "by position", "by content")
 
 
 def orders_of(q: Tensor, k: Tensor, heads: int, layout: TokenLayout) -> tuple[Tensor, Tensor]:
-    """Of the queries and of the keys: [ORDERS, heads, L], with the token at each place."""
+    """Of the queries and of the keys: the token at each place [3, heads, L], as they come, by position, by content."""
     fixed, is_given, fitted = _tables(layout, len(q), q.device)
     labels = survey.nearest_centres(q, k, *survey.centres(q, k, fitted))
     labels[1].masked_fill_(is_given, CLUSTERS)
@@ -36,5 +34,5 @@ def _tables(layout: TokenLayout, tokens: int, device: torch.device) -> tuple[Ten
     bands = video.split(max(1, round(math.sqrt(TILE / len(video)))), 1)
     tubes = torch.cat([(band.flip(2) if i % 2 else band).permute(2, 0, 1).flatten() for i, band in enumerate(bands)])
     fixed = torch.stack([torch.cat([order, is_given.nonzero()[:, 0]]) for order in (video.flatten(), tubes)])
-    fitted = ((torch.arange(FITTED_TOKENS).double() * GOLDEN).frac() * tokens).long()
+    fitted = spread_places(FITTED_TOKENS, tokens)
     return lasting(fixed, device), lasting(is_given, device), lasting(fitted, device)

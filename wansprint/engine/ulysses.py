@@ -13,6 +13,7 @@ from torch import Tensor
 from ..attention.backends import Attention
 from ..attention.context import AttentionContext
 from ..util.errors import WanSprintError, first_line
+from ..util.golden import spread_places
 
 TIMEOUT_SECONDS = 600
 SAMPLES, MOST_AXES = 4096, 5
@@ -87,7 +88,7 @@ class Ranks:
 
 def _fingerprint(tensor: Tensor) -> Tensor:
     """Its shape, and values from places that follow no axis."""
-    places = torch.arange(SAMPLES, dtype=torch.float64).mul((5**0.5 - 1) / 2).frac().mul(tensor.numel()).long()
+    places = spread_places(SAMPLES, tensor.numel())
     shape = torch.tensor([*tensor.shape, *[0] * MOST_AXES][:MOST_AXES], dtype=torch.float32, device=tensor.device)
     return torch.cat([shape, tensor.detach().flatten()[places.to(tensor.device)].float()])
 

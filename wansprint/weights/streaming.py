@@ -10,11 +10,11 @@ from typing import NamedTuple
 import torch
 
 from ..kernels.quantize import QuantizedWeight
+from ..util.golden import GOLDEN
 from .convert import WeightSpec, convert
 from .upload import Transfer
 
 BLOCK_PREFIX = re.compile(r".*?blocks?\.(\d+)(?=\.)")
-GOLDEN = (5**0.5 - 1) / 2
 
 Wanted = tuple[str, torch.dtype]
 """A tensor's name, and the dtype that it is converted to."""

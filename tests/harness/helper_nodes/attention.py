@@ -3,6 +3,7 @@
 import importlib
 import sys
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -30,14 +31,22 @@ def of_pack(name: str) -> Any:
     return next(module for path, module in list(sys.modules.items()) if path.endswith(f".wansprint.{name}"))
 
 
-def _with_backends(model: ModelPatcher, rows: list[Any]) -> ModelPatcher:
+def while_sampling(model: ModelPatcher, *patches: Any) -> ModelPatcher:
+    """A clone that samples under these patches of `unittest.mock`."""
+
     def sample(run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        with patch.object(of_pack("attention.choice"), "BACKENDS", rows):
+        with ExitStack() as stack:
+            for each in patches:
+                stack.enter_context(each)
             return run(*args, **kwargs)
 
     model = model.clone()
     model.add_wrapper(WrappersMP.OUTER_SAMPLE, sample)
     return model
+
+
+def _with_backends(model: ModelPatcher, rows: list[Any]) -> ModelPatcher:
+    return while_sampling(model, patch.object(of_pack("attention.choice"), "BACKENDS", rows))
 
 
 class Sabotage(io.ComfyNode):

@@ -1,15 +1,13 @@
 """Nodes that stand in for another card."""
 
 import sys
-from collections.abc import Callable
 from typing import Any
 from unittest.mock import patch
 
 from comfy.model_patcher import ModelPatcher
-from comfy.patcher_extension import WrappersMP
 from comfy_api.latest import io
 
-from .attention import of_pack
+from .attention import of_pack, while_sampling
 
 
 class MultiplyAsInFile(io.ComfyNode):
@@ -45,12 +43,7 @@ class QuantizeWithFastest(io.ComfyNode):
         def seconds(kernels: Any, *_: object) -> dict[str, float]:
             return {each.name: 0.002 if each.name == kernel else 0.02 for each in kernels}
 
-        def sample(run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            with on_cpu:
-                return run(*args, **kwargs)
-
         recipe = next(module for path, module in list(sys.modules.items()) if path.endswith(".nodes.host.recipe"))
         with on_cpu, patch.multiple(choice, matmul_seconds=seconds, triton_works=lambda _: False):
             model = recipe.quantize(model, "auto", "")
-        model.add_wrapper(WrappersMP.OUTER_SAMPLE, sample)
-        return io.NodeOutput(model)
+        return io.NodeOutput(while_sampling(model, on_cpu))

@@ -4,7 +4,6 @@ import functools
 import importlib
 import statistics
 from collections.abc import Callable
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -17,25 +16,15 @@ from comfy.patcher_extension import WrappersMP
 from comfy_api.latest import io
 from torch import Tensor
 
-from .attention import of_pack
+from .attention import of_pack, while_sampling
 
 # As ComfyUI's Model Sparse Attention sets sol_attn.
 DENSE_START, EXTRA_TOKENS, SOL_BLOCK = 0.2, 256, 64
 
 
-def _patched(model: ModelPatcher, replacements: dict[str, Callable[..., Any]]) -> ModelPatcher:
-    """While it samples, each of those functions of the pack goes through its replacement, as the first argument."""
-
-    def sample(run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        with ExitStack() as stack:
-            for path, replacement in replacements.items():
-                module, name = of_pack(path.rpartition(".")[0]), path.rpartition(".")[2]
-                stack.enter_context(patch.object(module, name, functools.partial(replacement, getattr(module, name))))
-            return run(*args, **kwargs)
-
-    model = model.clone()
-    model.add_wrapper(WrappersMP.OUTER_SAMPLE, sample)
-    return model
+def _through(module: str, name: str, replacement: Callable[..., Any]) -> Any:
+    """A patch that hands that function of the pack to its replacement, as the first argument."""
+    return patch.object(of_pack(module), name, functools.partial(replacement, getattr(of_pack(module), name)))
 
 
 class LogLayouts(io.ComfyNode):
@@ -51,7 +40,7 @@ class LogLayouts(io.ComfyNode):
             print(f"layout: {tokens, *layout}", flush=True)
             return can_gain(tokens, layout, device)
 
-        return io.NodeOutput(_patched(model, {"attention.sparse.can_gain": logged}))
+        return io.NodeOutput(while_sampling(model, _through("attention.sparse", "can_gain", logged)))
 
 
 class ForcedLists(io.ComfyNode):
@@ -73,9 +62,8 @@ class ForcedLists(io.ComfyNode):
         def unheeded(errors: Callable[..., list[float]], *arguments: Any) -> list[float]:
             return [0.0 for _ in errors(*arguments)]
 
-        return io.NodeOutput(
-            _patched(model, {"attention.sparse.choose_lists": forced, "attention.guard._errors": unheeded})
-        )
+        patches = _through("attention.sparse", "choose_lists", forced), _through("attention.guard", "_errors", unheeded)
+        return io.NodeOutput(while_sampling(model, *patches))
 
 
 class SolAttn(io.ComfyNode):
