@@ -4,10 +4,18 @@ from comfy_api.latest import ComfyExtension, io
 
 from ..wansprint.util.libraries import features
 from .files import LoadDiffusersNode, SaveNode
-from .host import speed_up, stock_prompt
+from .host import early_compile, speed_up, stock_prompt
 from .host.ui import routes, templates
 from .lora import FuseLightx2vNode, FuseLoraNode
-from .optimize import AttentionNode, CompileNode, OptimizeNode, QuantizeNode, QuantizeTextEncoderNode, XformersNode
+from .optimize import (
+    AttentionNode,
+    CompileNode,
+    OptimizeNode,
+    QuantizeNode,
+    QuantizeTextEncoderNode,
+    VaeNode,
+    XformersNode,
+)
 from .tools import CompareNode, DoctorNode, ExecutorNode, ProfileNode, StepTimerNode
 
 
@@ -17,6 +25,8 @@ class WanSprint(ComfyExtension):
             from .host.ui.history import keep_history  # it imports ComfyUI's private modules
 
             keep_history()
+        with features.using(early_compile.FEATURE):
+            early_compile.run_compiling_nodes_first()
         with features.using("Listing the examples among the templates"):
             templates.serve_examples()
         with features.using("Compare with stock"):
@@ -27,6 +37,7 @@ class WanSprint(ComfyExtension):
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
         return [
             OptimizeNode,
+            VaeNode,
             FuseLoraNode,
             FuseLightx2vNode,
             QuantizeNode,

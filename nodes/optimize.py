@@ -12,8 +12,9 @@ from ..wansprint.weights.matmul_choice import FORMATS
 from .base import CATEGORY, RecipeNode
 from .host import recipe
 from .host.compat.xformers import toggle_xformers
+from .host.early_compile import start_compiling
 from .host.model.text_encoder import quantize_text_encoder
-from .host.optimizing import Unwired, optimize
+from .host.optimizing import Unwired, fast_vae, optimize, optimize_vae
 
 
 class OptimizeNode(RecipeNode):
@@ -39,12 +40,12 @@ class OptimizeNode(RecipeNode):
                     optional=True,
                     tooltip="Stops the job where a speed-up cannot run, in place of going on without it.",
                 ),
-                io.Vae.Input("vae", optional=True, tooltip="It is passed on unchanged."),
+                io.Vae.Input("vae", optional=True, tooltip="Wan's VAE, to speed up encoding and decoding too."),
             ],
             outputs=[
                 io.Model.Output("model", display_name="model", tooltip="For the first sampler, or the only one."),
                 io.Model.Output("model_low", display_name="model_low", tooltip="For the second sampler."),
-                io.Vae.Output("vae", display_name="vae", tooltip="The same VAE."),
+                io.Vae.Output("vae", display_name="vae", tooltip="For every node that encodes or decodes."),
             ],
         )
 
@@ -60,8 +61,25 @@ class OptimizeNode(RecipeNode):
         return io.NodeOutput(
             optimize(model, "model", quality, strict, None if model_low is None else "high"),
             Unwired("model_low") if model_low is None else optimize(model_low, "model_low", quality, strict, "low"),
-            Unwired("vae") if vae is None else vae,
+            Unwired("vae") if vae is None else optimize_vae(vae, quality, strict),
         )
+
+
+class VaeNode(RecipeNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="WanSprintVAE",
+            display_name="WanSprint VAE",
+            category=CATEGORY,
+            description="Makes Wan's VAE encode and decode faster, and with no seams where memory is short.",
+            inputs=[io.Vae.Input("vae", tooltip="Wan 2.1's or Wan 2.2's. Any other is passed on as it is.")],
+            outputs=[io.Vae.Output(tooltip="For every node that encodes or decodes.")],
+        )
+
+    @classmethod
+    def execute(cls, vae: VAE) -> io.NodeOutput:
+        return io.NodeOutput(fast_vae(vae))
 
 
 class QuantizeNode(RecipeNode):
@@ -128,7 +146,9 @@ class CompileNode(RecipeNode):
 
     @classmethod
     def execute(cls, model: ModelPatcher, backend: str, preset: str = "fast", options: str = "") -> io.NodeOutput:
-        return io.NodeOutput(recipe.compile_blocks(model, backend, preset, options))
+        model = recipe.compile_blocks(model, backend, preset, options)
+        start_compiling(model)
+        return io.NodeOutput(model)
 
 
 class AttentionNode(RecipeNode):

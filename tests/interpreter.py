@@ -9,7 +9,7 @@ import triton.language as tl
 from triton.runtime import interpreter
 
 from wansprint.kernels import survey as references
-from wansprint.kernels.triton import int8, portable, survey
+from wansprint.kernels.triton import convolution, int8, portable, survey
 from wansprint.kernels.triton.prepare import Pooled, in_operand_order, prepare
 from wansprint.kernels.triton.quantize import quantize_tokens, to_int8
 from wansprint.kernels.triton.requantize import requantize
@@ -35,7 +35,7 @@ def start():
     tl.constexpr.__rlshift__ = lambda bits, number: tl.constexpr(number << bits.value)  # only the compiler has it
     interpreter.ReduceOps.generic_reduce = _reduce  # it takes one value at a time
     interpreter._patch_lang_tensor = patch_tensor  # with numpy 2.4 it cannot read a run-time bound
-    portable.range = int8.range = survey.range = _range  # its counter would be no tensor
+    portable.range = convolution.range = int8.range = survey.range = _range  # its counter would be no tensor
     portable.int8_and_sums = triton.jit(_int8_and_sums)  # it runs no assembly
 
 
@@ -49,7 +49,8 @@ def _reduce(reduction, inputs):
     return reduction.min_max(inputs[0], numpy.bitwise_xor.reduce if is_xor else numpy.max)
 
 
-def _range(first, last, step=1):
+def _range(first, last=None, step=1):
+    first, last = (0, first) if last is None else (first, last)
     return (0 * last + i for i in builtins.range(*(getattr(x, "value", x) for x in (first, last, step))))
 
 
@@ -96,6 +97,12 @@ def multiplied(x, weight, bias, dtype, tile):
     out = torch.full((len(x.qdata), len(weight.qdata)), float("nan"), dtype=dtype)
     _run(int8.launch([x.qdata, weight.qdata, x.scale, weight.scale, bias, out], tile))
     return out
+
+
+def convolved(*arguments):
+    result, launch = convolution.convolve(*arguments)
+    _run(launch)
+    return result
 
 
 def requantized(*arguments):

@@ -15,6 +15,7 @@ from harness import stress
 from harness.sparse_heads import NAMES, heads_that_attend_to, random_lists
 from wansprint.attention.context import TokenLayout
 from wansprint.kernels import eight_bit, survey, tiles
+from wansprint.kernels.convolution import Convolution, reference_convolve
 from wansprint.kernels.int8 import reference_linear, reference_tokens
 from wansprint.kernels.quantize import FP8, quantize_rows, rotated_rows
 from wansprint.kernels.sdpa import attend_in_pieces
@@ -173,3 +174,29 @@ def test_the_kernel_that_fits_centres_finds_those_of_its_reference(run):
     )
     assert (actual == expected).float().mean() > 0.7 and (actual - expected).abs().mean() < 1
     assert len(expected.unique()) == survey.CLUSTERS
+
+
+# The kernel's shape, its stride and scale, the frames that exist, and the first tap's row with the number of rows.
+CONVOLUTIONS = {
+    "causal": ((3, 3, 3), 1, 1, 3, -1, 10),
+    "the second frame, in a strip": ((3, 3, 3), 1, 1, 2, 0, 8),
+    "in time": ((3, 1, 1), 1, 1, 3, 0, 10),
+    "halving": ((3, 3), 2, 1, 1, 0, 5),
+    "doubling": ((3, 3), 1, 2, 1, -1, 10),
+    "doubling, in a strip": ((3, 3), 1, 2, 1, 0, 8),
+}
+
+
+@pytest.mark.parametrize(("name", "outputs"), [*((name, 96) for name in CONVOLUTIONS), ("causal", 3), ("in time", 384)])
+def test_a_convolution_gives_its_references_result(run, name, outputs):
+    taps, stride, scale, count, top, rows = CONVOLUTIONS[name]
+    generator = torch.Generator().manual_seed(0)
+    shapes = ((outputs, 64, *taps), (outputs,), (count, 10, 14, 64), (rows * scale, 14 // stride * scale, outputs))
+    weight, bias, frames, residual = (torch.randn(shape, generator=generator) for shape in shapes)
+    tile = tiles.convolution_tiles(64, outputs)[0]
+    layer, gamma = Convolution.of(weight / 32, bias, stride, scale), bias if outputs <= tile.columns else None
+    keeps_raw = scale == 1 or gamma is None
+    arguments = (frames.unbind(), layer, top, rows, residual if stride == 1 else None, gamma, keeps_raw)
+    results = run(interpreter.convolved, *arguments, tile)
+    for ours, expected in zip(results, reference_convolve(*arguments), strict=True):
+        assert ours is expected is None or relative_error(ours, expected) < 1e-5

@@ -10,11 +10,12 @@ from harness.cards import CARDS
 from harness.sparse_heads import random_lists
 from wansprint.attention.backends import BACKENDS
 from wansprint.kernels import eight_bit, tiles
+from wansprint.kernels.convolution import Convolution
 from wansprint.kernels.int8 import reference_linear, reference_tokens
 from wansprint.kernels.matmul import TRITON_INT8, linear, quantize_tokens
 from wansprint.kernels.quantize import FP8, QuantizedWeight, to_rotated
 from wansprint.kernels.survey import ExactRows
-from wansprint.kernels.triton import hopper, hopper_int8, int8, portable, quantize, survey
+from wansprint.kernels.triton import convolution, hopper, hopper_int8, int8, portable, quantize, survey
 from wansprint.kernels.triton.prepare import Pooled, prepare
 from wansprint.kernels.triton.requantize import requantize
 from wansprint.util.quality import relative_error
@@ -143,3 +144,23 @@ def test_the_int8_layer_as_built_for_an_rtx_30_is_right_on_this_one(kernel):
     expected = reference_tokens(x, weight.factors, True)
     assert relative_error(rounded.dense(torch.float32), expected.dense(torch.float32)) < 0.005
     assert relative_error(y, reference_linear(rounded, weight.without_factors, bias, x.dtype)) < 1e-4
+
+
+CONVOLUTIONS = {
+    f"{tile} for {card}": (card, tile)
+    for card in CAPABILITIES
+    for rivals in tiles.CONVOLUTION_TILES.values()
+    for tile in rivals
+}
+
+
+@pytest.mark.parametrize("build", cases(CONVOLUTIONS, in_ci=["128x96x32 for 86", "64x192x64 for 120"]))
+def test_a_convolution_has_its_products_and_asynchronous_copies(build):
+    capability, tile = build
+    frame = torch.zeros(4, 4, 64, dtype=torch.bfloat16)
+    layer = Convolution.of(frame.new_zeros(tile.columns, 64, 3, 3), frame.new_zeros(tile.columns))
+    _, launch = convolution.convolve([frame], layer, -1, 4, None, None, True, tile)
+    loop = fitting(launch, capability, spilled=256).loop
+    assert products(loop) == {"HMMA.16816.F32.BF16"}
+    assert ASYNCHRONOUS_COPY in loop
+    assert not {"LDL", "STL"} & {name.partition(".")[0] for name in loop}

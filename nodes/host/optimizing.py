@@ -1,25 +1,30 @@
 """What Optimize does: it writes each part of the recipe that no node of its own sets."""
 
+import logging
 import uuid
 from dataclasses import replace
 from typing import NoReturn
 
 from comfy.model_patcher import ModelPatcher
 from comfy.patcher_extension import WrappersMP
+from comfy.sd import VAE
 
 from ...wansprint.attention.choice import AttentionPlan
 from ...wansprint.compile.options import Compilation, resolve_options
 from ...wansprint.engine.recipe import QUALITIES
-from ...wansprint.engine.reporter import Reporter, Topic
+from ...wansprint.engine.reporter import Message, Reporter, Topic
 from ...wansprint.util.codes import Code
 from ...wansprint.util.errors import WanSprintError
+from .early_compile import start_compiling
 from .model.meta_model import wrap
 from .model.patcher import RECIPE, REPORTER
 from .model.sprint_patcher import SprintPatcher
 from .model.summary import sample_and_sum_up
 from .prompt import current_node
 from .recipe import KEEPS_ATTENTION, quantization_for, why_no_attention, with_attention
+from .ui import status
 from .ui.node_reporter import NodeReporter, OptimizeSettings
+from .vae import speed_up_vae
 
 
 class UnwiredError(WanSprintError, AttributeError):
@@ -66,6 +71,21 @@ def optimize(model: ModelPatcher, wired_to: str, quality: str, strict: bool, exp
     out.add_wrapper(WrappersMP.OUTER_SAMPLE, sample_and_sum_up)
     if expert and out.wired_as is None:
         out.wire_as(expert, f"node {current_node()}'s input {wired_to}")
+    start_compiling(out)
+    return out
+
+
+def optimize_vae(vae: VAE, quality: str, strict: bool) -> VAE:
+    reporter = NodeReporter(optimize=OptimizeSettings(current_node(), quality, strict))
+    out, text = speed_up_vae(vae, reporter)
+    (reporter.show if out is vae else reporter.say)(Topic.VAE, text)
+    return out
+
+
+def fast_vae(vae: VAE) -> VAE:
+    """For the VAE node."""
+    out, text = speed_up_vae(vae, NodeReporter(((current_node(), Message(Topic.VAE, "", logging.INFO)),)))
+    status.say(current_node(), text)
     return out
 
 

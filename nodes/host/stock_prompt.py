@@ -32,6 +32,7 @@ COMPARE, TIMER = "WanSprintCompare", "WanSprintStepTimer"
 # For each output, the input that takes its place on stock's side.
 SPEED_UPS = {
     "WanSprintOptimize": ("model", "model_low", "vae"),
+    "WanSprintVAE": ("vae",),
     "WanSprintQuantize": ("model",),
     "WanSprintCompile": ("model",),
     "WanSprintAttention": ("model",),

@@ -8,11 +8,12 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from ..util.cache import cache_folder, discard, find_package, size_limit, store_package, trim
+from ..util.cache import cache_folder, discard, find_package, size_limit, store_package, trim, why_unwritable
 from ..util.codes import Code, CodedWarning
 from ..util.errors import WanSprintError, first_line, may_pass
 from ..wan.block import Weights
 from .children import CompileError, Progress, build_packages
+from .early import EarlyBuild
 from .options import BACKENDS, Compilation
 from .spec import Graph, GraphSpec, Job
 from .toolchain import missing_tool
@@ -92,36 +93,65 @@ class PackageStore:
     def __init__(self) -> None:
         self.loaded: dict[Job, Package] = {}
         self.failures: dict[frozenset[Job], str] = {}
+        self._early: EarlyBuild | None = None
+
+    def start(self, jobs: list[Job], is_wanted: Callable[[], bool]) -> bool:
+        """Builds them meanwhile, in place of an earlier guess. False if this backend cannot."""
+        unbuilt = [job for job in jobs if job not in self.loaded and find_package(job.key) is None]
+        if not unbuilt or (self._early and self._early.is_running and {*unbuilt} <= {*self._early.jobs}):
+            return True
+        if frozenset(jobs) in self.failures or missing_tool(jobs[0].backend, jobs[0].device) or why_unwritable():
+            return False
+        if self._early:
+            self._early.stop()
+        self._early = EarlyBuild(unbuilt, is_wanted)
+        return True
 
     def get(
         self, jobs: list[Job], backend: str, on_progress: Callable[[Progress], None], retry: bool
     ) -> CompiledGraphs:
-        started = time.perf_counter()
         new = [job for job in jobs if job not in self.loaded]
+        early = self._join_early(jobs, on_progress) if new else None
+        started = time.perf_counter() - (early.seconds if early else 0)
         unbuilt = [job for job in new if not self._open_cached(job)]
-        warnings: tuple[CodedWarning, ...] = ()
+        built = {*unbuilt, *(early.built if early else ())}.intersection(new)
+        warnings = tuple(CodedWarning(Code.COMPILE_UNTUNED, text) for text in (early.warnings if early else ()))
         if unbuilt:
             if missing := missing_tool(backend, jobs[0].device):
                 raise WanSprintError(str(missing))
             if frozenset(jobs) in self.failures and not retry:
                 raise WanSprintError(f"{self.failures[frozenset(jobs)]} Restart to try again.")
             try:
-                warnings = self._build(unbuilt, on_progress)
+                warnings += self._build(unbuilt, on_progress)
             except CompileError as error:
                 self.failures[frozenset(jobs)] = str(error)
                 raise
+        if built:
             trim(keep=(job.key for job in jobs))
         seconds = time.perf_counter() - started
-        text = f"compiled in {seconds:.1f} s" if unbuilt else f"loaded from the cache in {seconds:.2f} s"
+        text = f"compiled in {seconds:.1f} s" if built else f"loaded from the cache in {seconds:.2f} s"
         return CompiledGraphs(
             {job.spec: self.loaded[job] for job in jobs},
             backend,
             f"{BACKENDS[backend]}: {text if new else 'already loaded'}.",
-            warnings,
-            compiled=len(unbuilt),
-            cached=len(new) - len(unbuilt),
+            tuple(dict.fromkeys(warnings)),
+            compiled=len(built),
+            cached=len(new) - len(built),
             loaded=len(jobs) - len(new),
         )
+
+    def _join_early(self, jobs: list[Job], on_progress: Callable[[Progress], None]) -> EarlyBuild | None:
+        """A wrong guess is ended. What it has finished stays in the cache."""
+        early, self._early = self._early, None
+        if early and not {*early.jobs} <= {*jobs}:
+            early.stop()
+            return None
+        if early:
+            early.wait(on_progress)
+            if early.failure:
+                self.failures[frozenset(jobs)] = str(early.failure)
+                raise early.failure
+        return early
 
     def _build(self, jobs: list[Job], on_progress: Callable[[Progress], None]) -> tuple[CodedWarning, ...]:
         warnings: list[CodedWarning] = []
@@ -143,7 +173,7 @@ class PackageStore:
             build_packages(jobs, on_progress, keep)
         except OSError as error:
             raise WanSprintError(f"its temporary files cannot be written ({first_line(error)}).") from None
-        return tuple(dict.fromkeys(warnings))
+        return tuple(warnings)
 
     def _open_cached(self, job: Job) -> bool:
         if (path := find_package(job.key)) is None:
@@ -182,8 +212,7 @@ def compile_graphs(
     size_limit()  # a bad setting fails now, and is no reason to take the next backend
     is_auto = compilation.backend == "auto"
     causes: dict[str, str] = {}
-    for backend in BACKENDS if is_auto else [compilation.backend]:
-        jobs = [Job(spec, device, compilation.options, kernels, backend) for spec in eager if backend in spec.backends]
+    for backend, jobs in _jobs(eager, compilation, device, kernels).items():
         try:
             # `auto` does not spend a minute of every prompt on a compile that failed before.
             found = package_store.get(jobs, backend, on_progress, retry=not is_auto)
@@ -196,6 +225,30 @@ def compile_graphs(
             return replace(found, graphs=eager | found.graphs, text="\n".join(lines))
     warning = "\n".join(["The blocks cannot be compiled, so they run uncompiled.", *_passed_over(causes)])
     return CompiledGraphs(eager, None, "Not compiled.", (CodedWarning(Code.NOT_COMPILED, warning),))
+
+
+def start_compiling(
+    specs: Sequence[GraphSpec],
+    compilation: Compilation,
+    device: torch.device,
+    kernels: tuple[str, ...],
+    is_wanted: Callable[[], bool],
+) -> None:
+    """In the background, for as long as it is wanted. `compile_graphs` takes over, and is the one to report."""
+    any(package_store.start(jobs, is_wanted) for jobs in _jobs(specs, compilation, device, kernels).values())
+
+
+def _jobs(
+    specs: Iterable[GraphSpec], compilation: Compilation, device: torch.device, kernels: tuple[str, ...]
+) -> dict[str, list[Job]]:
+    """For each backend, in the order in which they are tried."""
+    specs = dict.fromkeys(specs)
+    return {
+        backend: [
+            Job(spec, device, compilation.options, kernels, backend) for spec in specs if backend in spec.backends
+        ]
+        for backend in (BACKENDS if compilation.backend == "auto" else [compilation.backend])
+    }
 
 
 def _passed_over(causes: dict[str, str]) -> list[str]:

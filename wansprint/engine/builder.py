@@ -1,18 +1,19 @@
 """From a recipe and a model's sizes to blocks that run."""
 
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import NamedTuple
 
+import psutil
 import torch
 
 from ..attention.backends import Attention, AttentionSpec, Backend, ignoring_context
 from ..attention.choice import AttentionPlan, choose_attention, fastest_kernels, working_kernels
 from ..attention.guard import GuardStats
-from ..compile.children import MAX_CHILDREN, VRAM_PER_CHILD, Progress
-from ..compile.graphs import CompiledGraphs, compile_graphs
+from ..compile.children import MAX_CHILDREN, RAM_PER_CHILD, VRAM_PER_CHILD, Progress
+from ..compile.graphs import CompiledGraphs, compile_graphs, start_compiling
 from ..compile.spec import GraphSpec
 from ..kernels import kitchen
 from ..kernels.sdpa import on_kernels
@@ -30,6 +31,8 @@ from .specs import BlockSpecs, block_specs, meta_weights
 
 # What the compiling processes take from the card, together.
 COMPILE_VRAM = MAX_CHILDREN * VRAM_PER_CHILD
+# UMT5-XXL in 16 bits, at work.
+TEXT_ENCODER_BYTES = 12 << 30
 
 
 class BlockKind(NamedTuple):
@@ -135,10 +138,8 @@ def build(
     selector.begin_run()
     dtype = dtype or default_dtype(device)
     engine = Engine(recipe, config, device, dtype, reporter or Reporter(), host or Host(), stats or GuardStats())
-    specs = {}
-    for kind in dict.fromkeys(map(engine.kind, range(config.blocks)) if kinds is None else kinds):
-        block = recipe.block_config(config, kind.quantized)
-        specs[kind] = block_specs(block, meta_weights(config, block, dtype, small_dtype, kind.nvfp4_layers), dtype)
+    kinds = map(engine.kind, range(config.blocks)) if kinds is None else kinds
+    specs = _specs(recipe, config, dtype, kinds, small_dtype)
     if not specs:
         return engine
 
@@ -171,6 +172,38 @@ def build(
         )
         engine.runners[kind] = recipe.execution.schedule(runner) if recipe.execution else runner
     return engine
+
+
+def compile_early(
+    recipe: Recipe,
+    config: WanConfig,
+    device: torch.device,
+    dtype: torch.dtype,
+    *,
+    kinds: Iterable[BlockKind],
+    small_dtype: torch.dtype | None,
+    more_graphs: Sequence[GraphSpec],
+    is_wanted: Callable[[], bool],
+) -> None:
+    """Starts what `build` would compile, unless that may take memory which the host is about to need."""
+    has_room = device.type != "cuda" or (
+        torch.cuda.mem_get_info(device)[0] >= COMPILE_VRAM + TEXT_ENCODER_BYTES
+        and psutil.virtual_memory().available >= MAX_CHILDREN * RAM_PER_CHILD + TEXT_ENCODER_BYTES
+    )
+    if recipe.compilation and has_room and (specs := _specs(recipe, config, dtype, kinds, small_dtype)):
+        needed = [*more_graphs, *(spec for kind in specs for spec in specs[kind].needed(kind.split))]
+        kernels = working_kernels(AttentionSpec(device, dtype, config.head_size))
+        start_compiling(needed, recipe.compilation, device, kernels, is_wanted)
+
+
+def _specs(
+    recipe: Recipe, config: WanConfig, dtype: torch.dtype, kinds: Iterable[BlockKind], small_dtype: torch.dtype | None
+) -> dict[BlockKind, BlockSpecs]:
+    specs = {}
+    for kind in dict.fromkeys(kinds):
+        block = recipe.block_config(config, kind.quantized)
+        specs[kind] = block_specs(block, meta_weights(config, block, dtype, small_dtype, kind.nvfp4_layers), dtype)
+    return specs
 
 
 def _compile(engine: Engine, specs: Sequence[GraphSpec]) -> CompiledGraphs:

@@ -31,6 +31,7 @@ class Topic(Enum):
     COMPILE = "Compile"
     ATTENTION = "Attention"
     EXECUTOR = "Executor"
+    VAE = "VAE"
     GENERAL = "general"
 
 

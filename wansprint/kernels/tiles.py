@@ -36,7 +36,28 @@ class AttentionTile(NamedTuple):
     stages: int
 
 
+class ConvolutionTile(NamedTuple):
+    pixels: int
+    columns: int
+    """A power of two, or the sum of two."""
+    depth: int
+    warps: int
+    stages: int
+
+    def __str__(self) -> str:
+        return f"{self.pixels}x{self.columns}x{self.depth}"
+
+
 MATMUL_TILES = MatmulTile(128, 128, 64, 4, 4), MatmulTile(128, 256, 64, 8, 4), MatmulTile(256, 128, 128, 8, 3)
+# The first whose key divides a layer's outputs counts. One that has all the outputs can also apply the next norm.
+CONVOLUTION_TILES = {
+    192: (ConvolutionTile(64, 192, 64, 4, 3), ConvolutionTile(128, 192, 32, 8, 4)),
+    256: (ConvolutionTile(128, 256, 64, 8, 3), ConvolutionTile(128, 128, 64, 4, 3)),
+    160: (ConvolutionTile(64, 160, 32, 4, 4), ConvolutionTile(128, 160, 32, 8, 4)),
+    96: (ConvolutionTile(128, 96, 32, 4, 4), ConvolutionTile(256, 96, 32, 8, 4)),
+    1: (ConvolutionTile(128, 32, 32, 4, 4),),
+}
+LEAST_DEPTH = 32
 
 
 def capability(device: torch.device) -> int:
@@ -55,3 +76,9 @@ def attention_tiles(card: int, variant: Variant) -> tuple[AttentionTile, ...]:
         return (AttentionTile(128, 64, 8, 3),)
     stages = (2, 3) if variant.values == torch.int8 else (3,) if variant.short_sums else (2,)
     return tuple(AttentionTile(128, 128, 8, each) for each in stages)
+
+
+def convolution_tiles(channels: int, outputs: int) -> tuple[ConvolutionTile, ...]:
+    """Channels that LEAST_DEPTH does not divide have to be filled up with zeros."""
+    found = next(some for columns, some in CONVOLUTION_TILES.items() if outputs % columns == 0)
+    return tuple(tile._replace(depth=LEAST_DEPTH) if channels % tile.depth else tile for tile in found)

@@ -22,6 +22,7 @@ from ..weights.matmul_choice import choose_matmul
 from .convert import Expert, parameters_of, quantize_layers
 from .target import MODELS, PipelineTarget, check_blocks, check_fusion, check_present, check_transformer, check_weights
 from .transformer import NO_RANKS, TransformerState
+from .vae import speed_up_vae
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,8 @@ class Report:
     """Fallbacks, and likely mistakes. They are logged too."""
     guard: GuardStats = field(repr=False)
     """It goes on counting, as the pipeline runs."""
+    vae: bool = False
+    """Whether the VAE is sped up."""
 
     def as_dict(self) -> dict[str, object]:
         """Fit for JSON."""
@@ -72,6 +75,7 @@ def optimize(
     options: str | Mapping[str, object] = "",
     tolerance: float = 0.0,
     on_progress: OnProgress = no_progress,
+    vae: bool = True,
 ) -> Report:
     """Speeds up a diffusers Wan pipeline, or a bare WanTransformer3DModel, in place.
 
@@ -88,6 +92,7 @@ def optimize(
         options: Inductor's tuning options, on top of the preset.
         tolerance: The relative error that a head's attention may have. 0 is the mode's default.
         on_progress: Gets a stage's name, the share of it that is done, and a detail.
+        vae: False leaves the pipeline's VAE as it is.
 
     Raises:
         WanSprintError: With the cause. A named choice runs as named or raises; `auto` falls back, with a warning.
@@ -126,6 +131,7 @@ def optimize(
                     on_progress(f"Converting {expert.name}", done, "")
             for done in quantize_layers(target.text_encoder, place, move) if with_encoder else ():
                 on_progress("Converting text_encoder", done, "")
+    with_vae = bool(vae) and target.vae is not None and speed_up_vae(target.vae, reporter)
     if move:
         pipe.to(place)
     if place.type == "cuda":
@@ -154,6 +160,7 @@ def optimize(
         lines=reporter.lines,
         warnings=reporter.warnings,
         guard=stats,
+        vae=with_vae,
     )
 
 

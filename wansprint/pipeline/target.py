@@ -42,6 +42,7 @@ class PipelineTarget:
         if found.get(EXPERTS[1]) is found[EXPERTS[0]]:
             raise WanSprintError("transformer and transformer_2 are one object. Give optimize that transformer itself.")
         self.text_encoder: Any = None if self.is_bare else getattr(pipe, "text_encoder", None)
+        self.vae: Any = None if self.is_bare else getattr(pipe, "vae", None)
 
     def expert(self, name: str) -> str | None:
         """`high` or `low`, where the pipeline is made for two."""

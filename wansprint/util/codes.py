@@ -11,6 +11,7 @@ class Code(Enum):
     NO_8BIT_ATTENTION = "no_8bit_attention"
     NO_SPARSE_ATTENTION = "no_sparse_attention"
     ATTENTION_NOT_USED = "attention_not_used"
+    STOCK_VAE = "stock_vae"
 
     WRONG_EXPERT = "wrong_expert"
     LORA_WRONG_EXPERT = "lora_wrong_expert"
@@ -55,6 +56,7 @@ FALLBACKS = {
     Code.NO_8BIT_ATTENTION,
     Code.NO_SPARSE_ATTENTION,
     Code.ATTENTION_NOT_USED,
+    Code.STOCK_VAE,
 }
 
 

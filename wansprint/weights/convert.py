@@ -94,16 +94,16 @@ def convert_all(
 ) -> Generator[QuantizedWeight, None, None]:
     """The results in order. Later tensors are copied while earlier ones are worked on."""
     # Allocated first and together: scattered among the fp32 sums, results would pin gigabytes of gaps in a GPU's pool.
-    results = deque(_allocated(spec, device) for spec in specs if device.type != "cpu")
+    results = deque(allocated(spec, device) for spec in specs if device.type != "cpu")
     with closing(uploaded(specs, device, pinned)) as arrived:
         for spec in arrived:
             result = convert(spec)
             yield _copy_into(result, results.popleft()) if results else result
 
 
-def convert_over(spec: WeightSpec, old: QuantizedWeight) -> QuantizedWeight:
-    """Into the memory of an earlier result, which leaves no gaps. On a CPU that may be the source, so not there."""
-    return convert(spec) if old.qdata.is_cpu else _copy_into(convert(spec), old)
+def in_place_of(old: QuantizedWeight, result: QuantizedWeight) -> QuantizedWeight:
+    """In the memory of an earlier result, which leaves no gaps. On a CPU that may be the source, so not there."""
+    return result if old.qdata.is_cpu else _copy_into(result, old)
 
 
 def uploaded(specs: Sequence[WeightSpec], device: torch.device, pinned: bool) -> Generator[WeightSpec, None, None]:
@@ -167,7 +167,8 @@ def to_fp8(spec: WeightSpec, weight: Tensor, one_scale: bool = False) -> Quantiz
     return QuantizedWeight(qdata.reshape(weight.shape), scale * spec.source_scale)
 
 
-def _allocated(spec: WeightSpec, device: torch.device) -> QuantizedWeight:
+def allocated(spec: WeightSpec, device: torch.device) -> QuantizedWeight:
+    """Room for its result."""
     scale = (
         torch.empty(scale_count(spec.shape, spec.rotate), 1, dtype=torch.float32, device=device)
         if spec.dtype in SCALED

@@ -82,8 +82,17 @@ def stock_skips(key: str, patch: Patch) -> bool:
 
 
 def are_same(patches: Sequence[Patch] | None, others: Sequence[Patch] | None) -> bool:
-    first, second = ([(p[0], id(p[1]), *p[2:]) for p in each or () if p[0] or p[2] != 1] for each in (patches, others))
-    return first == second
+    """A loader that runs again makes new patches of the tensors that it has kept."""
+    first, second = ([p for p in each or () if p[0] or p[2] != 1] for each in (patches, others))
+    return len(first) == len(second) and all(
+        a is b or _identity(a) == _identity(b) for a, b in zip(first, second, strict=True)
+    )
+
+
+def _identity(patch: Patch) -> tuple[object, ...]:
+    if (delta := as_delta(patch)) is None:
+        return (patch[0], id(patch[1]), *patch[2:])
+    return (type(patch[1]), *map(id, delta.tensors), delta.scale, delta.strength, delta.join, delta.reshape)
 
 
 def with_patches(spec: WeightSpec, key: str, patches: Sequence[Patch], hooked: Sequence[Patch] = ()) -> WeightSpec:

@@ -28,7 +28,7 @@ from .slowdowns import say_split, say_stock
 # The submodules whose work the graphs do. A split block leaves cross-attention to its module.
 IN_GRAPHS = ("norm1", "self_attn", "norm3", "cross_attn", "norm2", "ffn")
 AN_OVERRIDE = "an attention override"
-OUR_STATE = ("kind", "graph", "resident")
+OUR_STATE = ("kind", "graph", "resident", "room")
 
 
 @dataclass(frozen=True)

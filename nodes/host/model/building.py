@@ -61,6 +61,14 @@ def our_blocks(meta_model: MetaModel) -> list[Block]:
     return [block for block in meta_model.blocks if isinstance(block, Block)]
 
 
+def patch_embeds(meta_model: MetaModel) -> list[PatchEmbed]:
+    return [module for module in meta_model.diffusion_model.children() if isinstance(module, PatchEmbed)]
+
+
+def small_dtype(meta_model: MetaModel) -> torch.dtype:
+    return meta_model.lazy_weights["blocks.0.modulation"].dtype
+
+
 def needs_lse(meta_model: MetaModel) -> bool:
     return any(block.needs_lse for block in our_blocks(meta_model))
 
@@ -79,7 +87,7 @@ def build_engine(meta_model: MetaModel, options: Options) -> None:
     # Another kernel cannot do Animate 2's attention in one call, so without ours it is an override like any other.
     runtime.swap = None if needs_lse(meta_model) and not recipe.attention else swap_in(options)
     runtime.known_kernel, runtime.verdicts, runtime.said = known_kernel(), {}, set()
-    embeds = [module for module in meta_model.diffusion_model.children() if isinstance(module, PatchEmbed)]
+    embeds = patch_embeds(meta_model)
     for module in (*embeds, *meta_model.linears):
         module.graph = None
     read = code_reader(runtime.known_kernel)
@@ -100,7 +108,7 @@ def build_engine(meta_model: MetaModel, options: Options) -> None:
         host=ComfyHost(runtime.toggle, runtime.swap, runtime.reporter),
         stats=runtime.stats,
         kinds=[block.kind for block in blocks if block.kind is not None],
-        small_dtype=meta_model.lazy_weights["blocks.0.modulation"].dtype,
+        small_dtype=small_dtype(meta_model),
         more_graphs=[embed.compiled_for for embed in embeds],
         needs_lse=needs_lse(meta_model),
     )

@@ -15,7 +15,7 @@ from ....wansprint.engine.recipe import Recipe
 from ....wansprint.engine.runner import chunk_tokens, in_chunks
 from ....wansprint.kernels.quantize import QuantizedWeight, scale_count, stored_shape
 from ....wansprint.wan.block import BlockConfig, matmul, with_rotation
-from ....wansprint.weights.convert import SCALED
+from ....wansprint.weights.convert import SCALED, in_place_of
 from ....wansprint.weights.formats import WeightFormat, format_of
 from ....wansprint.weights.streaming import Residency, ResidencyOption
 from .runtime import Runtime
@@ -47,6 +47,8 @@ class Linear(torch.nn.Module):
         self.weight = torch.nn.Parameter(torch.empty(out_features, in_features, device="meta", dtype=dtype), False)
         self.bias = torch.nn.Parameter(torch.empty(out_features, device="meta", dtype=dtype), False) if bias else None
         self.resident: QuantizedWeight | None = None
+        self.room: QuantizedWeight | None = None
+        """The memory of a weight that is streamed in at its first use, and then stays."""
         self.weight_function: list[Callable[[Tensor], Tensor]] = []
         self.bias_function: list[Callable[[Tensor], Tensor]] = []
 
@@ -75,8 +77,8 @@ class Linear(torch.nn.Module):
 
     @property
     def held(self) -> ResidencyOption:
-        if self.resident is not None:
-            return ResidencyOption(Residency.READY, self.resident.nbytes)
+        if weight := self.resident or self.room:
+            return ResidencyOption(Residency.READY, weight.nbytes)
         return (
             ResidencyOption(Residency.PACKED, self.file_size)
             if self.key in self.runtime.packed
@@ -91,8 +93,21 @@ class Linear(torch.nn.Module):
             else QuantizedWeight(weight.dense(runtime.dtype))
         )
 
+    @property
+    def can_wait(self) -> bool:
+        """A sampler's first step brings each block in while the one before it computes."""
+        runtime = self.runtime
+        return runtime.loads_for_sampler and runtime.recipe.execution is None and "blocks." in self.name
+
+    def arrive(self, weight: QuantizedWeight) -> QuantizedWeight:
+        if self.room is None:
+            return weight
+        self.resident, self.room = in_place_of(self.room, weight), None
+        self.runtime.arrived.add(self.key)
+        return self.resident
+
     def drop(self) -> None:
-        self.resident = None
+        self.resident = self.room = None
         self.runtime.packed.pop(self.key, None)
 
     @property
@@ -137,7 +152,7 @@ def fetch(layers: Sequence[Linear], keep: bool = False) -> list[QuantizedWeight]
     runtime = layers[0].runtime
     absent = [layer.wanted for layer in layers if layer.resident is None]
     converted = iter(runtime.prefetcher.take(absent, runtime.spec, keep) if absent else ())
-    return [layer.operand(layer.resident or next(converted), runtime) for layer in layers]
+    return [layer.operand(layer.resident or layer.arrive(next(converted)), runtime) for layer in layers]
 
 
 def layer_weights(names: Iterable[str], quantized: Iterable[QuantizedWeight], runtime: Runtime) -> dict[str, Tensor]:

@@ -145,7 +145,11 @@ def prepare_sampling(
         model.reporter.say(Topic.GENERAL, str(error), logging.ERROR)
         raise
     model.model.memory_required, model.runtime.streaming = need, need.streaming
-    return run(model, shape, conds, *args, **kwargs)
+    model.runtime.loads_for_sampler = True
+    try:
+        return run(model, shape, conds, *args, **kwargs)
+    finally:
+        model.runtime.loads_for_sampler = False
 
 
 def _check_sizes(model: "MetaPatcher", need: SamplerMemory, shape: Sequence[int], conds: Mapping[str, Any]) -> None:

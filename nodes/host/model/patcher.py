@@ -4,7 +4,7 @@ import logging
 import time
 import uuid
 import weakref
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from contextlib import closing
 from types import MethodType
 from typing import Any, ClassVar
@@ -21,6 +21,7 @@ from ....wansprint.engine.reporter import Level, Message, Topic
 from ....wansprint.kernels.matmul import MATMUL_KERNELS, kernels_for
 from ....wansprint.util.codes import Code
 from ....wansprint.util.errors import WanSprintError
+from ....wansprint.weights.convert import allocated
 from ....wansprint.weights.streaming import Residency, keeping_rank, plan_residency
 from ....wansprint.weights.upload import upload_ahead
 from ..compat.changes import Options
@@ -41,6 +42,12 @@ def _forget_own_method(model: torch.nn.Module, key: str) -> None:
     owner = comfy.utils.get_attr(model, path) if path else model
     if getattr(vars(owner).get(name), "__func__", None) is getattr(type(owner), name, owner):
         delattr(owner, name)
+
+
+def _changed(before: Mapping[str, Any], now: Mapping[str, Any], prefix: str) -> set[str]:
+    """The weights whose patches differ."""
+    keys = (key for key in {*before, *now} if isinstance(key, str))
+    return {key.removeprefix(prefix) for key in keys if not are_same(before.get(key), now.get(key))}
 
 
 class MetaPatcher(ModelPatcher):
@@ -97,6 +104,14 @@ class MetaPatcher(ModelPatcher):
         return self._small_size() + sum(layer.options(recipe, dtype)[-1].size for layer in self.model.linears)
 
     def partially_load(self, *args: Any, **kwargs: Any) -> int:
+        """For other patches ComfyUI would unload it all. `patch_model` converts only the weights that they change."""
+        runtime = self.runtime
+        formats = (self.recipe.quantization, compute_dtype(self), self.load_device)
+        is_whole = runtime.is_loaded and not runtime.is_half_changed
+        if is_whole and formats == (runtime.recipe.quantization, runtime.dtype, runtime.device):
+            # ComfyUI then still calls `load`, and with it other nodes' callbacks.
+            self.model.model_lowvram |= self.model.current_weight_patches_uuid != self.patches_uuid
+            self.model.current_weight_patches_uuid = self.patches_uuid
         try:
             return super().partially_load(*args, **kwargs)
         except BaseException:  # Cancel is no Exception, and ComfyUI no longer tracks what is loaded at this point
@@ -114,6 +129,7 @@ class MetaPatcher(ModelPatcher):
         for name in replaced:
             self.runtime.packed.pop(name, None)
         self._convert_again(replaced)
+        self._follow_patches()
         self._follow_hooks()
         if replaced and self.runtime.is_loaded:
             self._count_loaded()
@@ -169,7 +185,8 @@ class MetaPatcher(ModelPatcher):
         tensors.unload(self.model)
         self._stream_the_rest()
         self.current_hooks = None
-        vars(self.runtime).update(patches={}, hooked={}, replaced={}, is_loaded=False)
+        vars(self.runtime).update(patches={}, loaded_patches={}, hooked={}, replaced={})
+        self.runtime.is_loaded = self.runtime.is_half_changed = False
         self.model.device, self.model.current_weight_patches_uuid = self.offload_device, None
         self.model.model_loaded_weight_memory, self.model.model_lowvram = 0, False
 
@@ -240,18 +257,28 @@ class MetaPatcher(ModelPatcher):
             text = f"Another node replaces {len(lost)} layers, such as that of {min(lost)}. No LoRA is added to those."
             self.reporter.say(Topic.FUSE, text, Code.PATCH_LEFT_OUT)
 
+    def _follow_patches(self) -> None:
+        runtime = self.runtime
+        names = _changed(runtime.loaded_patches, self.patches, runtime.source.prefix) if runtime.is_loaded else set()
+        self._convert_again(names)
+        runtime.loaded_patches = {key: list(patches) for key, patches in self.patches.items()}
+        if names:
+            count = sum(layer.key in names for layer in self.model.linears)
+            text = f"Other LoRAs change {count} of {len(self.model.linears)} layers. The rest stay loaded."
+            self.reporter.say(Topic.QUANTIZE, text)
+
     def _follow_hooks(self) -> None:
         runtime = self.runtime
         before, runtime.hooked = runtime.hooked, self.get_combined_hook_patches(self.current_hooks)
-        keys = (key for key in {*before, *runtime.hooked} if not are_same(before.get(key), runtime.hooked.get(key)))
-        self._convert_again({key.removeprefix(runtime.source.prefix) for key in keys})
+        self._convert_again(_changed(before, runtime.hooked, runtime.source.prefix))
 
     def _convert_again(self, names: Collection[str]) -> None:
         if names and self.runtime.is_loaded:
             loaded_as = self.model.current_weight_patches_uuid
-            self.model.current_weight_patches_uuid = uuid.uuid4()  # if this is cut short, the next use loads anew
+            # If this is cut short, the next use loads anew.
+            self.model.current_weight_patches_uuid, self.runtime.is_half_changed = uuid.uuid4(), True
             tensors.convert_again(self.model, names)
-            self.model.current_weight_patches_uuid = loaded_as
+            self.model.current_weight_patches_uuid, self.runtime.is_half_changed = loaded_as, False
 
     def _small_size(self) -> int:
         return sum(self.meta_tensors()[name].nbytes for name, _, _ in self.model.small_tensors)
@@ -271,8 +298,11 @@ class MetaPatcher(ModelPatcher):
             for layer, [source], [arrived] in zip(moving[Residency.PACKED], qdata, uploads, strict=True):
                 comfy.model_management.throw_exception_if_processing_interrupted()
                 runtime.packed[layer.key] = arrived if arrived.device == source.device else arrived.clone()
-        with closing(runtime.convert(layer.wanted for layer in moving[Residency.READY])) as converted:
-            for layer, weight in zip(moving[Residency.READY], converted, strict=True):
+        for layer in (layer for layer in moving[Residency.READY] if layer.can_wait):
+            layer.room = allocated(runtime.spec(*layer.wanted), runtime.device)
+        at_once = [layer for layer in moving[Residency.READY] if not layer.can_wait]
+        with closing(runtime.convert(layer.wanted for layer in at_once)) as converted:
+            for layer, weight in zip(at_once, converted, strict=True):
                 comfy.model_management.throw_exception_if_processing_interrupted()
                 layer.resident = weight
 
@@ -292,8 +322,9 @@ class MetaPatcher(ModelPatcher):
         )
 
     def _report_load(self, seconds: float) -> None:
-        text = f"Loaded {self.loaded_size() / 2**30:.2f} GiB onto {self.load_device} in {seconds:.2f} s."
         layers = self.model.linears
+        when = "during the first step" if any(layer.room for layer in layers) else f"in {seconds:.2f} s"
+        text = f"Loaded {self.loaded_size() / 2**30:.2f} GiB onto {self.load_device} {when}."
         if packed := len(self.runtime.packed):
             text += f" {packed} layers stay in the file's own format there, and are decoded in each step."
         if absent := [layer for layer in layers if layer.held.residency is Residency.NOTHING]:

@@ -16,7 +16,7 @@ from ....wansprint.kernels.quantize import QuantizedWeight
 from ....wansprint.util.devices import CancelPoint
 from ....wansprint.util.libraries import features
 from ....wansprint.weights.convert import WeightSpec, convert_all
-from ....wansprint.weights.streaming import Prefetcher
+from ....wansprint.weights.streaming import Prefetcher, Wanted
 from ....wansprint.weights.upload import PINNED_BYTES
 from ..compat.changes import Change, Options
 from ..compat.kernels import Swap
@@ -67,6 +67,7 @@ class Runtime:
     replaced: Mapping[str, Tensor] = field(default_factory=dict)
     """Tensors that other nodes have put in place of the file's."""
     is_loaded: bool = False
+    is_half_changed: bool = False
     toggle: Toggle | None = None
     swap: Swap | None = None
     known_kernel: Function | None = None
@@ -78,6 +79,12 @@ class Runtime:
     stats: GuardStats = field(default_factory=GuardStats)
     packed: dict[str, Tensor] = field(default_factory=dict)
     """Sources that are kept on the device in the file's own format, and are converted from there."""
+    loaded_patches: Mapping[str, Sequence[Patch]] = field(default_factory=dict)
+    """A copy of those that the weights on the device have."""
+    loads_for_sampler: bool = False
+    absent: Sequence[Wanted] = ()
+    arrived: set[str] = field(default_factory=set)
+    """Those of the absent weights that have come since, to stay."""
     streaming: int = 0
     """The bytes that the prefetcher holds at most."""
     call: ModelCall = field(default_factory=ModelCall)
@@ -88,15 +95,18 @@ class Runtime:
     def __post_init__(self) -> None:
         self.prefetcher = Prefetcher((), self.device, pinned=False)
 
-    def stream(self, absent: Sequence[tuple[str, torch.dtype]]) -> None:
+    def stream(self, absent: Sequence[Wanted]) -> None:
         """From now on, these are the weights that are not ready on the device. Blocks then fit their work anew."""
         self.prefetcher.release()
+        self.absent, self.arrived = absent, set()
         self.prefetcher = Prefetcher(absent, self.device, bool(absent) and self.pinned)
         pause = CancelPoint(self.device, manager.throw_exception_if_processing_interrupted)
         self.call = ModelCall(pause=pause, reserved=self.streaming if absent else 0)
 
     def begin_call(self, net: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """A hook on Wan. Reading the timestep waits for the card, and only the recipe's attention needs it."""
+        if self.arrived:
+            self.stream([wanted for wanted in self.absent if wanted[0] not in self.arrived])
         if plan := self.recipe.attention:
             given = dict(zip(("x", "timestep"), args, strict=False)) | kwargs
             self.call.layout = token_layout(net, given, with_given_frames=plan.mode == "sparse")

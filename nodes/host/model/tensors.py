@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ....wansprint.util.errors import WanSprintError
-from ....wansprint.weights.convert import convert_over, uploaded
+from ....wansprint.weights.convert import convert, in_place_of, uploaded
 from .lazy_weight import LazyWeight, converted, keep_in_place, unconverted
 from .linear import Linear
 from .runtime import MetaModel, Runtime
@@ -54,11 +54,16 @@ def convert_again(meta_model: MetaModel, names: Collection[str]) -> None:
     runtime = meta_model.runtime
     runtime.prefetcher.release()
     load_small_tensors(meta_model, names)
+    for name in meta_model.lazy_weights.keys() & names:
+        meta_model.lazy_weights[name].kept = None
+    for layer in meta_model.linears:
+        if layer.key in names and layer.resident is not None and layer.can_wait:
+            layer.room, layer.resident = layer.resident, None
     layers = [layer for layer in meta_model.linears if layer.key in names and layer.resident is not None]
     with closing(uploaded([runtime.spec(*layer.wanted) for layer in layers], runtime.device, runtime.pinned)) as specs:
         for layer, spec in zip(layers, specs, strict=True):
             comfy.model_management.throw_exception_if_processing_interrupted()
-            layer.resident = convert_over(spec, layer.resident)
+            layer.resident = in_place_of(layer.resident, convert(spec))
 
 
 def unload(meta_model: MetaModel) -> None:

@@ -15,6 +15,7 @@ from .files import Encode, LoadFrames, LoadGguf, LoraText, TinyTextEncoder, Tiny
 from .patches import STEPS, Patch
 from .replacements import Replace
 from .sparse import ForcedLists, LogLayouts, SolAttn
+from .vae import PatchVae, SaveFrames
 
 
 class RandomInputs(io.ComfyNode):
@@ -122,6 +123,7 @@ class Helpers(ComfyExtension):
         patches = [
             Patch,
             Replace,
+            PatchVae,
             Sabotage,
             OnlyKernel,
             LogContexts,
@@ -129,7 +131,18 @@ class Helpers(ComfyExtension):
             MultiplyAsInFile,
             QuantizeWithFastest,
         ]
-        return [*sources, *patches, LogLayouts, ForcedLists, SolAttn, Report, LoadedBytes, WeightDigests, Encode]
+        return [
+            *sources,
+            *patches,
+            LogLayouts,
+            ForcedLists,
+            SolAttn,
+            Report,
+            LoadedBytes,
+            WeightDigests,
+            Encode,
+            SaveFrames,
+        ]
 
 
 async def comfy_entrypoint() -> Helpers:

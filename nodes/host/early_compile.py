@@ -1,0 +1,57 @@
+"""Starts a first compile when a prompt starts, so that it runs beside the text encoder and the loaders."""
+
+from typing import Any
+
+from comfy.model_patcher import ModelPatcher
+from comfy_execution.utils import get_executing_context
+from server import PromptServer
+
+from ...wansprint.engine.builder import BlockKind, compile_early
+from ...wansprint.util.libraries import features
+from .compat.patches import compute_dtype
+from .model.building import our_blocks, patch_embeds, small_dtype
+from .model.sprint_patcher import SprintPatcher
+from .prompt import with_ancestors
+
+FEATURE = "Compiling beside the text encoder"
+COMPILING_NODES = ("WanSprintOptimize", "WanSprintCompile")
+
+
+def start_compiling(model: ModelPatcher) -> None:
+    """For the recipe so far. If a later node changes what is needed, the sampler compiles that instead."""
+    with features.using(FEATURE):
+        if isinstance(model, SprintPatcher) and (context := get_executing_context()):
+            meta_model, recipe, running = (
+                model.model,
+                model.recipe,
+                PromptServer.instance.prompt_queue.currently_running,
+            )
+            blocks = [block for block in our_blocks(meta_model) if block.is_on_graphs(recipe)]
+            compile_early(
+                recipe,
+                meta_model.config,
+                model.load_device,
+                compute_dtype(model),
+                kinds=[BlockKind(block.is_quantized(recipe), False, block.layers_in_nvfp4(recipe)) for block in blocks],
+                small_dtype=small_dtype(meta_model),
+                more_graphs=[embed.compiled_for for embed in patch_embeds(meta_model)],
+                is_wanted=lambda: any(item[1] == context.prompt_id for item in list(running.values())),
+            )
+
+
+def run_compiling_nodes_first() -> None:
+    """Of the nodes that are ready, ComfyUI then picks among those that lead to one of ours."""
+    from comfy_execution.graph import ExecutionList
+
+    pick = ExecutionList.ux_friendly_pick_node
+
+    def pick_ours_first(waiting: Any, ready: list[str], *args: Any, **kwargs: Any) -> Any:
+        with features.using(FEATURE):
+            if not hasattr(waiting, "wansprint_first"):
+                prompt = waiting.dynprompt.get_original_prompt()
+                ours = (node for node, entry in prompt.items() if entry.get("class_type") in COMPILING_NODES)
+                waiting.wansprint_first = set(with_ancestors(prompt, ours))
+            ready = [node for node in ready if node in waiting.wansprint_first] or ready
+        return pick(waiting, ready, *args, **kwargs)
+
+    ExecutionList.ux_friendly_pick_node = pick_ours_first

@@ -1,0 +1,148 @@
+"""The VAE that our nodes return: a stock one, whose encoding and decoding are the engine's."""
+
+import copy
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import comfy.model_management as manager
+import torch
+from comfy.ldm.wan import vae as wan_2_1
+from comfy.ldm.wan import vae2_2 as wan_2_2
+from comfy.sd import VAE
+from comfy.utils import ProgressBar
+from torch import Tensor
+
+from ...wansprint.engine.reporter import Reporter, Topic
+from ...wansprint.util.codes import Code
+from ...wansprint.util.errors import WanSprintError, shape_text
+from ...wansprint.vae import network
+from ...wansprint.vae.layers import Layer, Pointwise
+from ...wansprint.vae.patches import patches_on
+from ...wansprint.vae.run import VaeRun
+from ...wansprint.vae.strips import Video
+from .compat.stock_code import is_foreign
+from .model.comfy_host import ComfyHost
+from .model.runtime import pinned_memory
+from .prompt import current_node
+from .ui.node_reporter import NodeReporter
+
+VERSIONS = {wan_2_1.WanVAE: "Wan 2.1", wan_2_2.WanVAE: "Wan 2.2"}
+METHODS = ("encode", "decode", "encode_tiled", "decode_tiled", "process_input", "process_output")
+
+
+def speed_up_vae(vae: VAE, reporter: NodeReporter) -> tuple[VAE, str]:
+    """With a line for the node. The loader's own VAE is only ever read."""
+    model = getattr(vae, "first_stage_model", None)
+    if type(vae) not in (VAE, SprintVae) or type(model) not in VERSIONS:
+        kind = type(model if type(vae) is VAE else vae).__name__
+        return vae, f"The VAE is passed on as it is: {kind} is not ComfyUI's own Wan 2.1 or Wan 2.2 VAE."
+    out = copy.copy(vae)
+    out.__class__, out.reporter = SprintVae, reporter
+    return out, f"{VERSIONS[type(model)]}'s VAE gives the same frames faster, and no seams where memory is short."
+
+
+class SprintVae(VAE):
+    """Its `memory_used_decode` stays stock's, for nodes that run the module inside it by themselves."""
+
+    reporter: NodeReporter
+
+    def encode(self, pixel_samples: Tensor) -> Tensor:
+        return self._encoded(pixel_samples) if self._is_as_built() else super().encode(pixel_samples)
+
+    def decode(self, samples_in: Tensor, vae_options: dict[str, Any] | None = None) -> Tensor:
+        if vae_options or not self._is_as_built():
+            return super().decode(samples_in, vae_options or {})
+        return self._decoded(samples_in)
+
+    def encode_tiled(self, pixel_samples: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        if not self._is_as_built():
+            return super().encode_tiled(pixel_samples, *args, **kwargs)
+        self._say_no_tiles()
+        return self._encoded(pixel_samples)
+
+    def decode_tiled(self, samples: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        if not self._is_as_built():
+            return super().decode_tiled(samples, *args, **kwargs)
+        self._say_no_tiles()
+        return self._decoded(samples)
+
+    def _encoded(self, pixels: Tensor) -> Tensor:
+        cropped, side = self.vae_encode_crop_pixels(pixels), self.spacial_compression_encode()
+        if pixels.ndim not in (4, 5) or cropped.numel() == 0 or cropped.shape[-1] != self.output_channels:
+            raise WanSprintError(
+                f"{self._name} takes frames of at least {side}×{side} pixels with {self.output_channels} channels. "
+                f"These have the shape {shape_text(pixels.shape)}."
+            )
+        first = Pointwise(lambda frame: self.process_input(frame).to(self.vae_dtype))
+        layers = [first, *network.encoder(self.first_stage_model.state_dict())]
+        latents = self._run(layers, cropped if cropped.ndim == 5 else cropped[None], "Encoding")
+        return latents[..., : self.latent_channels].movedim(-1, 1).contiguous()
+
+    def _decoded(self, latents: Tensor) -> Tensor:
+        if latents.ndim != 5 or latents.shape[1] != self.latent_channels or latents.numel() == 0:
+            raise WanSprintError(
+                f"{self._name} takes a video latent with {self.latent_channels} channels, and this one has the shape "
+                f"{shape_text(latents.shape)}. Wan 2.2's VAE is for the 5B model alone, and Wan 2.1's for all others."
+            )
+        first = Pointwise(lambda frame: frame.to(self.vae_dtype))
+        last = Pointwise(lambda frame: self.process_output(frame.to(self._output_dtype, copy=True)))
+        layers = [first, *network.decoder(self.first_stage_model.state_dict()), last]
+        return self._run(layers, latents.movedim(1, -1), "Decoding")
+
+    def _run(self, layers: list[Layer], videos: Tensor, stage: str) -> Tensor:
+        run = VaeRun(layers, self.device, self.vae_dtype, ComfyHost(), pinned_memory.reserve(self.device))
+        if self.device.type != "cpu":
+            need = run.usual_memory(Video(*videos.shape[1:]))
+            manager.free_memory(need + manager.extra_reserved_memory(), self.device)
+        outcome = run(videos, self.output_device, self._output_dtype, OnRunningNode(), stage)
+        self.reporter.show(Topic.VAE, f"{stage} in node {current_node()}: {outcome}.")
+        if outcome.why_not_ours:
+            self.reporter.say(Topic.VAE, f"The VAE runs without WanSprint's own kernels: {outcome.why_not_ours}.")
+        ran = {"node": current_node(), "stage": stage.lower(), "seconds": outcome.seconds, "strips": outcome.strips}
+        self.reporter.record(Topic.VAE, "vae", ran | {"own_kernels": outcome.why_not_ours is None})
+        return outcome.videos
+
+    @property
+    def _name(self) -> str:
+        return f"{VERSIONS[type(self.first_stage_model)]}'s VAE"
+
+    @property
+    def _output_dtype(self) -> torch.dtype:
+        return self.vae_output_dtype() if hasattr(self, "vae_output_dtype") else torch.float32  # not in ComfyUI 0.16
+
+    def _say_no_tiles(self) -> None:
+        text = f"Node {current_node()} needs no tiles with this VAE, so its tile sizes are not used."
+        self.reporter.show(Topic.VAE, text)
+
+    def _is_as_built(self) -> bool:
+        """Asked in each call, since other nodes patch the loader's module in place."""
+        if patch := next(self._patches(), None):
+            text = f"The VAE runs on ComfyUI's own code, at its speed, since another node has changed it: {patch}."
+            self.reporter.warn(Topic.VAE, Code.STOCK_VAE, f"{text} Bypass that node, and load the VAE again.")
+        return patch is None
+
+    def _patches(self) -> Iterator[str]:
+        model, patcher = self.first_stage_model, self.patcher
+        if type(model) not in VERSIONS:
+            yield f"its module is {type(model).__name__}"
+        yield from (f"{key} is patched" for key in (*patcher.patches, *patcher.object_patches))
+        for name in METHODS:
+            found = (vars(self).get(name), getattr(VAE, name, None), getattr(model, name, None))
+            yield from (f"{name} runs other code" for each in found if each is not None and is_foreign(each))
+        yield from patches_on(model, is_foreign)
+
+
+class OnRunningNode(Reporter):
+    """The bar is that of the node which encodes or decodes."""
+
+    @contextmanager
+    def progress(self, topic: Topic, stage: str) -> Iterator[Callable[[float, str], None]]:
+        bar = ProgressBar(100)
+
+        def update(done: float, _: str) -> None:
+            manager.throw_exception_if_processing_interrupted()
+            if (percent := int(100 * done)) != bar.current:
+                bar.update_absolute(percent)
+
+        yield update

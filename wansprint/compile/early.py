@@ -1,0 +1,66 @@
+"""Builds packages into the cache on a guess, while the host does other work."""
+
+import threading
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from ..util.cache import store_package
+from ..util.errors import WanSprintError
+from .children import CompileError, Progress, build_packages
+from .spec import Job
+
+POLL_SECONDS = 0.1
+
+
+class EarlyBuild:
+    """What it leaves undone, for any cause of the moment, is built when it is needed."""
+
+    def __init__(self, jobs: Sequence[Job], is_wanted: Callable[[], bool]) -> None:
+        self.jobs, self._is_wanted = jobs, is_wanted
+        self.built: list[Job] = []
+        self.warnings: list[str] = []
+        self.failure: CompileError | None = None
+        self.seconds = 0.0
+        self._progress: Progress | None = None
+        self._is_stopped = False
+        self._thread = threading.Thread(target=self._build, name="wansprint-compile", daemon=True)
+        self._thread.start()
+
+    @property
+    def is_running(self) -> bool:
+        return self._thread.is_alive()
+
+    def wait(self, on_progress: Callable[[Progress], None]) -> None:
+        """`on_progress` cancels by raising."""
+        try:
+            while self.is_running:
+                if self._progress:
+                    on_progress(self._progress)
+                self._thread.join(POLL_SECONDS)
+        finally:
+            self.stop()
+
+    def stop(self) -> None:
+        self._is_stopped = True
+        self._thread.join()
+
+    def _build(self) -> None:
+        started = time.perf_counter()
+        with suppress(WanSprintError, OSError):
+            try:
+                build_packages(self.jobs, self._note, self._keep)
+            except CompileError as error:
+                self.failure = error
+        self.seconds = time.perf_counter() - started
+
+    def _note(self, progress: Progress) -> None:
+        self._progress = progress
+        if self._is_stopped or not self._is_wanted():
+            raise WanSprintError("It is no longer wanted.")
+
+    def _keep(self, job: Job, built: Path, warnings: list[str]) -> None:
+        store_package(job.key, built)
+        self.built.append(job)
+        self.warnings += warnings

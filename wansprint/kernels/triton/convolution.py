@@ -1,0 +1,165 @@
+"""A frame's causal convolution as a matmul, for any NVIDIA card from the RTX 30 series on.
+
+It reads up to three frames where they lie, and takes all beyond an edge as zero, so nothing is joined or padded first.
+The sums get their bias, the residual, and the next layer's norm and SiLU in registers.
+"""
+
+from collections.abc import Sequence
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..convolution import NORM_EPS, Convolution, Features
+from ..tiles import ConvolutionTile
+from .launch import Launch
+
+EPS = tl.constexpr(NORM_EPS)
+# None of these may cause another build.
+SIZES = ["frames", "in_rows", "in_width", "top", "rows", "width", "size", "stride", "scale", "adds", "keeps", "norms"]
+
+
+def convolve(
+    frames: Sequence[Tensor],
+    layer: Convolution,
+    top: int,
+    rows: int,
+    residual: Tensor | None,
+    gamma: Tensor | None,
+    keeps_raw: bool,
+    tile: ConvolutionTile,
+) -> tuple[Features, Launch]:
+    """As the reference. The tile's depth divides the channels, and with `gamma` its columns are all the outputs."""
+    x, scale, width = frames[-1], layer.scale, frames[-1].shape[1] // layer.stride
+    shape = (rows * scale, width * scale, layer.outputs)
+    out = Features(x.new_empty(shape) if keeps_raw else None, None if gamma is None else x.new_empty(shape))
+    optional = (residual, gamma, *out)
+    tensors = (*[*frames, x, x][:3], layer.weight, layer.bias, *(x if t is None else t for t in optional))
+    sizes = (len(frames), *x.shape[:2], top, rows, width, layer.size, layer.stride, scale)
+    flags = (int(residual is not None), int(keeps_raw), int(gamma is not None))
+    wide = 1 << (tile.columns.bit_length() - 1)
+    channels = (x.shape[2], layer.outputs, layer.weight.stride(2))
+    arguments = (*tensors, *sizes, *flags, *channels, tile.pixels, wide, tile.columns - wide, tile.depth)
+    grid = (triton.cdiv(rows * width, tile.pixels) * triton.cdiv(layer.outputs, tile.columns) * scale**2,)
+    return out, Launch(_convolve, grid, arguments, {"num_warps": tile.warps, "num_stages": tile.stages})
+
+
+@triton.jit(do_not_specialize=SIZES)
+def _convolve(
+    first: tl.tensor,
+    second: tl.tensor,
+    third: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    residual: tl.tensor,
+    gamma: tl.tensor,
+    raw: tl.tensor,
+    normed: tl.tensor,
+    frames: tl.tensor,
+    in_rows: tl.tensor,
+    in_width: tl.tensor,
+    top: tl.tensor,
+    rows: tl.tensor,
+    width: tl.tensor,
+    size: tl.tensor,
+    stride: tl.tensor,
+    scale: tl.tensor,
+    adds: tl.tensor,
+    keeps: tl.tensor,
+    norms: tl.tensor,
+    channels: tl.tensor,
+    outputs: tl.tensor,
+    tap_depth: tl.tensor,
+    PIXELS: tl.constexpr,
+    WIDE: tl.constexpr,
+    NARROW: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> None:
+    """Triton's shapes are powers of two, so 96 columns are a WIDE 64 and a NARROW 32."""
+    across = tl.cdiv(outputs, WIDE + NARROW)
+    phase = tl.program_id(0) // across % (scale * scale)
+    pixel = tl.program_id(0) // (across * scale * scale) * PIXELS + tl.arange(0, PIXELS)
+    wide = tl.program_id(0) % across * (WIDE + NARROW) + tl.arange(0, WIDE)
+    narrow = tl.program_id(0) % across * (WIDE + NARROW) + WIDE + tl.arange(0, NARROW if NARROW else 16)
+
+    y = pixel // width * stride + top + phase // 2
+    x = pixel % width * stride - tl.where(stride == 1, size // 2, 0) + phase % 2
+    inside = tl.zeros([PIXELS], tl.int32)  # a bit for each of nine taps
+    for tap in tl.static_range(9):
+        is_inside = (y + tap // 3 >= 0) & (y + tap // 3 < in_rows) & (x + tap % 3 >= 0) & (x + tap % 3 < in_width)
+        inside |= is_inside.to(tl.int32) << tap
+    in_frame = ((y * in_width + x) * channels)[:, None] + tl.arange(0, DEPTH)[None, :]
+
+    # Frames before the video's first are zero, so their weights are passed over.
+    depth = size * size * tap_depth
+    weight += phase * outputs * depth + tap_depth - frames * channels
+    in_wide = tl.minimum(wide, outputs - 1)[None, :] * depth + tl.arange(0, DEPTH)[:, None]
+    in_narrow = narrow[None, :] * depth + tl.arange(0, DEPTH)[:, None]
+    sums, more = tl.zeros([PIXELS, WIDE], tl.float32), tl.zeros([PIXELS, NARROW if NARROW else 16], tl.float32)
+    frame, dy, dx, channel = 0, 0, 0, 0
+    for _ in range(frames * size * size * channels // DEPTH):
+        source = tl.where(frame == 0, first, tl.where(frame == 1, second, third))
+        source += (dy * in_width + dx) * channels + channel * DEPTH
+        values = tl.load(source + in_frame, (inside >> (3 * dy + dx) & 1)[:, None] != 0, 0.0)
+        weights = weight + (dy * size + dx) * tap_depth + frame * channels + channel * DEPTH
+        sums = tl.dot(values, tl.load(weights + in_wide), sums)
+        if NARROW:
+            more = tl.dot(values, tl.load(weights + in_narrow), more)
+        channel, dx = _count(channel + 1, channels // DEPTH, dx)
+        dx, dy = _count(dx, size, dy)
+        dy, frame = _count(dy, size, frame)
+
+    place = ((pixel // width * scale + phase // 2) * width + pixel % width) * scale + phase % 2
+    where = place * outputs, pixel < rows * width, outputs
+    sums = _finished(sums, wide, where, bias, residual, raw, adds, keeps)
+    if NARROW:
+        more = _finished(more, narrow, where, bias, residual, raw, adds, keeps)
+    if norms:
+        squares = tl.sum(sums * sums, 1)
+        if NARROW:
+            squares += tl.sum(more * more, 1)
+        factor = tl.rsqrt(squares / outputs + EPS)
+        _store_normed(sums, factor, wide, where, gamma, normed)
+        if NARROW:
+            _store_normed(more, factor, narrow, where, gamma, normed)
+
+
+@triton.jit
+def _count(digit: tl.tensor, base: tl.tensor, higher: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """With a carry, since dividing by a size would take longer than the step's products."""
+    return tl.where(digit == base, 0, digit), tl.where(digit == base, higher + 1, higher)
+
+
+@triton.jit
+def _places(column: tl.tensor, where: tl.tuple) -> tuple[tl.tensor, tl.tensor]:
+    start, exists, outputs = where
+    return start[:, None] + column[None, :], exists[:, None] & (column < outputs)[None, :]
+
+
+@triton.jit
+def _finished(
+    sums: tl.tensor,
+    column: tl.tensor,
+    where: tl.tuple,
+    bias: tl.tensor,
+    residual: tl.tensor,
+    raw: tl.tensor,
+    adds: tl.tensor,
+    keeps: tl.tensor,
+) -> tl.tensor:
+    places, exists = _places(column, where)
+    sums += tl.load(bias + column, column < where[2], 0.0)[None, :].to(tl.float32)
+    if adds:
+        sums += tl.load(residual + places, exists, 0.0).to(tl.float32)
+    if keeps:
+        tl.store(raw + places, sums, exists)
+    return tl.where(exists, sums, 0.0)
+
+
+@triton.jit
+def _store_normed(
+    sums: tl.tensor, factor: tl.tensor, column: tl.tensor, where: tl.tuple, gamma: tl.tensor, normed: tl.tensor
+) -> None:
+    places, exists = _places(column, where)
+    y = sums * factor[:, None] * tl.load(gamma + column, column < where[2], 0.0)[None, :].to(tl.float32)
+    tl.store(normed + places, y * tl.sigmoid(y), exists)

@@ -1,0 +1,1 @@
+"""Wan's VAEs, one frame at a time and in strips, for any host."""
