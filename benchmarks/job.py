@@ -9,7 +9,6 @@ import json
 import re
 import statistics
 import tempfile
-import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -17,7 +16,7 @@ from pathlib import Path
 
 import torch
 from files import EXPERTS, write_files
-from memory import Peaks, vram_in_use
+from memory import Peaks, unload, vram_in_use
 from trained_lists import DENSITY, write_lists
 
 from harness import random_wan
@@ -124,7 +123,6 @@ class Bench:
     def first_start(self, server: Server) -> None:
         result = server.run(prompt(wansprint, ONE_FRAME, (1, 1)))
         self.record(wansprint, "first compile, s", said(result, r"compiled in ([\d.]+) s"))
-        self.record(wansprint, "first load of an expert, s", said(result, r"onto \S+ in ([\d.]+) s"))
 
     def warm_start(self, server: Server) -> None:
         result = server.run(prompt(wansprint, ONE_FRAME, (1,)))
@@ -141,7 +139,6 @@ class Bench:
             unload(server)
             result = run(strength=0.9)
         self.record(side, "job, experts unloaded, s", [result.seconds])
-        self.record(side, "load of an expert, s", said(result, r"onto \S+ in ([\d.]+) s"))
         self.record(side, "peak VRAM, GiB", [peaks.vram])
         self.record(side, "peak private RAM, GiB", [peaks.private_ram])
 
@@ -161,11 +158,6 @@ class Bench:
                 f"{side} {value:.2f}" + (f" ({value / ours:.2f}×)" if ours else "") for side, value in by_side.items()
             )
             print(f"{figure}: {', '.join(cells)}")
-
-
-def unload(server: Server) -> None:
-    server.request("/free", {"unload_models": True})
-    time.sleep(2)
 
 
 def main() -> None:

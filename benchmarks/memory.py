@@ -1,10 +1,15 @@
-"""A server's peak memory, seen from outside."""
+"""A server's peak memory, seen from outside, and a cap on it."""
 
 import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
 import torch
+
+from harness.server import Server
 
 
 def vram_in_use() -> int:
@@ -40,3 +45,23 @@ class Peaks:
         status = Path(f"/proc/{self._process.pid}/status").read_text().splitlines()
         # Pinned memory counts as shared memory.
         return 1024 * sum(int(line.split()[1]) for line in status if line.startswith(("RssAnon", "RssShmem")))
+
+
+def unload(server: Server) -> None:
+    server.request("/free", {"unload_models": True})
+    time.sleep(2)
+
+
+@contextmanager
+def capped(server: Server, gib: int | None, idle: int) -> Iterator[Peaks]:
+    """This process holds the rest of the card, so a cap includes the server's CUDA context. None is the whole card."""
+    unload(server)
+    has_card = torch.cuda.is_available()
+    size = torch.cuda.mem_get_info()[1] - idle - (gib << 30) if has_card and gib else 0
+    ballast = torch.empty(size, dtype=torch.uint8, device="cuda" if has_card else "cpu")
+    try:
+        with Peaks(server.process, idle + size) as peaks:
+            yield peaks
+    finally:
+        del ballast
+        torch.cuda.empty_cache()

@@ -16,7 +16,7 @@ from harness.client import PromptError
 from harness.server import Server, with_optional_libraries
 from harness.small_wan.files import VARIANTS, write_files
 from harness.small_wan.scenes import CPU_CLIP, GPU_CLIP, Scene
-from harness.small_wan.yardstick import REFERENCE, SETTINGS, Figures, measure
+from harness.small_wan.yardstick import JOBS, REFERENCE, SETTINGS, Figures, measure
 
 # On a GPU ComfyUI decodes in bf16, and torch rounds fp32 convolutions to TF32. Either would hide the smaller losses.
 GPU_FLAGS = ["--fp32-vae", "--use-pytorch-cross-attention"]
@@ -37,7 +37,9 @@ def measure_variant(server: Server, variant: str, args: argparse.Namespace, scen
         printed("Stock against the true scenes", measure(server, reference, cases, None))
         for name in args.settings:
             try:
-                rows[name] = printed(name, measure(server, replace(SETTINGS[name], lora=args.lora), cases, reference))
+                rows[name] = printed(
+                    name, measure(server, replace((SETTINGS | JOBS)[name], lora=args.lora), cases, reference)
+                )
             except PromptError as error:  # such as a kernel for another card
                 print(json.dumps({"variant": variant, "setting": name, "error": str(error)}), flush=True)
     return rows
@@ -53,7 +55,8 @@ def cell(figures: Figures | None) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--settings", nargs="+", choices=SETTINGS, default=list(SETTINGS), metavar="NAME")
+    parser.add_argument("--settings", nargs="+", choices=SETTINGS | JOBS, default=list(SETTINGS), metavar="NAME")
+    parser.add_argument("--jobs", dest="settings", action="store_const", const=list(JOBS), help="the README's rows")
     parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=list(VARIANTS))
     parser.add_argument("--scenes", type=int, default=8)
     parser.add_argument("--no-lora", dest="lora", action="store_const", const=0.0, default=1.0)

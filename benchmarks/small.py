@@ -9,16 +9,14 @@ import json
 import statistics
 import tempfile
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
 import torch
-from files import EXPERTS, write_files
-from job import ONE_FRAME, SIZES, STRENGTHS, TINY_SIZES, Side, VideoSize, prompt, said, stock, stock_on_cudnn, unload
-from memory import Peaks, vram_in_use
+from files import write_files
+from job import ONE_FRAME, SIZES, TINY_SIZES, Side, VideoSize, prompt, said, stock, stock_on_cudnn
+from memory import capped, unload, vram_in_use
 from safetensors.torch import load_file
 
 from harness import random_wan
@@ -26,7 +24,6 @@ from harness.bare import CPP_AND_TOOLKIT, EVERY_COMPILER, without_libraries, wit
 from harness.client import PromptError, Result
 from harness.graph import Graph, Link
 from harness.server import Server
-from harness.tiny_files import run_with_comfyui
 from wansprint.util.quality import relative_error
 
 # GiB
@@ -69,18 +66,6 @@ class Bench:
         environment["WANSPRINT_CACHE"] = str(self.work / cache)
         return Server(Path(tempfile.mkdtemp(dir=self.work)), self.work / "models", flags, environment)
 
-    @contextmanager
-    def capped(self, server: Server, gib: int | None) -> Iterator[Peaks]:
-        unload(server)
-        size = 0 if self.tiny or gib is None else torch.cuda.mem_get_info()[1] - self.idle - (gib << 30)
-        ballast = torch.empty(size, dtype=torch.uint8, device="cpu" if self.tiny else "cuda")
-        try:
-            with Peaks(server.process, self.idle + size) as peaks:
-                yield peaks
-        finally:
-            del ballast
-            torch.cuda.empty_cache()
-
     def step(self, server: Server, side: Side, size: str) -> tuple[float, torch.Tensor, Result]:
         """The seconds of a step after the first, and the latents of a fixed seed."""
         graph = prompt(side, self.sizes[size], (3 if size == "480p" else 2,))
@@ -98,7 +83,6 @@ class Bench:
                 for size, caps in CAPS.items():
                     lean = (LEAN_CAP,) * (size == "720p")
                     self.under_caps(server, name, side, size, caps if side is stock else (None, *caps, *lean))
-                self.job(server, name, side)
 
     def under_caps(self, server: Server, name: str, side: Side, size: str, caps: tuple[int | None, ...]) -> None:
         """A cap of None is the whole card, with which the others are compared."""
@@ -106,7 +90,7 @@ class Bench:
         for cap in (cap for cap in caps if cap is None or cap in (self.caps_wanted or [cap])):
             what = f"{name}, {size}, {cap or 'all'} GiB"
             try:
-                with self.capped(server, cap) as peaks:
+                with capped(server, cap, self.idle) as peaks:
                     seconds, latents, result = self.step(server, side, size)
             except PromptError as error:
                 report(what, error=str(error)[:200])
@@ -118,35 +102,13 @@ class Bench:
                 what, step_s=seconds, **figures, **memory, said=lines(result, "Loaded", "To fit", "Even so", "ran out")
             )
 
-    def job(self, server: Server, name: str, side: Side) -> None:
-        """The official workflow from the start image to the frames, without the text encoder."""
-        with self.capped(server, JOB_CAP) as peaks:
-            first, second = (server.run(self._job(side, seed)) for seed in (1, 2))
-        figures = {"vram_gib": peaks.vram, "private_ram_gib": peaks.private_ram, "said": lines(second, "ran out")}
-        report(f"{name}, whole job, {JOB_CAP} GiB", first_s=first.seconds, second_s=second.seconds, **figures)
-
-    def _job(self, side: Side, seed: int) -> Graph:
-        graph, (width, height, length) = Graph(), self.sizes["480p"]
-        positive, negative, _ = graph.random_inputs(ONE_FRAME)
-        vae = graph.add("VAELoader", vae_name="wan.safetensors")
-        image = graph.add("EmptyImage", width=width, height=height, batch_size=1, color=seed)
-        size = {"width": width, "height": height, "length": length, "batch_size": 1}
-        node, _ = graph.add(
-            "WanImageToVideo", None, positive=positive, negative=negative, vae=vae, start_image=image, **size
-        )
-        latent = [node, 2]
-        for first, expert, strength in zip((0, 2), EXPERTS, STRENGTHS, strict=True):
-            model = side(graph, graph.load(f"{expert}.safetensors"), f"{expert}.safetensors", strength)
-            model = graph.add("ModelSamplingSD3", model=model, shift=5.0)
-            latent = graph.sampler(model, ([node, 0], [node, 1], latent), range(first, first + 2), 4, seed)
-        frames = graph.add("VAEDecode", samples=latent, vae=vae)
-        graph.add("PreviewImage", images=graph.add("ImageFromBatch", image=frames, batch_index=0, length=1))
-        return graph
-
     def cancels(self) -> None:
         """From the request to the prompt's end, at moments all over a first run with nothing cached."""
         graph = partial(prompt, ours(), self.sizes["720p"], (40,))
-        with self.serve("cancels", TRITON_CACHE_DIR=str(self.work / "triton")) as server, self.capped(server, JOB_CAP):
+        with (
+            self.serve("cancels", TRITON_CACHE_DIR=str(self.work / "triton")) as server,
+            capped(server, JOB_CAP, self.idle),
+        ):
 
             def cancel(after: float) -> float:
                 prompt_id = server.queue(graph())
@@ -198,8 +160,6 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         work = args.work.resolve() if args.work else Path(folder)
         write_files(work / "models", *((random_wan.TINY, "cpu") if args.tiny else (random_wan.FULL, "cuda")))
-        if "memory" in args.parts and not (work / "models" / "vae").exists():
-            run_with_comfyui("full_vae.py", work / "models", "4" if args.tiny else "96")
         torch.cuda.empty_cache()
         bench = Bench(work, args.tiny, args.caps)
         for part in args.parts:

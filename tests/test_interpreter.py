@@ -193,10 +193,18 @@ def test_a_convolution_gives_its_references_result(run, name, outputs):
     generator = torch.Generator().manual_seed(0)
     shapes = ((outputs, 64, *taps), (outputs,), (count, 10, 14, 64), (rows * scale, 14 // stride * scale, outputs))
     weight, bias, frames, residual = (torch.randn(shape, generator=generator) for shape in shapes)
-    tile = tiles.convolution_tiles(64, outputs)[0]
+    tile = tiles.convolution_tiles(tiles.HOPPER, 64, outputs)[0]
     layer, gamma = Convolution.of(weight / 32, bias, stride, scale), bias if outputs <= tile.columns else None
     keeps_raw = scale == 1 or gamma is None
-    arguments = (frames.unbind(), layer, top, rows, residual if stride == 1 else None, gamma, keeps_raw)
+    arguments = (
+        frames.unbind(),
+        layer.in_runs(tile.depth),
+        top,
+        rows,
+        residual if stride == 1 else None,
+        gamma,
+        keeps_raw,
+    )
     results = run(interpreter.convolved, *arguments, tile)
     for ours, expected in zip(results, reference_convolve(*arguments), strict=True):
         assert ours is expected is None or relative_error(ours, expected) < 1e-5

@@ -149,17 +149,17 @@ def test_the_int8_layer_as_built_for_an_rtx_30_is_right_on_this_one(kernel):
 CONVOLUTIONS = {
     f"{tile} for {card}": (card, tile)
     for card in CAPABILITIES
-    for rivals in tiles.CONVOLUTION_TILES.values()
-    for tile in rivals
+    for outputs in tiles.CONVOLUTION_TILES
+    for tile in tiles.convolution_tiles(card, 64, outputs)
 }
 
 
-@pytest.mark.parametrize("build", cases(CONVOLUTIONS, in_ci=["128x96x32 for 86", "64x192x64 for 120"]))
+@pytest.mark.parametrize("build", cases(CONVOLUTIONS, in_ci=["128x96x32 for 86", "64x192x32 for 120"]))
 def test_a_convolution_has_its_products_and_asynchronous_copies(build):
     capability, tile = build
     frame = torch.zeros(4, 4, 64, dtype=torch.bfloat16)
     layer = Convolution.of(frame.new_zeros(tile.columns, 64, 3, 3), frame.new_zeros(tile.columns))
-    _, launch = convolution.convolve([frame], layer, -1, 4, None, None, True, tile)
+    _, launch = convolution.convolve([frame], layer.in_runs(tile.depth), -1, 4, None, None, True, tile)
     loop = fitting(launch, capability, spilled=256).loop
     assert products(loop) == {"HMMA.16816.F32.BF16"}
     assert ASYNCHRONOUS_COPY in loop

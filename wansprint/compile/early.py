@@ -3,6 +3,7 @@
 import threading
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import CancelledError
 from contextlib import suppress
 from pathlib import Path
 
@@ -15,13 +16,13 @@ POLL_SECONDS = 0.1
 
 
 class EarlyBuild:
-    """What it leaves undone, for any cause of the moment, is built when it is needed."""
+    """What it leaves undone is built when it is needed."""
 
     def __init__(self, jobs: Sequence[Job], is_wanted: Callable[[], bool]) -> None:
         self.jobs, self._is_wanted = jobs, is_wanted
         self.built: list[Job] = []
         self.warnings: list[str] = []
-        self.failure: CompileError | None = None
+        self.failure: WanSprintError | None = None
         self.seconds = 0.0
         self._progress: Progress | None = None
         self._is_stopped = False
@@ -33,7 +34,8 @@ class EarlyBuild:
         return self._thread.is_alive()
 
     def wait(self, on_progress: Callable[[Progress], None]) -> None:
-        """`on_progress` cancels by raising."""
+        """`on_progress` cancels by raising. An earlier failure may be of the host's own use of memory, and passes."""
+        is_awaited = self.is_running
         try:
             while self.is_running:
                 if self._progress:
@@ -41,6 +43,8 @@ class EarlyBuild:
                 self._thread.join(POLL_SECONDS)
         finally:
             self.stop()
+        if self.failure and (is_awaited or isinstance(self.failure, CompileError)):
+            raise self.failure
 
     def stop(self) -> None:
         self._is_stopped = True
@@ -48,17 +52,17 @@ class EarlyBuild:
 
     def _build(self) -> None:
         started = time.perf_counter()
-        with suppress(WanSprintError, OSError):
-            try:
+        try:
+            with suppress(CancelledError, OSError):
                 build_packages(self.jobs, self._note, self._keep)
-            except CompileError as error:
-                self.failure = error
+        except WanSprintError as error:
+            self.failure = error
         self.seconds = time.perf_counter() - started
 
     def _note(self, progress: Progress) -> None:
         self._progress = progress
         if self._is_stopped or not self._is_wanted():
-            raise WanSprintError("It is no longer wanted.")
+            raise CancelledError
 
     def _keep(self, job: Job, built: Path, warnings: list[str]) -> None:
         store_package(job.key, built)

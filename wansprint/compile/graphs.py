@@ -1,7 +1,8 @@
 """From specs to graphs that run: on AOTInductor, else on torch.compile, else eagerly, and never silently."""
 
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -121,11 +122,8 @@ class PackageStore:
                 raise WanSprintError(str(missing))
             if frozenset(jobs) in self.failures and not retry:
                 raise WanSprintError(f"{self.failures[frozenset(jobs)]} Restart to try again.")
-            try:
+            with self._noting_failure(jobs):
                 warnings += self._build(unbuilt, on_progress)
-            except CompileError as error:
-                self.failures[frozenset(jobs)] = str(error)
-                raise
         if built:
             trim(keep=(job.key for job in jobs))
         seconds = time.perf_counter() - started
@@ -147,11 +145,17 @@ class PackageStore:
             early.stop()
             return None
         if early:
-            early.wait(on_progress)
-            if early.failure:
-                self.failures[frozenset(jobs)] = str(early.failure)
-                raise early.failure
+            with self._noting_failure(jobs):
+                early.wait(on_progress)
         return early
+
+    @contextmanager
+    def _noting_failure(self, jobs: list[Job]) -> Iterator[None]:
+        try:
+            yield
+        except CompileError as error:
+            self.failures[frozenset(jobs)] = str(error)
+            raise
 
     def _build(self, jobs: list[Job], on_progress: Callable[[Progress], None]) -> tuple[CodedWarning, ...]:
         warnings: list[CodedWarning] = []

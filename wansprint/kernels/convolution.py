@@ -1,7 +1,7 @@
 """The convolution of Wan's VAEs, one frame at a time, in PyTorch. A frame is [rows, width, channels]."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 from typing import NamedTuple
 
@@ -22,7 +22,7 @@ class Features(NamedTuple):
 @dataclass(frozen=True)
 class Convolution:
     weight: Tensor
-    """[outputs, size, size, frames, channels]. With `scale` 2, the outputs of each of a square's four pixels."""
+    """[outputs, size, size, frames, runs, channels of a run]. With `scale` 2, the outputs of each of four pixels."""
     bias: Tensor
     stride: int = 1
     scale: int = 1
@@ -36,8 +36,14 @@ class Convolution:
         if scale == 2:
             rows = _added_taps(weight.float(), 2)
             weight = torch.cat([phase for row in rows for phase in _added_taps(row, 3)]).to(weight.dtype)
-        weight = (weight if weight.ndim == 5 else weight[:, :, None]).permute(0, 3, 4, 2, 1)
+        weight = (weight if weight.ndim == 5 else weight[:, :, None]).permute(0, 3, 4, 2, 1).unsqueeze(4)
         return Convolution(weight.clone(memory_format=torch.contiguous_format), bias.clone(), stride, scale)
+
+    def in_runs(self, depth: int) -> "Convolution":
+        """For our kernel, whose step then reads its weights in one piece. Channels are filled up with zeros."""
+        weight = self.weight.flatten(4)
+        weight = F.pad(weight, (0, -weight.shape[4] % depth)).unflatten(4, (-1, depth))
+        return replace(self, weight=weight.movedim(0, 4).contiguous().movedim(4, 0))
 
     @property
     def outputs(self) -> int:
@@ -73,7 +79,7 @@ def reference_convolve(
 ) -> Features:
     """`frames` end with the present one. It gives `rows` times the scale, and its first tap is at row `top`, or -1."""
     x = (torch.cat(list(frames), -1) if len(frames) > 1 else frames[0])[None].movedim(-1, 1)
-    weight, padding = layer.weight[..., -len(frames) :, :].flatten(3).movedim(-1, 1), layer.size // 2
+    weight, padding = layer.weight[:, :, :, -len(frames) :].flatten(3).movedim(-1, 1), layer.size // 2
     if layer.stride == 2:
         x, padding = F.pad(x, (0, 1, 0, 1)), 0
     y = F.conv2d(x, weight, None, layer.stride, padding)[0].movedim(0, -1)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from functools import partial
+from itertools import chain
 from typing import NamedTuple
 
 import torch
@@ -10,9 +11,10 @@ from torch import Tensor
 from ..util.quality import relative_error
 from .convolution import Convolution, Features, norm_and_silu, reference_convolve
 from .select import Run, fastest, selector
-from .tiles import AMPERE, CONVOLUTION_TILES, ConvolutionTile, capability
+from .tiles import AMPERE, CONVOLUTION_TILES, ConvolutionTile, capability, convolution_tiles
 
-Rivals = tuple[ConvolutionTile, ...]
+Widths = tuple[int, int]
+"""A layer's channels and outputs."""
 
 PYTORCH = "PyTorch"
 WORST_ERROR = 0.02
@@ -22,7 +24,7 @@ MOST_VALUES = 1 << 31
 
 
 class ConvolutionChoice(NamedTuple):
-    tiles: dict[Rivals, ConvolutionTile | None]
+    tiles: dict[Widths, ConvolutionTile | None]
     """None stands for PyTorch."""
     why_not_ours: str | None
     """Where no layer gets our kernel."""
@@ -61,19 +63,20 @@ def why_never_ours(device: torch.device, dtype: torch.dtype) -> str | None:
 
 
 def choose_convolutions(
-    wanted: Iterable[Rivals], device: torch.device, dtype: torch.dtype, check_cancel: Run
+    wanted: Iterable[Widths], device: torch.device, dtype: torch.dtype, check_cancel: Run
 ) -> ConvolutionChoice:
-    tiles: dict[Rivals, ConvolutionTile | None] = dict.fromkeys(wanted)
+    tiles: dict[Widths, ConvolutionTile | None] = dict.fromkeys(wanted)
     if reason := why_never_ours(device, dtype):
         return ConvolutionChoice(tiles, reason)
-    probes = {(tile, device, dtype): partial(_error, tile, device, dtype) for rivals in tiles for tile in rivals}
+    rivals = {widths: convolution_tiles(capability(device), *widths) for widths in tiles}
+    probes = {(tile, device, dtype): partial(_error, tile, device, dtype) for tile in chain(*rivals.values())}
     selector.build_ahead(probes, check_cancel)
     failures = {key[0]: selector.probe(key, device, error, WORST_ERROR).failure for key, error in probes.items()}
-    for rivals in tiles:
-        if working := {str(tile): tile for tile in rivals if failures[tile] is None}:
-            runs = partial(_timed_runs, working, rivals[0].columns, device, dtype)
+    for widths, some in rivals.items():
+        if working := {str(tile): tile for tile in some if failures[tile] is None}:
+            runs = partial(_timed_runs, working, some[0].columns, device, dtype)
             seconds = selector.timings(("convolution", dtype), [*working, PYTORCH], device, runs, check_cancel)
-            tiles[rivals] = working.get(fastest(seconds))
+            tiles[widths] = working.get(fastest(seconds))
     reason = next(filter(None, failures.values()), "PyTorch's are faster here")
     return ConvolutionChoice(tiles, None if any(tiles.values()) else reason)
 
@@ -85,8 +88,11 @@ def _timed_runs(
     random = partial(torch.randn, device=device, dtype=dtype)
     layer = Convolution.of(random(outputs, TRIAL_CHANNELS, 3, 3, 3) / 64, random(outputs))
     frames, residual = random(3, *TIMED_FRAME, TRIAL_CHANNELS).unbind(), random(*TIMED_FRAME, outputs)
-    run = partial(convolve, frames, layer, -1, len(residual), residual, layer.bias, True)
-    return {name: partial(run, tile) for name, tile in (*tiles.items(), (PYTORCH, None))}
+    rest = (-1, len(residual), residual, layer.bias, True)
+    runs: dict[str, Run] = {
+        name: partial(convolve, frames, layer.in_runs(tile.depth), *rest, tile) for name, tile in tiles.items()
+    }
+    return runs | {PYTORCH: partial(convolve, frames, layer, *rest, None)}
 
 
 def _error(tile: ConvolutionTile, device: torch.device, dtype: torch.dtype) -> float:
@@ -99,6 +105,7 @@ def _error(tile: ConvolutionTile, device: torch.device, dtype: torch.dtype) -> f
     for taps, stride, scale, top in (((3, 3, 3), 1, 1, -1), ((3, 3), 2, 1, 0), ((3, 3), 1, 2, -1)):
         outputs = 3 if stride == 2 and tile.columns == CONVOLUTION_TILES[1][0].columns else tile.columns
         layer = Convolution.of(random(outputs, 64, *taps) / 32, random(outputs), stride, scale)
+        layer = layer.in_runs(tile.depth)
         frames, rows = random(layer.weight.shape[3], 18, 22, 64).unbind(), 18 // stride
         arguments = (frames, layer, top, rows, random(rows * scale, 22 // stride * scale, outputs), layer.bias)
         results = zip(convolve(*arguments, True, tile), reference_convolve(*arguments), strict=True)

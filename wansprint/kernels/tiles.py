@@ -78,7 +78,9 @@ def attention_tiles(card: int, variant: Variant) -> tuple[AttentionTile, ...]:
     return tuple(AttentionTile(128, 128, 8, each) for each in stages)
 
 
-def convolution_tiles(channels: int, outputs: int) -> tuple[ConvolutionTile, ...]:
-    """Channels that LEAST_DEPTH does not divide have to be filled up with zeros."""
+def convolution_tiles(card: int, channels: int, outputs: int) -> tuple[ConvolutionTile, ...]:
+    """Only Hopper has registers to spare for a deeper step, since its tensor cores read shared memory themselves."""
     found = next(some for columns, some in CONVOLUTION_TILES.items() if outputs % columns == 0)
-    return tuple(tile._replace(depth=LEAST_DEPTH) if channels % tile.depth else tile for tile in found)
+    return tuple(
+        tile if card == HOPPER and channels % tile.depth == 0 else tile._replace(depth=LEAST_DEPTH) for tile in found
+    )

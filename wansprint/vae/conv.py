@@ -1,7 +1,7 @@
 """One convolution of a VAE: the rows that it needs for a strip, and the frames that it keeps."""
 
 from collections import deque
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..kernels.convolution import Convolution, Features, norm_and_silu
 from ..kernels.convolution_choice import ConvolutionChoice, convolve
-from ..kernels.tiles import LEAST_DEPTH, ConvolutionTile, convolution_tiles
+from ..kernels.tiles import ConvolutionTile
 
 
 class Strip(NamedTuple):
@@ -66,7 +66,6 @@ class Conv:
         self.tensors, self.stride, self.scale = (weight, bias), stride, scale
         self.outputs, self.channels, self.size = len(weight), weight.shape[1], weight.shape[-1]
         self.looks_back = weight.shape[2] - 1 if weight.ndim == 5 else 0
-        self.rivals = convolution_tiles(self.channels, self.outputs)
         self._history: deque[Tensor] = deque(maxlen=self.looks_back)
         self._tile: ConvolutionTile | None = None
 
@@ -77,9 +76,9 @@ class Conv:
 
     def load(self, weight: Tensor, bias: Tensor, dtype: torch.dtype, choice: ConvolutionChoice) -> None:
         """From copies of its tensors on the device."""
-        self._tile = choice.tiles[self.rivals]
+        self._tile = choice.tiles[self.channels, self.outputs]
         layer = Convolution.of(weight.to(dtype), bias.to(dtype), self.stride, self.scale)
-        self._layer = replace(layer, weight=self._filled_up(layer.weight))
+        self._layer = layer.in_runs(self._tile.depth) if self._tile else layer
 
     def begin(self, strip: Strip, following: Norm | None = None) -> Strip:
         """Starts a video anew, to give these rows of it. It applies the following layer's norm on the way."""
@@ -110,5 +109,5 @@ class Conv:
         return y if self.scale == 1 else Features(*(each if each is None else each[self._cut] for each in y))
 
     def _filled_up(self, x: Tensor) -> Tensor:
-        missing = -self.channels % LEAST_DEPTH if self._tile else 0
+        missing = -self.channels % self._tile.depth if self._tile else 0
         return (F.pad(x, (0, missing)) if missing else x).contiguous()

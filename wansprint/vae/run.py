@@ -53,9 +53,9 @@ class VaeRun:
 
     def __call__(self, videos: Tensor, to: torch.device, dtype: torch.dtype, reporter: Reporter, stage: str) -> Outcome:
         passes = passes_of(self.layers, Video(*videos.shape[1:]))
-        rivals = (conv.rivals for layer in self.layers for conv in layer.convs)
+        widths = ((conv.channels, conv.outputs) for layer in self.layers for conv in layer.convs)
         with reporter.trying(Topic.VAE, "VAE") as check:
-            choice = choose_convolutions(rivals, self.device, self.dtype, check)
+            choice = choose_convolutions(widths, self.device, self.dtype, check)
         started, results = perf_counter(), torch.empty(len(videos), *passes[1].result, device=to, dtype=dtype)
         cuts = Cuts.of(passes, self.dtype.itemsize, joins_frames=not all(choice.tiles.values()))
         counts = cuts.fitting(self.host.free_memory(self.device))
@@ -63,7 +63,7 @@ class VaeRun:
             self._load(choice)
             for strips in counts:
                 with suppress(torch.OutOfMemoryError), reporter.progress(Topic.VAE, stage) as update:
-                    progress = Progress(self.device, update, len(videos) * sum(p.frames(strips) for p in passes))
+                    progress = FrameCount(self.device, update, len(videos) * sum(p.frames(strips) for p in passes))
                     for video, result in zip(videos, results, strict=True):
                         self._video(passes, strips, cuts.waits_in_ram, video, result, progress)
                     return Outcome(results, strips, choice.why_not_ours, perf_counter() - started)
@@ -84,7 +84,13 @@ class VaeRun:
                 conv.load(weight, bias, self.dtype, choice)
 
     def _video(
-        self, passes: Sequence[Pass], strips: int, waits_in_ram: bool, video: Tensor, out: Tensor, progress: "Progress"
+        self,
+        passes: Sequence[Pass],
+        strips: int,
+        waits_in_ram: bool,
+        video: Tensor,
+        out: Tensor,
+        progress: "FrameCount",
     ) -> None:
         between = torch.empty(passes[0].result, dtype=self.dtype, device="cpu" if waits_in_ram else self.device)
         for each, source, target in zip(passes, (video, between), (between, out), strict=True):
@@ -102,7 +108,7 @@ class VaeRun:
                             writer.write(next(places), frame)
 
 
-class Progress:
+class FrameCount:
     """Counts the frames of every strip and pass."""
 
     def __init__(self, device: torch.device, update: Callable[[float, str], None], frames: int) -> None:

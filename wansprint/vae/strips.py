@@ -30,7 +30,7 @@ class Video(NamedTuple):
     channels: int
 
 
-class Cost(NamedTuple):
+class CutCost(NamedTuple):
     memory: int
     work: int
     """Only to compare it with another cut's."""
@@ -60,14 +60,14 @@ class Pass:
         for conv in self.convs:
             conv.forget()
 
-    def cost(self, count: int, joins_frames: bool) -> Cost:
+    def cost(self, count: int, joins_frames: bool) -> CutCost:
         """Its memory is in values. A strip in the middle has the most halo, and stands for all."""
         strips, convs = self.strips(count), self.convs
         begin_all(self.layers, strips[len(strips) // 2])
         kept = sum(conv.looks_back * conv.source.pixels * conv.channels for conv in convs)
         frame = max(max(conv.source.pixels * conv.channels, conv.strip.pixels * conv.outputs) for conv in convs)
         work = len(strips) * sum(conv.strip.pixels * conv.weights for conv in convs)
-        return Cost(kept + (WORK_FRAMES + JOINED_FRAMES * joins_frames) * frame, work)
+        return CutCost(kept + (WORK_FRAMES + JOINED_FRAMES * joins_frames) * frame, work)
 
 
 def passes_of(layers: Sequence[Layer], video: Video) -> tuple[Pass, Pass]:
@@ -95,7 +95,7 @@ def _result_of(layers: Sequence[Layer], video: Video) -> Video:
 
 @dataclass(frozen=True)
 class Cuts:
-    costs: dict[int, Cost]
+    costs: dict[int, CutCost]
     """By the number of strips, with the memory in bytes."""
     waits_in_ram: bool
 
@@ -106,7 +106,7 @@ class Cuts:
         fixed, costs = weights + between * (between <= MOST_BETWEEN) + MARGIN, {}
         for count in STRIP_COUNTS:
             values, works = zip(*(each.cost(count, joins_frames) for each in passes), strict=True)
-            costs[count] = Cost(fixed + int(GAPS * max(values) * itemsize), sum(works))
+            costs[count] = CutCost(fixed + int(GAPS * max(values) * itemsize), sum(works))
         return Cuts(costs, between > MOST_BETWEEN)
 
     @property

@@ -1,5 +1,6 @@
 """Frames on their way to the card and back, while it goes on working."""
 
+import functools
 from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
 
@@ -31,9 +32,9 @@ class FrameWriter:
             return
         if len(self._writes) == FRAMES_UNDER_WAY:
             self._writes.popleft().result()
-        staged = frame.contiguous().to("cpu", non_blocking=True)
-        arrived = torch.cuda.current_stream(frame.device).record_event()
-        self._writes.append(self._thread.submit(_copy, target, staged, arrived))
+        frame = frame.contiguous()
+        is_done = torch.cuda.current_stream(frame.device).record_event()
+        self._writes.append(self._thread.submit(_copy, target, frame, is_done))
 
     def close(self) -> None:
         self._thread.shutdown()
@@ -42,6 +43,15 @@ class FrameWriter:
 
 
 @torch.inference_mode()
-def _copy(target: Tensor, staged: Tensor, arrived: torch.cuda.Event) -> None:
-    arrived.synchronize()
+def _copy(target: Tensor, frame: Tensor, is_done: torch.cuda.Event) -> None:
+    """On a stream of its own. It holds the frame until it has arrived, so that no other tensor gets that memory."""
+    with torch.cuda.stream(stream := _side_stream(frame.device)):
+        stream.wait_event(is_done)
+        staged = frame.to("cpu", non_blocking=True)
+        stream.synchronize()
     target.copy_(staged)
+
+
+@functools.cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)

@@ -15,7 +15,7 @@ from .files import Encode, LoadFrames, LoadGguf, LoraText, TinyTextEncoder, Tiny
 from .patches import STEPS, Patch
 from .replacements import Replace
 from .sparse import ForcedLists, LogLayouts, SolAttn
-from .vae import PatchVae, SaveFrames
+from .vae import Noise, PatchVae, SaveFrames
 
 
 class RandomInputs(io.ComfyNode):
@@ -114,6 +114,7 @@ class Helpers(ComfyExtension):
             RandomPose,
             RandomMedia,
             LoadFrames,
+            Noise,
             TinyTextEncoder,
             TinyVae,
             LoadGguf,

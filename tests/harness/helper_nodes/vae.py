@@ -27,6 +27,18 @@ class SaveFrames(io.ComfyNode):
         return io.NodeOutput(ui={"path": [str(path)]})
 
 
+class Noise(io.ComfyNode):
+    """A latent of the same size, in which no frame repeats."""
+
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(node_id="HarnessNoise", inputs=[io.Latent.Input("samples")], outputs=[io.Latent.Output()])
+
+    @classmethod
+    def execute(cls, samples: dict[str, Tensor]) -> io.NodeOutput:
+        return io.NodeOutput({"samples": torch.randn_like(samples["samples"])})
+
+
 class PatchVae(io.ComfyNode):
     """Changes a copy of the VAE's module as other packs do."""
 

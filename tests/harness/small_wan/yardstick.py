@@ -37,9 +37,15 @@ class Setting:
     sol_attn: float | None = None
     """comfy-kitchen's sparse attention as ComfyUI's node sets it, with this tau."""
     keeps_first_frame: bool = False
+    quality: str | None = None
+    """With `stock`: Optimize stands before stock's LoRA loader, and our VAE decodes."""
+    patch: str | None = None
+    """One of the helper node's."""
 
     def model(self, graph: Graph, variant: str, strength: float) -> Link:
         model = graph.load(model_name(variant, self.file))
+        if self.quality:
+            model = graph.optimize(model, quality=self.quality)
         if self.lora:
             model = (graph.stock_lora if self.stock else graph.fuse)(model, lora_name(variant), self.lora * strength)
         if self.quantize:
@@ -52,6 +58,8 @@ class Setting:
             model = graph.attention(model, mode=self.attention, tolerance=self.tolerance)
         if self.kernel:
             model = graph.add("HarnessOnlyKernel", model=model, kernel=self.kernel)
+        if self.patch:
+            model = graph.add("HarnessPatch", model=model, patch=self.patch)
         model = graph.add("ModelSamplingSD3", model=model, shift=SHIFT)
         if self.sol_attn is not None:
             model = graph.add(
@@ -93,6 +101,12 @@ SETTINGS = {
     "fp8_scaled file, comfy-kitchen's FP8": Setting("fp8_scaled", compiled=False, matmul="kitchen_fp8"),
     "fp8_scaled file, Quantize auto, Attention auto": Setting("fp8_scaled", quantize="auto", attention="auto"),
 }
+JOBS = {
+    LINE: SETTINGS[LINE],
+    "Stock on cuDNN": Setting("fp8_scaled", stock=True, patch="cudnn attention"),
+    **{quality: Setting("fp8_scaled", stock=True, quality=quality) for quality in ("exact", "balanced", "fastest")},
+}
+"""The rows of the README's table."""
 
 
 @dataclass(frozen=True)
@@ -124,7 +138,8 @@ def measure(server: Server, setting: Setting, cases: Sequence[Case], reference: 
         variants = dict.fromkeys(variant for variant, _ in cases)
         experts = {variant: [side.model(graph, variant, strength) for strength in STRENGTHS] for variant in variants}
         latents = [_sampled(graph, experts[variant], conditions[scene], scene.seed) for variant, scene in cases]
-        return _decoded(graph, latents, vae, cases[0][1].clip.length)
+        decoder = graph.add("WanSprintVAE", vae=vae) if side.quality else vae
+        return _decoded(graph, latents, decoder, cases[0][1].clip.length)
 
     pairs = zip(videos(reference), videos(setting), strict=True)
     compares = [graph.add("WanSprintCompare", reference=a, candidate=b)[0] for a, b in pairs]

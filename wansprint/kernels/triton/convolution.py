@@ -16,7 +16,8 @@ from .launch import Launch
 
 EPS = tl.constexpr(NORM_EPS)
 # None of these may cause another build.
-SIZES = ["frames", "in_rows", "in_width", "top", "rows", "width", "size", "stride", "scale", "adds", "keeps", "norms"]
+SIZES = ["frames", "taps", "in_rows", "in_width", "top", "rows", "width", "size", "stride", "scale"]
+FLAGS = ["adds", "keeps", "norms"]
 
 
 def convolve(
@@ -29,22 +30,22 @@ def convolve(
     keeps_raw: bool,
     tile: ConvolutionTile,
 ) -> tuple[Features, Launch]:
-    """As the reference. The tile's depth divides the channels, and with `gamma` its columns are all the outputs."""
+    """As the reference. The weights are in runs of the tile's depth, and with `gamma` it has all the outputs."""
     x, scale, width = frames[-1], layer.scale, frames[-1].shape[1] // layer.stride
     shape = (rows * scale, width * scale, layer.outputs)
     out = Features(x.new_empty(shape) if keeps_raw else None, None if gamma is None else x.new_empty(shape))
     optional = (residual, gamma, *out)
     tensors = (*[*frames, x, x][:3], layer.weight, layer.bias, *(x if t is None else t for t in optional))
-    sizes = (len(frames), *x.shape[:2], top, rows, width, layer.size, layer.stride, scale)
+    sizes = (len(frames), layer.weight.shape[3], *x.shape[:2], top, rows, width, layer.size, layer.stride, scale)
     flags = (int(residual is not None), int(keeps_raw), int(gamma is not None))
     wide = 1 << (tile.columns.bit_length() - 1)
-    channels = (x.shape[2], layer.outputs, layer.weight.stride(2))
+    channels = (x.shape[2], layer.outputs)
     arguments = (*tensors, *sizes, *flags, *channels, tile.pixels, wide, tile.columns - wide, tile.depth)
     grid = (triton.cdiv(rows * width, tile.pixels) * triton.cdiv(layer.outputs, tile.columns) * scale**2,)
     return out, Launch(_convolve, grid, arguments, {"num_warps": tile.warps, "num_stages": tile.stages})
 
 
-@triton.jit(do_not_specialize=SIZES)
+@triton.jit(do_not_specialize=SIZES + FLAGS)
 def _convolve(
     first: tl.tensor,
     second: tl.tensor,
@@ -56,6 +57,7 @@ def _convolve(
     raw: tl.tensor,
     normed: tl.tensor,
     frames: tl.tensor,
+    taps: tl.tensor,
     in_rows: tl.tensor,
     in_width: tl.tensor,
     top: tl.tensor,
@@ -69,7 +71,6 @@ def _convolve(
     norms: tl.tensor,
     channels: tl.tensor,
     outputs: tl.tensor,
-    tap_depth: tl.tensor,
     PIXELS: tl.constexpr,
     WIDE: tl.constexpr,
     NARROW: tl.constexpr,
@@ -91,21 +92,21 @@ def _convolve(
     in_frame = ((y * in_width + x) * channels)[:, None] + tl.arange(0, DEPTH)[None, :]
 
     # Frames before the video's first are zero, so their weights are passed over.
-    depth = size * size * tap_depth
-    weight += phase * outputs * depth + tap_depth - frames * channels
-    in_wide = tl.minimum(wide, outputs - 1)[None, :] * depth + tl.arange(0, DEPTH)[:, None]
-    in_narrow = narrow[None, :] * depth + tl.arange(0, DEPTH)[:, None]
+    runs, run = channels // DEPTH, scale * scale * outputs * DEPTH
+    weight += phase * outputs * DEPTH + (taps - frames) * runs * run
+    in_wide = tl.minimum(wide, outputs - 1)[None, :] * DEPTH + tl.arange(0, DEPTH)[:, None]
+    in_narrow = narrow[None, :] * DEPTH + tl.arange(0, DEPTH)[:, None]
     sums, more = tl.zeros([PIXELS, WIDE], tl.float32), tl.zeros([PIXELS, NARROW if NARROW else 16], tl.float32)
     frame, dy, dx, channel = 0, 0, 0, 0
-    for _ in range(frames * size * size * channels // DEPTH):
+    for _ in range(frames * size * size * runs):
         source = tl.where(frame == 0, first, tl.where(frame == 1, second, third))
         source += (dy * in_width + dx) * channels + channel * DEPTH
         values = tl.load(source + in_frame, (inside >> (3 * dy + dx) & 1)[:, None] != 0, 0.0)
-        weights = weight + (dy * size + dx) * tap_depth + frame * channels + channel * DEPTH
+        weights = weight + (((dy * size + dx) * taps + frame) * runs + channel) * run
         sums = tl.dot(values, tl.load(weights + in_wide), sums)
         if NARROW:
             more = tl.dot(values, tl.load(weights + in_narrow), more)
-        channel, dx = _count(channel + 1, channels // DEPTH, dx)
+        channel, dx = _count(channel + 1, runs, dx)
         dx, dy = _count(dx, size, dy)
         dy, frame = _count(dy, size, frame)
 

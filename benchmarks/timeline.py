@@ -1,0 +1,54 @@
+"""Where a job's time goes, from its nodes' times and its steps', and the drawing of that."""
+
+import json
+from collections.abc import Iterable
+from pathlib import Path
+
+from harness.client import Result
+
+STEP, REST = "step", "rest"
+KINDS = {
+    "encode": ("Encode", "#4f9a6a"),
+    STEP: ("A step", "#3b7fb8"),
+    "decode": ("Decode", "#d9742b"),
+    REST: ("All else", "#222222"),
+}
+ROWS = {"480p": "warm", "480p, after another LoRA change": "after a LoRA change", "480p, 12 GiB": "in 12 GiB"}
+SIDES = {"stock": "Stock", "balanced": "WanSprint"}
+
+
+def spans_of(result: Result) -> list[tuple[str, float]]:
+    """In the order in which they ran. What a sampler does beside its steps stands before them."""
+    steps, spans = iter(result.output("report")["steps"]), []
+    for row in result.entry["wansprint"]["times"]:
+        own = [next(steps), next(steps)] if row["class_type"] == "KSamplerAdvanced" else []
+        spans += [(row["node"] if row["node"] in KINDS else REST, row["seconds"] - sum(own))]
+        spans += [(STEP, seconds) for seconds in own]
+    spans.append((REST, result.seconds - sum(seconds for _, seconds in spans)))
+    return [(kind, round(seconds, 3)) for kind, seconds in spans if seconds >= 0.002]
+
+
+def plot(lines: Iterable[str], path: Path) -> None:
+    from matplotlib.figure import Figure
+    from matplotlib.patches import Patch
+
+    found = {row["what"]: row for row in (json.loads(line) for line in lines if line.startswith("{"))}
+    picture = Figure((9, 3.6), 100, layout="constrained")
+    axes = picture.add_subplot(xlabel="Seconds from Queue, 832×480×81")
+    labels = {}
+    for group, (what, case) in enumerate(ROWS.items()):
+        for number, (side, name) in enumerate(SIDES.items()):
+            place, start, spans = 2.5 * group + number, 0.0, found[f"{side}, {what}"]["spans"]
+            for kind, seconds in spans:
+                edge = {"edgecolor": "white", "linewidth": 0.6} if kind == STEP else {}
+                axes.barh(place, seconds, 0.8, start, color=KINDS[kind][1], **edge)
+                start += seconds
+            axes.annotate(f"{start:.1f}", (start, place), (4, 0), textcoords="offset points", va="center")
+            labels[place] = f"{name}, {case}"
+    axes.set_yticks(list(labels), list(labels.values()))
+    axes.invert_yaxis()
+    axes.margins(x=0.06)
+    axes.spines[["top", "right"]].set_visible(False)
+    handles = [Patch(color=colour, label=name) for name, colour in KINDS.values()]
+    picture.legend(handles=handles, loc="outside upper right", ncols=len(KINDS), frameon=False)
+    picture.savefig(path)

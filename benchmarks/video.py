@@ -1,0 +1,189 @@
+"""From Queue to frames: WanSprint beside stock ComfyUI on real servers, at full size on random weights.
+
+Prints one JSON line for each figure as it comes. `--plot` draws the timeline from such lines, and needs no GPU.
+"""
+
+import argparse
+import itertools
+import statistics
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+from files import EXPERTS, write_files
+from job import ONE_FRAME, SIZES, STRENGTHS, TINY_SIZES, VideoSize
+from memory import capped, vram_in_use
+from small import report
+from timeline import plot, spans_of
+from trained_lists import write_lists
+
+from harness import random_wan
+from harness.bare import without_libraries
+from harness.client import PromptError, Result
+from harness.graph import Graph, Link
+from harness.server import Server
+from harness.tiny_files import run_with_comfyui
+
+STOCK, STOCK_AT_BEST = "stock", "stock on cuDNN"
+SIDES = ("balanced", "fastest", "exact", STOCK, STOCK_AT_BEST)
+PARTS = ("vae", "480p", "720p", "gaps")
+# GiB
+JOB_CAP, VAE_CAPS = 12, (4, 3)
+SEEDS = itertools.count(1)
+
+
+def image_to_video(graph: Graph, vae: Link, size: VideoSize, kind: str = "WanImageToVideo") -> tuple[Link, ...]:
+    """With a new picture, so that ComfyUI's cache does not answer."""
+    (width, height, length), (positive, negative, _) = size, graph.random_inputs(ONE_FRAME)
+    image = graph.add("EmptyImage", width=width, height=height, batch_size=1, color=next(SEEDS))
+    inputs = {"width": width, "height": height, "length": length, "batch_size": 1, "start_image": image}
+    inputs |= {"end_image": image} if "Last" in kind else {}
+    graph.add(kind, "encode", positive=positive, negative=negative, vae=vae, **inputs)
+    return tuple(["encode", output] for output in range(3))
+
+
+def decoded(graph: Graph, vae: Link, latent: Link) -> Graph:
+    frames = graph.add("VAEDecode", "decode", samples=latent, vae=vae)
+    graph.add("PreviewAny", source=graph.add("GetImageSize", image=frames))
+    graph.add("WanSprintVAE", "unused", vae=vae)  # the history has the nodes' times if a node of ours is in the prompt
+    return graph
+
+
+def job(side: str, size: VideoSize, strength: float = 1.0) -> Graph:
+    """The official 4-step workflow without its text encoder, and with Optimize after the loaders."""
+    graph, seed = Graph(), next(SEEDS)
+    vae = graph.add("VAELoader", vae_name="wan.safetensors")
+    models = [graph.load(f"{expert}.safetensors") for expert in EXPERTS]
+    if STOCK not in side:
+        graph.optimize(models[0], "optimize", quality=side, model_low=models[1], vae=vae)
+        *models, vae = (["optimize", output] for output in range(3))
+    *prompts, latent = image_to_video(graph, vae, size)
+    for first, expert, model, base in zip((0, 2), EXPERTS, models, STRENGTHS, strict=True):
+        model = graph.stock_lora(model, f"{expert}.safetensors", base * strength)
+        if side == STOCK_AT_BEST:
+            model = graph.add("HarnessPatch", model=model, patch="cudnn attention")
+        if side == "fastest":  # random weights are not sparse
+            model = graph.add("HarnessForcedLists", model=model, name="sparse_lists.pt")
+        model = graph.add(
+            "HarnessPatch", model=graph.add("ModelSamplingSD3", model=model, shift=5.0), patch="time steps"
+        )
+        latent = graph.sampler(model, (*prompts, latent), range(first, first + 2), 4, seed, node=expert)
+    graph.add("HarnessReport", "report", samples=latent)
+    return decoded(graph, vae, latent)
+
+
+def round_trip(side: str, size: VideoSize, kind: str = "WanImageToVideo") -> Graph:
+    graph = Graph()
+    vae = graph.add("VAELoader", vae_name="wan.safetensors")
+    vae = vae if side == STOCK else graph.add("WanSprintVAE", "fast", vae=vae)
+    latent = graph.add("HarnessNoise", samples=image_to_video(graph, vae, size, kind)[2])
+    return decoded(graph, vae, latent)
+
+
+def seconds_of(results: list[Result], node: str) -> float:
+    rows = (row for result in results for row in result.entry["wansprint"]["times"])
+    return statistics.median(row["seconds"] for row in rows if row["node"] == node)
+
+
+@dataclass
+class Bench:
+    work: Path
+    tiny: bool
+    idle: int = field(default_factory=vram_in_use)
+
+    @property
+    def sizes(self) -> dict[str, VideoSize]:
+        return TINY_SIZES if self.tiny else SIZES
+
+    @contextmanager
+    def serve(self, **environment: str) -> Iterator[Server]:
+        flags = ["--disable-xformers", *(["--cpu"] if self.tiny else [])]
+        environment["WANSPRINT_CACHE"] = str(self.work / "cache")
+        with Server(Path(tempfile.mkdtemp(dir=self.work)), self.work / "models", flags, environment) as server:
+            yield server
+
+    def vae(self, server: Server, side: str, name: str) -> None:
+        """A time is the whole node's, from RAM to RAM."""
+
+        def measure(what: str, size: str, runs: int, kind: str = "WanImageToVideo") -> dict[str, object]:
+            results = [server.run(round_trip(side, self.sizes[size], kind)) for _ in range(runs)]
+            ran = results[-1].entry["wansprint"]["nodes"].get("fast", {}).get("vae", ())
+            figures: dict[str, object] = {f"{node}_s": seconds_of(results, node) for node in ("encode", "decode")}
+            return {"what": f"{name}, VAE, {what}", **figures, "strips": [each["strips"] for each in ran]}
+
+        report(**measure("first use", "480p", 1))
+        report(**measure("480p", "480p", 3))
+        report(**measure("480p, first and last frame", "480p", 1, "WanFirstLastFrameToVideo"))
+        for cap in (None, *VAE_CAPS * (name == "balanced")):
+            with capped(server, cap, self.idle) as peaks:
+                measure("warm-up", "720p", 1)
+                figures = measure(f"720p, {cap or 'all'} GiB", "720p", 2)
+            report(**figures, vram_gib=peaks.vram)
+
+    def jobs(self, server: Server, side: str, what: str, size: str, runs: int = 1, strength: float = 1.0) -> None:
+        results = [server.run(job(side, self.sizes[size], strength)) for _ in range(runs)]
+        seconds = [result.seconds for result in results]
+        warnings = [each["code"] for each in results[-1].entry["wansprint"]["warnings"]]
+        report(f"{side}, {what}", seconds=seconds, warnings=warnings, spans=spans_of(results[-1]))
+
+    def gaps(self, server: Server, side: str) -> None:
+        self.jobs(server, side, "480p, after a LoRA change", "480p", strength=0.9)
+        self.jobs(server, side, "480p, after another LoRA change", "480p")
+        with capped(server, JOB_CAP, self.idle) as peaks:
+            self.jobs(server, side, f"480p, {JOB_CAP} GiB, warm-up", "480p")
+            self.jobs(server, side, f"480p, {JOB_CAP} GiB", "480p")
+        report(f"{side}, {JOB_CAP} GiB", vram_gib=peaks.vram, private_ram_gib=peaks.private_ram)
+
+    def side(self, server: Server, side: str, parts: list[str]) -> None:
+        is_main = side in ("balanced", STOCK)
+        if "vae" in parts and is_main:
+            self.vae(server, side, side)
+        if {*parts} - {"vae"}:
+            self.jobs(server, side, "480p, first", "480p")
+        for size in (size for size in SIZES if size in parts):
+            self.jobs(server, side, size, size, runs=2 if size == "480p" else 1)
+        if "gaps" in parts and is_main:
+            self.gaps(server, side)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--sides", nargs="*", choices=SIDES, default=list(SIDES))
+    parser.add_argument("--parts", nargs="+", choices=[*PARTS, "no-triton"], default=[*PARTS, "no-triton"])
+    parser.add_argument("--tiny", action="store_true", help="a tiny model on the CPU, to try the benchmark itself")
+    parser.add_argument("--work", type=Path, help="keep the model files and logs in this folder, and reuse the files")
+    parser.add_argument("--plot", nargs=2, type=Path, metavar=("LINES", "PNG"))
+    args = parser.parse_args()
+    if args.plot:
+        plot(args.plot[0].read_text("utf-8").splitlines(), args.plot[1])
+        return
+    print("CPU" if args.tiny else torch.cuda.get_device_name(), "torch", torch.__version__, flush=True)
+    parts = [part for part in args.parts if part in PARTS]
+    with tempfile.TemporaryDirectory() as folder:
+        models = (work := args.work.resolve() if args.work else Path(folder)) / "models"
+        if {*parts} - {"vae"}:
+            write_files(models, *((random_wan.TINY, "cpu") if args.tiny else (random_wan.FULL, "cuda")))
+        if not (models / "vae").exists():
+            run_with_comfyui("full_vae.py", models, "4" if args.tiny else "96")
+        if "fastest" in args.sides and {*parts} - {"vae"}:
+            write_lists(models, [] if args.tiny else SIZES.values())
+        torch.cuda.empty_cache()
+        bench = Bench(work, args.tiny)
+        # Stock has a server of its own, so that neither's memory counts against the other.
+        for _, sides in itertools.groupby(args.sides, lambda side: STOCK in side):
+            with bench.serve() as server:
+                for side in sides:
+                    try:
+                        bench.side(server, side, parts)
+                    except PromptError as error:
+                        report(side, error=str(error)[:300])
+        if "no-triton" in args.parts:
+            with bench.serve(**without_libraries(Path(folder), ("triton",))) as server:
+                bench.vae(server, "balanced", "without Triton")
+
+
+if __name__ == "__main__":
+    main()
