@@ -13,7 +13,7 @@ KINDS = {
     "decode": ("Decode", "#d9742b"),
     REST: ("All else", "#222222"),
 }
-ROWS = {"480p": "warm", "480p, after another LoRA change": "after a LoRA change", "480p, 12 GiB": "in 12 GiB"}
+ROWS = {"480p": "warm", "480p, after a LoRA change": "after a LoRA change", "480p, 12 GiB": "in 12 GiB"}
 SIDES = {"stock": "Stock", "balanced": "WanSprint"}
 
 

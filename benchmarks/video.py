@@ -31,7 +31,7 @@ STOCK, STOCK_AT_BEST = "stock", "stock on cuDNN"
 SIDES = ("balanced", "fastest", "exact", STOCK, STOCK_AT_BEST)
 PARTS = ("vae", "480p", "720p", "gaps")
 # GiB
-JOB_CAP, VAE_CAPS = 12, (4, 3)
+JOB_CAP, LEAN_CAP, VAE_CAPS = 12, 6, (4, 3)
 SEEDS = itertools.count(1)
 
 
@@ -117,13 +117,14 @@ class Bench:
         report(**measure("first use", "480p", 1))
         report(**measure("480p", "480p", 3))
         report(**measure("480p, first and last frame", "480p", 1, "WanFirstLastFrameToVideo"))
-        for cap in (None, *VAE_CAPS * (name == "balanced")):
+        for cap in {"balanced": (None, *VAE_CAPS), STOCK: (None,)}.get(name, ()):
             with capped(server, cap, self.idle) as peaks:
                 measure("warm-up", "720p", 1)
-                figures = measure(f"720p, {cap or 'all'} GiB", "720p", 2)
+                figures = measure(f"720p, {cap or 'all'} GiB", "720p", 1 if side == STOCK else 2)
             report(**figures, vram_gib=peaks.vram)
 
     def jobs(self, server: Server, side: str, what: str, size: str, runs: int = 1, strength: float = 1.0) -> None:
+        """Of two runs, the first is the warm-up."""
         results = [server.run(job(side, self.sizes[size], strength)) for _ in range(runs)]
         seconds = [result.seconds for result in results]
         warnings = [each["code"] for each in results[-1].entry["wansprint"]["warnings"]]
@@ -131,18 +132,19 @@ class Bench:
 
     def gaps(self, server: Server, side: str) -> None:
         self.jobs(server, side, "480p, after a LoRA change", "480p", strength=0.9)
-        self.jobs(server, side, "480p, after another LoRA change", "480p")
         with capped(server, JOB_CAP, self.idle) as peaks:
-            self.jobs(server, side, f"480p, {JOB_CAP} GiB, warm-up", "480p")
-            self.jobs(server, side, f"480p, {JOB_CAP} GiB", "480p")
+            self.jobs(server, side, f"480p, {JOB_CAP} GiB", "480p", runs=2)
         report(f"{side}, {JOB_CAP} GiB", vram_gib=peaks.vram, private_ram_gib=peaks.private_ram)
+        if side != STOCK:
+            with capped(server, LEAN_CAP, self.idle):
+                self.jobs(server, side, f"480p, {LEAN_CAP} GiB", "480p")
 
     def side(self, server: Server, side: str, parts: list[str]) -> None:
         is_main = side in ("balanced", STOCK)
         if "vae" in parts and is_main:
             self.vae(server, side, side)
         if {*parts} - {"vae"}:
-            self.jobs(server, side, "480p, first", "480p")
+            report(f"{side}, loading and compiling", seconds=server.run(job(side, ONE_FRAME)).seconds)
         for size in (size for size in SIZES if size in parts):
             self.jobs(server, side, size, size, runs=2 if size == "480p" else 1)
         if "gaps" in parts and is_main:

@@ -65,6 +65,7 @@ UNRELEASED = {
             "required": ["model", "quality"],
             "outputs": ["MODEL", "MODEL", "VAE"],
         },
+        "WanSprintVAE": {"inputs": [{"name": "vae"}], "required": ["vae"], "outputs": ["VAE"]},
         "WanSprintCompare": {
             "inputs": [{"name": "reference"}, {"name": "candidate"}, {"name": "fps", "default": 16}],
             "required": ["reference", "candidate"],

@@ -68,6 +68,7 @@ def test_runs_on_the_tiny_model_and_every_node_of_ours_reports(cpu, name):
             "WanSprintAttention": "Guard: worst error",
             "WanSprintQuantizeTextEncoder": "INT8 weights",
             "WanSprintSave": "layers are FP8",
+            "WanSprintVAE": "Decoding in node",
             "WanSprintFuseLora": "layers changed",
             "WanSprintCompare": "Worst frame",
             "WanSprintDoctor": "Next step",

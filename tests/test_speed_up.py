@@ -47,7 +47,7 @@ def speed_up(canvas):
 def without_optimize(prompt):
     def source(value):
         if isinstance(value, list) and prompt[value[0]].get("class_type") == OPTIMIZE:
-            return prompt[value[0]]["inputs"][("model", "model_low")[value[1]]]
+            return prompt[value[0]]["inputs"][("model", "model_low", "vae")[value[1]]]
         return value
 
     others = {node: entry for node, entry in prompt.items() if entry.get("class_type") != OPTIMIZE}
@@ -107,7 +107,7 @@ def test_the_image_to_video_template_is_sped_up_from_the_menu_and_runs(canvas):
     canvas.page.mouse.click(1300, 850, button="right")
     canvas.page.get_by_role("menuitem", name="Speed up this workflow").click()
     dialog = canvas.page.get_by_role("region", name="Speed up this workflow")
-    expect(dialog).to_contain_text(re.compile("Added one node.*high_noise.* and .*low_noise", re.DOTALL))
+    expect(dialog).to_contain_text(re.compile("Added one node.*high_noise.*, .*low_noise.* and .*vae", re.DOTALL))
     canvas.screenshot("speed_up")
     [node] = nodes_of(canvas.api_prompt(), OPTIMIZE)
     dialog.get_by_role("button", name="WanSprint Optimize").click()
@@ -126,6 +126,7 @@ def test_the_image_to_video_template_is_sped_up_from_the_menu_and_runs(canvas):
     assert canvas.run().entry["wansprint"]["warnings"] == []
     expect(canvas.box(inner)).to_contain_text(["Balanced: 8-bit weights, compiled"])
     expect(canvas.box(inner)).to_contain_text("LoRA for low noise: tiny_4steps.safetensors at 1")
+    expect(canvas.box(inner)).to_contain_text(re.compile("Encoding in node.*Decoding in node", re.DOTALL))
     expect(dialog).to_have_count(0)
     canvas.screenshot("speed_up_run")
 
@@ -171,6 +172,17 @@ def test_the_file_tells_whether_it_is_wan_and_the_order_which_expert(cpu, models
     for name, is_wan in (("wan_by_name", False), ("swan lake", False), ("absent_Wan2_2", True)):
         nodes, notes = planned(cpu, cpu.prompt([], model=name))
         assert (len(nodes), "No Wan model" in "".join(notes)) == (is_wan, not is_wan)
+
+
+def test_it_takes_the_vae_that_decodes_the_video_unless_that_is_sped_up(cpu):
+    graph = cpu.prompt([])
+    for node in ("stills", "video"):
+        vae = graph.add("VAELoader", node, vae_name="tiny_vae.safetensors")
+        latent = ["sampler", 0] if node == "video" else graph.add("EmptyLatentImage", width=8, height=8, batch_size=1)
+        graph.add("VAEDecode", f"decode {node}", samples=latent, vae=vae)
+    assert planned(cpu, graph)[0] == [{"model": "loader", "vae": "video"}]
+    graph["decode video"]["inputs"]["vae"] = graph.add("WanSprintVAE", vae=["video", 0])
+    assert planned(cpu, graph)[0] == [{"model": "loader"}]
 
 
 def test_what_is_sped_up_or_cannot_be_is_left_and_named(cpu):

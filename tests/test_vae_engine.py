@@ -243,5 +243,5 @@ def test_at_720p_strips_stay_within_their_estimate_and_change_nothing(version, w
         ours, used = run(vae, way, x, Card(costs[count].memory))
         peak = torch.cuda.max_memory_allocated() - before
         print(version, way, used, f"{peak / 2**30:.2f} of {costs[count].memory / 2**30:.2f} GiB")
-        assert 0.5 * costs[count].memory < peak < costs[count].memory
+        assert 0.45 * costs[count].memory < peak < costs[count].memory
         assert torch.equal(ours, whole)

@@ -9,6 +9,7 @@ const COMMAND = "WanSprint.SpeedUp";
 const TITLE = "Speed up this workflow";
 const OPTIMIZE = "WanSprintOptimize";
 const GAP = 30;
+const VAE_SLOT = 2;
 
 const { panel, body } = commandPanel(TITLE, () => panel.remove());
 // The panel tells of this tab, and gives way to its next job.
@@ -37,11 +38,13 @@ async function run() {
   app.canvas.emitBeforeChange();
   try {
     for (const inputs of nodes) {
-      const wanted = Object.values(inputs).filter((input) => !done.has(outputOf(input)));
+      const isNew = (input) => input && !done.has(outputOf(input));
+      const [models, vae] = [[inputs.model, inputs.model_low].filter(isNew), [inputs.vae].filter(isNew)];
+      const wanted = [...models, ...vae.map((input) => ({ ...input, number: VAE_SLOT }))];
       for (const input of wanted) done.add(outputOf(input));
-      const off = wanted.map(({ source: [id, slot] }) => turnedOffAfter(findNode(id), slot)).find(Boolean);
+      const off = models.map(({ source: [id, slot] }) => turnedOffAfter(findNode(id), slot)).find(Boolean);
       if (off) notes.push(`${off.title} #${off.id} is bypassed or muted. Turn it on.`);
-      else if (wanted.length) added.push(insert(wanted));
+      else if (models.length) added.push(insert(wanted));
     }
   } finally {
     // Else the next run would number the nodes anew, and that would be a second step to undo.
@@ -72,24 +75,25 @@ function turnedOffAfter(source, slot) {
   }
 }
 
-// `inputs` are for `model` and `model_low`, which have the same numbers as the outputs.
+// `inputs` are for `model`, `model_low` and `vae`, which have the same numbers as the outputs.
 function insert(inputs) {
   const sources = inputs.map(({ source: [id] }) => findNode(id));
   const [{ graph }, node] = [sources[0], LiteGraph.createNode(OPTIMIZE)];
   node.pos = freePlace(graph, node.size, sources[0]);
   graph.add(node);
-  inputs.forEach(({ source: [, slot], others }, number) => {
+  inputs.forEach(({ source: [, slot], others, number: own }, index) => {
+    const [source, number] = [sources[index], own ?? index];
     const kept = new Set(others.map(findNode));
-    const links = linksFrom(sources[number], slot).filter((link) => !kept.has(graph.getNodeById(link.target_id)));
+    const links = linksFrom(source, slot).filter((link) => !kept.has(graph.getNodeById(link.target_id)));
     for (const { target_id, target_slot, targetIsIoNode, parentId } of links) {
       if (targetIsIoNode) graph.outputs[target_slot].connect(node.outputs[number], node, parentId);
       else node.connect(number, graph.getNodeById(target_id), target_slot, parentId);
     }
-    sources[number].connect(slot, node, number);
+    source.connect(slot, node, number);
   });
   const path = inputs[0].source[0].split(":").slice(0, -1);
   const inside = path.length ? `, in ${nameOf(path.join(":"))}` : "";
-  const text = `takes ${inputs.map(({ file }) => file).join(" and ")}${inside}.`;
+  const text = `takes ${new Intl.ListFormat("en-GB").format(inputs.map(({ file }) => file))}${inside}.`;
   return { node: [...path, node.id].join(":"), level: "info", text };
 }
 

@@ -26,6 +26,7 @@ from .prompt import (
     sources_of,
     texts_in,
     title_of,
+    type_of,
     with_ancestors,
 )
 
@@ -82,13 +83,15 @@ def plan(prompt: Any) -> dict[str, Any]:
         notes.append("WanVideoWrapper's loader has a model type of its own, which WanSprint cannot take.")
     if not places and not notes:
         notes.append("No Wan model goes to a sampler here. Nodes that are bypassed or muted do not count.")
-    nodes = [
-        {
-            name: _described(prompt, output, places[output])
-            for name, output in zip(("model", "model_low"), group, strict=False)
-        }
-        for group in _grouped(prompt, places)
-    ]
+    nodes, taken = [], set()
+    for group in _grouped(prompt, places):
+        inputs = dict(zip(("model", "model_low"), group, strict=False))
+        nodes.append({name: _described(prompt, output, places[output]) for name, output in inputs.items()})
+        if (vae := _vae_of(prompt, group, places)) and vae not in taken:
+            taken.add(vae)
+            earlier = with_ancestors(prompt, [node for node, _ in group])
+            place = Place(_file_of(prompt, vae[0]), prompt.keys() - earlier)
+            nodes[-1]["vae"] = _described(prompt, vae, place)
     return {"nodes": nodes, "notes": list(dict.fromkeys(notes))}
 
 
@@ -190,6 +193,20 @@ def _grouped(prompt: Prompt, places: dict[Output, Place]) -> list[list[Output]]:
                 group.reverse()
         groups.append(group)
     return groups
+
+
+def _vae_of(prompt: Prompt, group: list[Output], places: dict[Output, Place]) -> Output | None:
+    """The one that decodes these models' latents, if it is in their graph and not sped up yet."""
+    samplers = set().union(*(places[output].samplers for output in group))
+    for node in prompt:
+        links = {type_of(prompt, link): link for link in links_into(prompt, node).values()}
+        if "VAE" in links and "IMAGE" in output_types(prompt[node].get("class_type")):
+            source, number = links["VAE"]
+            sampled = with_ancestors(prompt, [node], lambda wire: wire in ("LATENT", "GUIDER", *ANY_TYPE))
+            is_new = not any(is_ours(prompt[each]) for each in with_ancestors(prompt, [source]))
+            if samplers & {*sampled} and is_new and source.rpartition(":")[0] == group[0][0].rpartition(":")[0]:
+                return source, number
+    return None
 
 
 def _described(prompt: Prompt, output: Output, place: Place) -> dict[str, Any]:

@@ -61,7 +61,7 @@ def run(args: Namespace, console: Console) -> CommandResult | None:
             on_progress=console.progress,
             **vars(settings),
         )
-        if args.tile_vae:
+        if args.tile_vae:  # for a VAE that is left on diffusers' code
             pipe.vae.enable_tiling()
         ready, is_first = time.perf_counter(), ranks is None or ranks.rank == 0
         frames = _sample(pipe, args, image, "np" if is_first else "latent", console)

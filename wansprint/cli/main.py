@@ -45,7 +45,7 @@ def _cause(error: BaseException) -> str:
     if isinstance(error, WanSprintError):
         return str(error)
     if "OutOfMemory" in type(error).__name__:
-        return "The card ran out of memory. Close other programs, or for generate try --offload and --tile-vae."
+        return "The card ran out of memory. Close other programs, or for generate try --offload."
     return f"{type(error).__name__}: {first_line(error)} (--debug shows where.)"
 
 

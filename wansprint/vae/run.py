@@ -21,7 +21,7 @@ from .repeats import Repeat, repeats_in, through
 from .strips import Cuts, Pass, Video, passes_of
 from .transfer import FrameWriter, to_device
 
-# The CPU is up to twice so many layers ahead of the card.
+# Layers between two looks for a cancel.
 STEPS_A_PAUSE = 8
 
 
@@ -94,6 +94,8 @@ class VaeRun:
     ) -> None:
         between = torch.empty(passes[0].result, dtype=self.dtype, device="cpu" if waits_in_ram else self.device)
         for each, source, target in zip(passes, (video, between), (between, out), strict=True):
+            if strips > 1:  # the allocator's pieces so far are of no use for frames of another size
+                self.host.empty_cache()
             repeats = repeats_in(source)
             with closing(FrameWriter(self.pinned)) as writer, closing(each):
                 for strip in each.strips(strips):

@@ -16,7 +16,9 @@ from .layers import Attention, Layer, begin_all
 STRIP_COUNTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
 # Frames that exist beside the kept ones: inputs, results and those that wait. PyTorch's convolution also joins three.
 WORK_FRAMES, JOINED_FRAMES = 6, 4
-GAPS, MARGIN = 1.15, 160 << 20
+# The allocator's gaps. cudaMallocAsync's weigh more among the smaller frames of strips.
+WHOLE_GAPS, STRIP_GAPS = 1.2, 1.65
+MARGIN = 160 << 20
 # More than this of what the first pass gives waits in RAM.
 MOST_BETWEEN = 256 << 20
 # Other models are unloaded for a cut that adds no more arithmetic than this.
@@ -106,7 +108,8 @@ class Cuts:
         fixed, costs = weights + between * (between <= MOST_BETWEEN) + MARGIN, {}
         for count in STRIP_COUNTS:
             values, works = zip(*(each.cost(count, joins_frames) for each in passes), strict=True)
-            costs[count] = CutCost(fixed + int(GAPS * max(values) * itemsize), sum(works))
+            gaps = WHOLE_GAPS if count == 1 else STRIP_GAPS
+            costs[count] = CutCost(fixed + int(gaps * max(values) * itemsize), sum(works))
         return Cuts(costs, between > MOST_BETWEEN)
 
     @property

@@ -49,6 +49,7 @@ class Linear(torch.nn.Module):
         self.resident: QuantizedWeight | None = None
         self.room: QuantizedWeight | None = None
         """The memory of a weight that is streamed in at its first use, and then stays."""
+        self._options: dict[object, list[ResidencyOption]] = {}
         self.weight_function: list[Callable[[Tensor], Tensor]] = []
         self.bias_function: list[Callable[[Tensor], Tensor]] = []
 
@@ -65,7 +66,12 @@ class Linear(torch.nn.Module):
         )
 
     def options(self, recipe: Recipe, dtype: torch.dtype) -> list[ResidencyOption]:
-        """The ways to hold this layer on the device, the fastest last."""
+        """The ways to hold this layer on the device, the fastest last. ComfyUI asks for a model's size many times."""
+        if (key := (recipe.quantization, dtype)) not in self._options:
+            self._options[key] = self._find_options(recipe, dtype)
+        return self._options[key]
+
+    def _find_options(self, recipe: Recipe, dtype: torch.dtype) -> list[ResidencyOption]:
         weight_format, packed = self.weight_format(recipe), ResidencyOption(Residency.PACKED, self.file_size)
         if weight_format is WeightFormat.PACKED:
             return [packed]

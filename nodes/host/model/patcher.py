@@ -101,7 +101,7 @@ class MetaPatcher(ModelPatcher):
 
     def model_size(self) -> int:
         dtype, recipe = compute_dtype(self), self.recipe
-        return self._small_size() + sum(layer.options(recipe, dtype)[-1].size for layer in self.model.linears)
+        return self.model.small_size + sum(layer.options(recipe, dtype)[-1].size for layer in self.model.linears)
 
     def partially_load(self, *args: Any, **kwargs: Any) -> int:
         """For other patches ComfyUI would unload it all. `patch_model` converts only the weights that they change."""
@@ -264,7 +264,7 @@ class MetaPatcher(ModelPatcher):
         runtime.loaded_patches = {key: list(patches) for key, patches in self.patches.items()}
         if names:
             count = sum(layer.key in names for layer in self.model.linears)
-            text = f"Other LoRAs change {count} of {len(self.model.linears)} layers. The rest stay loaded."
+            text = f"The LoRAs have changed in {count} of {len(self.model.linears)} layers, which are converted again."
             self.reporter.say(Topic.QUANTIZE, text)
 
     def _follow_hooks(self) -> None:
@@ -280,13 +280,10 @@ class MetaPatcher(ModelPatcher):
             tensors.convert_again(self.model, names)
             self.model.current_weight_patches_uuid, self.runtime.is_half_changed = loaded_as, False
 
-    def _small_size(self) -> int:
-        return sum(self.meta_tensors()[name].nbytes for name, _, _ in self.model.small_tensors)
-
     def _load_linears(self, budget: float) -> None:
         runtime, layers = self.runtime, self._keeping_order()
         plan = plan_residency(
-            [layer.options(self.recipe, runtime.dtype) for layer in layers], budget - self._small_size()
+            [layer.options(self.recipe, runtime.dtype) for layer in layers], budget - self.model.small_size
         )
         moving: dict[Residency, list[Linear]] = {residency: [] for residency in Residency}
         for layer, residency in zip(layers, plan, strict=True):
@@ -315,7 +312,7 @@ class MetaPatcher(ModelPatcher):
     def _count_loaded(self) -> None:
         self._stream_the_rest()
         layers, runtime = self.model.linears, self.runtime
-        self.model.model_loaded_weight_memory = self._small_size() + sum(layer.held.size for layer in layers)
+        self.model.model_loaded_weight_memory = self.model.small_size + sum(layer.held.size for layer in layers)
         best = (layer.options(runtime.recipe, runtime.dtype)[-1].residency for layer in layers)
         self.model.model_lowvram = any(
             layer.held.residency is not residency for layer, residency in zip(layers, best, strict=True)

@@ -24,6 +24,7 @@ def attach(meta_model: MetaModel, net: torch.nn.Module, runtime: Runtime) -> Non
             module.attach(runtime, name)
             meta_model.linears.append(module)
     meta_model.small_tensors = list(_small_tensors(net))
+    meta_model.small_size = sum(table[key].nbytes for _, table, key in meta_model.small_tensors)
     linear_weights = [(layer.key, layer._parameters, "weight") for layer in meta_model.linears]
     meta_model.tensors, meta_model.lazy_weights = [*meta_model.small_tensors, *linear_weights], {}
     for name, table, key in meta_model.tensors:
