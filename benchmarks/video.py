@@ -170,7 +170,7 @@ def main() -> None:
             write_files(models, *((random_wan.TINY, "cpu") if args.tiny else (random_wan.FULL, "cuda")))
         if not (models / "vae").exists():
             run_with_comfyui("full_vae.py", models, "4" if args.tiny else "96")
-        if "fastest" in args.sides and {*parts} - {"vae"}:
+        if "fastest" in args.sides and {*parts} - {"vae"} and not (models / "sparse_lists.pt").exists():
             write_lists(models, [] if args.tiny else SIZES.values())
         torch.cuda.empty_cache()
         bench = Bench(work, args.tiny)

@@ -42,7 +42,8 @@ def test_blocks_that_arrive_in_the_first_step_give_the_bits_of_loaded_ones(studi
 @pytest.mark.parametrize("model", ["fp16", "fp8_scaled"])
 def test_a_change_of_loras_converts_only_their_layers_and_gives_a_fresh_loads_bits(studio, model):
     def chain(strength):
-        return [quantize(), stock_lora("one_layer", strength), stock_lora("lightx2v")]
+        loras = [stock_lora("one_layer", strength), stock_lora("lightx2v")]
+        return [quantize(), *loras] if model == "fp16" else [*loras, quantize()]
 
     before = afresh(studio, chain(1.0), model=model)
     after = studio.sample(chain(-1.0), model=model)
@@ -83,6 +84,12 @@ def test_a_lora_change_before_optimize_leaves_the_other_expert_loaded(cpu):
     run(1.0)
     [said] = run(0.5)
     assert "changed in 1 of" in said
+
+
+def test_a_model_whose_loader_runs_again_is_not_kept(cpu):
+    cpu.sample([quantize()], model="low")
+    cpu.sample([quantize()], model="bf16")
+    assert "Loaded" in cpu.sample([fuse("one_layer"), quantize()], model="low").text("quantize")
 
 
 def test_compiling_starts_before_the_other_nodes_and_ends_with_a_cancelled_prompt(cpu, cache):

@@ -23,6 +23,7 @@ from ..ui.step_time import time_steps
 from .attention import SelfAttention
 from .building import attach_block
 from .experts import check_expert
+from .keeping import note_loaders
 from .linear import Linear, Operations
 from .memory import prepare_sampling
 from .origin import ORIGIN, origin_of, patches_by_loader, texts_before, with_loras
@@ -60,6 +61,7 @@ def wrap(model: ModelPatcher, wired_to: str = "model", checks_loras: bool = True
     asks_to_compile = take_compile_request(model)
     check_wrappable(model)
     wrapped = over_meta_model(model, SprintPatcher, lambda: make_meta_model(SourceWeights(model)))
+    note_loaders(wrapped.parent, wired_to)
     wrapped.object_patches = rebound_patches(model, wrapped.model)
     texts = texts_before(wired_to)
     wrapped.set_attachments(ORIGIN, origin_of(wrapped.runtime.source.patcher, texts))
