@@ -32,6 +32,8 @@ SIDES = ("balanced", "fastest", "exact", STOCK, STOCK_AT_BEST)
 PARTS = ("vae", "480p", "720p", "gaps")
 # GiB
 JOB_CAP, LEAN_CAP, VAE_CAPS = 12, 6, (4, 3)
+# Of two tokens, since cuDNN takes no fewer.
+SMALLEST = (32, 16, 1)
 SEEDS = itertools.count(1)
 
 
@@ -144,7 +146,7 @@ class Bench:
         if "vae" in parts and is_main:
             self.vae(server, side, side)
         if {*parts} - {"vae"}:
-            report(f"{side}, loading and compiling", seconds=server.run(job(side, ONE_FRAME)).seconds)
+            report(f"{side}, loading and compiling", seconds=server.run(job(side, SMALLEST)).seconds)
         for size in (size for size in SIZES if size in parts):
             self.jobs(server, side, size, size, runs=2 if size == "480p" else 1)
         if "gaps" in parts and is_main:

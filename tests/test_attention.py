@@ -25,6 +25,11 @@ def fell_back(video):
     return tuple(map(int, re.search(r"fell back to exact \((\d+) of (\d+)\)", video.text("attention")).groups()))
 
 
+def test_exact_takes_a_video_of_one_token(studio):
+    size = (16, 16, 1)
+    assert studio.sample([attention("exact")], size=size).distance(studio.sample([], size=size)) < 3 * studio.rounding
+
+
 @pytest.mark.parametrize("chain", CHAINS)
 def test_exact_is_stock_and_8bit_is_near_it_and_repeats_itself(studio, chain):
     settings = {"size": SIZE, "cfg": 3.0}

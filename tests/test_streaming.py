@@ -113,3 +113,11 @@ def test_the_14b_block_takes_no_more_memory_than_it_announces(format, backend):
         assert error < 0.03
         del result
     assert 0.7 < min(shares) <= max(shares) < 1.05
+
+
+def test_what_the_prefetcher_holds_is_not_asked_for_twice():
+    wanted = [(f"blocks.{i}.a", torch.float32) for i in range(3)]
+    prefetcher = Prefetcher(wanted, torch.device("cpu"), False)
+    assert prefetcher.still_needs(1000) == 1000
+    prefetcher.take(wanted[:1], lambda name, dtype: WeightSpec(name, torch.zeros(100), dtype), keep=True)
+    assert (prefetcher.still_needs(1000), prefetcher.still_needs(500)) == (200, 0)

@@ -58,8 +58,8 @@ class ModelCall:
     """With a timestep for each token: which of the distinct ones each of this rank's tokens has."""
     ranks: Ranks | None = None
     pause: Pause = no_pause
-    reserved: int = 0
-    """Bytes that are free now, and that streaming will take."""
+    reserved: Callable[[], int] = int
+    """Gives the bytes that are free now, and that streaming will take."""
     splits: dict[object, list[Split]] = field(default_factory=dict)
     """The one in use, and then the leaner ones. A host may keep these for a whole sampling."""
 
@@ -217,7 +217,7 @@ class BlockRunner:
 
     def _fitting(self, call: ModelCall, batch: int, tokens: int) -> list[Split]:
         memory = self.memory
-        room = self.host.free_memory(self.attention_spec.device) - call.reserved - (batch - 1) * tokens * memory.row
+        room = self.host.free_memory(self.attention_spec.device) - call.reserved() - (batch - 1) * tokens * memory.row
         splits = memory.fitting(tokens, self.chunk, room)
         if splits[0].group < self.heads or splits[0].chunk < min(self.chunk, tokens):
             self.reporter.say(Topic.QUANTIZE, f"To fit the free memory, {_describe(splits[0])}.")

@@ -90,7 +90,9 @@ def attend(q: Tensor, k: Tensor, v: Tensor, heads: int) -> Tensor:
 
 
 def attend_on(kernel: str, q: Tensor, k: Tensor, v: Tensor, heads: int, lse: Tensor | None = None) -> Tensor:
-    """On this kernel or not at all."""
+    """On this kernel or not at all. But cuDNN takes no video of one token."""
+    if len(k) == 1:
+        return attend_in_pieces(q, k, v, heads, lse)
     q, k, v = (_by_head(t, heads) for t in (q, k, v))
     if not SDPA_KERNELS[kernel].accepts(q, k, v):
         raise WanSprintError(f"it does not take heads of {q.shape[-1]} in {q.dtype} on {q.device}, or is switched off")

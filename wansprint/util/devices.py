@@ -1,18 +1,12 @@
 """Devices: which one to use, its free memory, and keeping the CPU close behind it."""
 
 import os
-from collections import deque
 from collections.abc import Callable
-from itertools import pairwise
-from time import monotonic
 
 import torch
 from torch import Tensor
 
 from .errors import WanSprintError
-
-# One short piece is over before the CPU has prepared a streamed block.
-SHORT_SECONDS, SHORT_PIECES_QUEUED, TIMED_PIECES = 0.15, 5, 16
 
 
 def device_named(name: str | int | torch.device | None) -> torch.device:
@@ -66,17 +60,12 @@ class CancelPoint:
     def __init__(self, device: torch.device, check: Callable[[], None]) -> None:
         """`check` cancels by raising."""
         self._device, self._check = device, check
-        self._queued: deque[torch.cuda.Event] = deque()
-        self._times: deque[float] = deque(maxlen=TIMED_PIECES)
+        self._earlier: torch.cuda.Event | None = None
 
     def __call__(self) -> None:
-        """Between two pieces of work. The last stays queued, so that the GPU is never idle, and of short ones more."""
+        """Between two pieces of work. The last piece stays queued, so the GPU is never idle."""
         if self._device.type == "cuda":
-            self._queued.append(torch.cuda.current_stream(self._device).record_event())
-            self._times.append(monotonic())
-            are_short = len(self._times) == TIMED_PIECES and all(
-                b - a < SHORT_SECONDS for a, b in pairwise(self._times)
-            )
-            while len(self._queued) > (SHORT_PIECES_QUEUED if are_short else 1):
-                self._queued.popleft().synchronize()
+            earlier, self._earlier = self._earlier, torch.cuda.current_stream(self._device).record_event()
+            if earlier is not None:
+                earlier.synchronize()
         self._check()

@@ -17,7 +17,7 @@ STRIP_COUNTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
 # Frames that exist beside the kept ones: inputs, results and those that wait. PyTorch's convolution also joins three.
 WORK_FRAMES, JOINED_FRAMES = 6, 4
 # The allocator's gaps. cudaMallocAsync's weigh more among the smaller frames of strips.
-WHOLE_GAPS, STRIP_GAPS = 1.2, 1.65
+WHOLE_GAPS, STRIP_GAPS = 1.2, 1.8
 MARGIN = 160 << 20
 # More than this of what the first pass gives waits in RAM.
 MOST_BETWEEN = 256 << 20

@@ -86,6 +86,11 @@ class Prefetcher:
             self._arrived = {}
         return [convert(spec) for spec in specs]
 
+    def still_needs(self, most: int) -> int:
+        """Of the `most` bytes that streaming takes, those that it does not hold yet."""
+        specs = [*self._arrived.values(), *(self._coming.specs if self._coming else ())]
+        return max(0, most - sum(tensor.nbytes for spec in specs for tensor in spec.tensors))
+
     def release(self) -> None:
         """Frees its memory on the card."""
         if self._coming:

@@ -2,6 +2,7 @@
 
 from collections.abc import Generator, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import comfy.model_management as manager
@@ -101,7 +102,9 @@ class Runtime:
         self.absent, self.arrived = absent, set()
         self.prefetcher = Prefetcher(absent, self.device, bool(absent) and self.pinned)
         pause = CancelPoint(self.device, manager.throw_exception_if_processing_interrupted)
-        self.call = ModelCall(pause=pause, reserved=self.streaming if absent else 0)
+        self.call = ModelCall(
+            pause=pause, reserved=partial(self.prefetcher.still_needs, self.streaming if absent else 0)
+        )
 
     def begin_call(self, net: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """A hook on Wan. Reading the timestep waits for the card, and only the recipe's attention needs it."""
