@@ -1,5 +1,7 @@
 """What would stand between a job's stages: loading, a change of LoRAs, and the first compile."""
 
+import time
+
 import pytest
 from safetensors.torch import load_file, save_file
 from studio import fuse, mentions, optimize, patch, quantize, stock_lora
@@ -92,15 +94,31 @@ def test_a_model_whose_loader_runs_again_is_not_kept(cpu):
     assert "Loaded" in cpu.sample([fuse("one_layer"), quantize()], model="low").text("quantize")
 
 
-def test_compiling_starts_before_the_other_nodes_and_ends_with_a_cancelled_prompt(cpu, cache):
-    before = set(cache.iterdir())
+def with_a_slow_node(cpu):
     graph = cpu.prompt([optimize()], model="new_patch_embed")
     # A slow stand-in for the text encoder.
     vae = graph.add("WanSprintVAE", vae=graph.add("VAELoader", vae_name=small_wan.VAE))
     latent = graph.add("EmptyHunyuanLatentVideo", width=512, height=512, length=1001, batch_size=1)
     frames = graph.add("VAEDecode", samples=latent, vae=vae)
     graph["sampler"]["inputs"]["latent_image"] = graph.add("VAEEncode", pixels=frames, vae=vae)
+    return graph
+
+
+def test_nothing_is_compiled_beside_a_stock_sampler(cpu):
+    graph = with_a_slow_node(cpu)
+    stock = graph.sampler(["loader", 0], graph.random_inputs((32, 32, 1)), range(1), 1, 0)
+    graph.add("SaveLatent", samples=stock, filename_prefix="latents")
     prompt = cpu.queue(graph)
+    time.sleep(2)
+    children = cpu.process.children()
+    cpu.request("/interrupt", {})
+    assert "optimize" in [row["node"] for row in cpu.wait(prompt).entry["wansprint"]["times"]]
+    assert not children
+
+
+def test_compiling_starts_before_the_other_nodes_and_ends_with_a_cancelled_prompt(cpu, cache):
+    before = set(cache.iterdir())
+    prompt = cpu.queue(with_a_slow_node(cpu))
     children = soon(lambda: [child for child in cpu.process.children() if not is_janitor(child)])
     cpu.request("/interrupt", {})
     ran = [row["node"] for row in cpu.wait(prompt).entry["wansprint"]["times"]]

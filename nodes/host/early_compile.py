@@ -11,7 +11,7 @@ from ...wansprint.util.libraries import features
 from .compat.patches import compute_dtype
 from .model.building import our_blocks, patch_embeds, small_dtype
 from .model.sprint_patcher import SprintPatcher
-from .prompt import with_ancestors
+from .prompt import ANY_TYPE, links_into, output_nodes, output_types, running_prompt, type_of, with_ancestors
 
 FEATURE = "Compiling beside the text encoder"
 COMPILING_NODES = ("WanSprintOptimize", "WanSprintCompile")
@@ -20,7 +20,7 @@ COMPILING_NODES = ("WanSprintOptimize", "WanSprintCompile")
 def start_compiling(model: ModelPatcher) -> None:
     """For the recipe so far. If a later node changes what is needed, the sampler compiles that instead."""
     with features.using(FEATURE):
-        if isinstance(model, SprintPatcher) and (context := get_executing_context()):
+        if isinstance(model, SprintPatcher) and (context := get_executing_context()) and _is_all_ours():
             meta_model, recipe, running = (
                 model.model,
                 model.recipe,
@@ -37,6 +37,20 @@ def start_compiling(model: ModelPatcher) -> None:
                 more_graphs=[embed.compiled_for for embed in patch_embeds(meta_model)],
                 is_wanted=lambda: any(item[1] == context.prompt_id for item in list(running.values())),
             )
+
+
+def _is_all_ours() -> bool:
+    """Every sampler of the prompt. Another would share its memory and its time with the compilers."""
+    prompt = running_prompt()
+    for node in with_ancestors(prompt, output_nodes(prompt)):
+        if "LATENT" in output_types(prompt[node].get("class_type")):
+            before = with_ancestors(prompt, [node], lambda wire: wire in ("MODEL", "GUIDER", *ANY_TYPE))
+            takes_model = any(
+                type_of(prompt, link) in ("MODEL", "GUIDER") for link in links_into(prompt, node).values()
+            )
+            if takes_model and not any(prompt[each].get("class_type") in COMPILING_NODES for each in before):
+                return False
+    return True
 
 
 def run_compiling_nodes_first() -> None:

@@ -18,7 +18,7 @@ from ...wansprint.util.codes import Code
 from ...wansprint.util.errors import WanSprintError, shape_text
 from ...wansprint.vae import network
 from ...wansprint.vae.layers import Layer, Pointwise
-from ...wansprint.vae.patches import patches_on
+from ...wansprint.vae.patches import patches_on, why_not_on
 from ...wansprint.vae.run import VaeRun
 from ...wansprint.vae.strips import Video
 from .compat.stock_code import is_foreign
@@ -117,6 +117,9 @@ class SprintVae(VAE):
 
     def _is_as_built(self) -> bool:
         """Asked in each call, since other nodes patch the loader's module in place."""
+        if reason := why_not_on(self.device):
+            self.reporter.show(Topic.VAE, f"The VAE runs on ComfyUI's own code: {reason}.")
+            return False
         if patch := next(self._patches(), None):
             text = f"The VAE runs on ComfyUI's own code, at its speed, since another node has changed it: {patch}."
             self.reporter.warn(Topic.VAE, Code.STOCK_VAE, f"{text} Bypass that node, and load the VAE again.")

@@ -103,7 +103,7 @@ def _generate(command: Parser) -> None:
     command.add_argument("--text-encoder", choices=["int8", "none"], default="none", help="int8 halves its memory")
     text = "what waits in RAM: nothing, all but the running model, or all but the running block. auto goes by free VRAM"
     command.add_argument("--offload", choices=["auto", "none", "model", "sequential"], default="auto", help=text)
-    command.add_argument("--tile-vae", action="store_true", help="not needed for Wan's VAEs, which fit the free VRAM")
+    command.add_argument("--tile-vae", action="store_true", help="not needed for Wan's own VAEs, which fit the VRAM")
     text = "seconds that a rank waits for the others; default: 600"
     command.add_argument("--timeout", type=_within(float, 1, 86_400), default=600, help=text)
     _add_device(command, "by default bfloat16; float32 on a CPU")

@@ -112,7 +112,7 @@ class PackageStore:
         self, jobs: list[Job], backend: str, on_progress: Callable[[Progress], None], retry: bool
     ) -> CompiledGraphs:
         new = [job for job in jobs if job not in self.loaded]
-        early = self._join_early(jobs, on_progress) if new else None
+        early = self._join_early(jobs, on_progress)
         started = time.perf_counter() - (early.seconds if early else 0)
         unbuilt = [job for job in new if not self._open_cached(job)]
         built = {*unbuilt, *(early.built if early else ())}.intersection(new)

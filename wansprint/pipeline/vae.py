@@ -14,7 +14,7 @@ from ..util.codes import Code
 from ..util.libraries import required
 from ..vae import network
 from ..vae.layers import Pointwise
-from ..vae.patches import patches_on
+from ..vae.patches import patches_on, why_not_on
 from ..vae.run import VaeRun
 
 # From diffusers' names to Wan's, in this order.
@@ -90,7 +90,7 @@ def _needs_stock(vae: Any, x: Tensor) -> bool:
     """Ours gives no gradients."""
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (x, *vae.parameters())):
         return True
-    if patch := next(patches_on(vae, _is_foreign), None):
+    if patch := why_not_on(x.device) or next(patches_on(vae, _is_foreign), None):
         Reporter(logged=True).warn(Topic.VAE, Code.STOCK_VAE, f"The VAE runs on diffusers' code, since {patch}.")
     return patch is not None
 

@@ -3,11 +3,16 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 METHODS = ("forward", "_conv_forward")
 TORCH_MODULES = (nn.Conv2d, nn.SiLU, nn.Dropout, nn.Upsample, nn.ZeroPad2d, nn.Sequential, nn.ModuleList)
 SETTINGS = {"padding_mode": ("zeros",), "mode": ("nearest", "nearest-exact")}
+
+
+def why_not_on(device: torch.device) -> str | None:
+    return None if device.type in ("cpu", "cuda") else f"WanSprint's is untested on {device.type}"
 
 
 def patches_on(vae: nn.Module, is_foreign: Callable[[Any], bool]) -> Iterator[str]:
