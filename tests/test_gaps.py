@@ -71,6 +71,7 @@ def test_a_first_step_that_fails_half_way_leaves_no_layer_with_the_old_loras(stu
     with pytest.raises(PromptError, match="memory"):
         studio.sample([fuse("lightning"), quantize(), patch("out of memory")])
     assert studio.sample([fuse("lightx2v", 0.5), quantize()]).distance(expected) == 0
+    assert "memory leak" not in studio.log
 
 
 def test_a_lora_change_before_optimize_leaves_the_other_expert_loaded(cpu):

@@ -30,7 +30,8 @@ VARIANTS = {
     "SHORT_FP8": ("QMMA.16832.F16.E4M3.E4M3", 89),
 }
 BUILDS = [(card, name) for card in CAPABILITIES for name in VARIANTS if card >= VARIANTS[name][1]]
-SPARSE_BUILDS = {f"{name} for {card}": (card, name) for card, name in BUILDS}
+NAMED_BUILDS = {f"{name} for {card}": (card, name) for card, name in BUILDS}
+ONE_CARD_EACH = ["WITHOUT_FP8 for 86", "ALL_INT8 for 86", "WITH_FP8 for 89", "SHORT_FP8 for 120"]
 X = torch.zeros(300, 256, dtype=torch.float16)
 LAYER = [X.char(), X.char()[:256], X[:, :1].float(), X[:, :1].float(), X[0], X]
 
@@ -48,8 +49,9 @@ def products(instructions):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.long)], ids=str)
-@pytest.mark.parametrize(("capability", "name"), BUILDS)
-def test_attention_has_its_products_and_asynchronous_copies_in_every_tile_shape(capability, name, dtype):
+@pytest.mark.parametrize("build", cases(NAMED_BUILDS, in_ci=ONE_CARD_EACH))
+def test_attention_has_its_products_and_asynchronous_copies_in_every_tile_shape(build, dtype):
+    capability, name = build
     variant, x = getattr(eight_bit, name), X.to(dtype)
     operands, preparation = prepare(x, x, x, 2, variant)
     fitting(preparation, capability)
@@ -59,7 +61,7 @@ def test_attention_has_its_products_and_asynchronous_copies_in_every_tile_shape(
         assert ASYNCHRONOUS_COPY in loop
 
 
-@pytest.mark.parametrize("build", cases(SPARSE_BUILDS, in_ci=["ALL_INT8 for 86", "SHORT_FP8 for 120"]))
+@pytest.mark.parametrize("build", cases(NAMED_BUILDS, in_ci=["ALL_INT8 for 86", "SHORT_FP8 for 120"]))
 def test_sparse_attention_has_the_same_instructions_and_spills_little(build):
     capability, name = build
     variant, lists = getattr(eight_bit, name), random_lists(len(X), [1, 1], 128)

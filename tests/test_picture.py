@@ -54,7 +54,7 @@ MEASURED = {
 }
 MARGIN_DB = 3.0
 # Each kind of loss once, and what the examples set.
-IN_CI = ["Attention 8bit", "Attention sparse", "Quantize fp8", "fp8_scaled file, comfy-kitchen's FP8"]
+IN_CI = ["Attention 8bit", "Attention sparse", "Quantize fp8"]
 IN_CI += ["fp8_scaled file, Quantize auto, Attention auto"]
 
 

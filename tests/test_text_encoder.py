@@ -80,7 +80,7 @@ def encode(studio, name, chain, text=PROMPTS[0]):
     return embedding[embedding.any(1)], result
 
 
-@pytest.mark.parametrize("kind", ["fp16", "fp8_scaled"])
+@pytest.mark.parametrize("kind", ["fp16", pytest.param("fp8_scaled", marks=pytest.mark.long)])
 def test_trained_weights_keep_a_cosine_of_0_999_in_half_the_memory(studio, flan, kind):
     for text in PROMPTS:
         reference, _ = encode(studio, f"flan {kind}", [], text)

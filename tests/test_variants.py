@@ -136,7 +136,7 @@ def test_a_variant_gives_stocks_result_and_says_what_is_on_stock_code(studio, va
     assert 0.01 < conditioned(studio, variant, chain).distance(reference) < limit
 
 
-@pytest.mark.parametrize("name", cases(["2.1 image to video", "5B", "VACE"], in_ci=["2.1 image to video", "5B"]))
+@pytest.mark.parametrize("name", cases(["2.1 image to video", "5B", "VACE"], in_ci=["5B"]))
 def test_image_layers_a_timestep_for_each_frame_and_vaces_blocks_compile(studio, variants, name):
     video = conditioned(studio, VARIANTS[name], [compile_()])
     assert video.distance(conditioned(studio, VARIANTS[name], [])) < 4 * studio.rounding

@@ -23,7 +23,7 @@ def extracted(studio, chain, kind):
     return load_file(max((studio.base / "output").glob("extracted_*.safetensors")))
 
 
-@pytest.mark.parametrize("kind", ["standard", "full_diff"])
+@pytest.mark.parametrize("kind", [pytest.param("standard", marks=pytest.mark.long), "full_diff"])
 def test_a_lora_is_extracted_as_from_stock(cpu, kind):
     def changes(tensors):
         ups = {key: up for key, up in tensors.items() if ".lora_up" in key}

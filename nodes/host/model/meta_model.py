@@ -61,7 +61,7 @@ def wrap(model: ModelPatcher, wired_to: str = "model", checks_loras: bool = True
     asks_to_compile = take_compile_request(model)
     check_wrappable(model)
     wrapped = over_meta_model(model, SprintPatcher, lambda: make_meta_model(SourceWeights(model)))
-    note_loaders(wrapped.parent, wired_to)
+    note_loaders(wrapped.model, wired_to)
     wrapped.object_patches = rebound_patches(model, wrapped.model)
     texts = texts_before(wired_to)
     wrapped.set_attachments(ORIGIN, origin_of(wrapped.runtime.source.patcher, texts))
