@@ -40,8 +40,9 @@ def plot(lines: Iterable[str], path: Path) -> None:
         for number, (side, name) in enumerate(SIDES.items()):
             place, start, spans = 2.5 * group + number, 0.0, found[f"{side}, {what}"]["spans"]
             for kind, seconds in spans:
-                edge = {"edgecolor": "white", "linewidth": 0.6} if kind == STEP else {}
-                axes.barh(place, seconds, 0.8, start, color=KINDS[kind][1], **edge)
+                axes.barh(
+                    place, seconds, 0.8, start, color=KINDS[kind][1], edgecolor="white", linewidth=0.6 * (kind == STEP)
+                )
                 start += seconds
             axes.annotate(f"{start:.1f}", (start, place), (4, 0), textcoords="offset points", va="center")
             labels[place] = f"{name}, {case}"

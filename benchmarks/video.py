@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import torch
 from files import EXPERTS, write_files
@@ -110,7 +111,7 @@ class Bench:
     def vae(self, server: Server, side: str, name: str) -> None:
         """A time is the whole node's, from RAM to RAM."""
 
-        def measure(what: str, size: str, runs: int, kind: str = "WanImageToVideo") -> dict[str, object]:
+        def measure(what: str, size: str, runs: int, kind: str = "WanImageToVideo") -> dict[str, Any]:
             results = [server.run(round_trip(side, self.sizes[size], kind)) for _ in range(runs)]
             ran = results[-1].entry["wansprint"]["nodes"].get("fast", {}).get("vae", ())
             figures: dict[str, object] = {f"{node}_s": seconds_of(results, node) for node in ("encode", "decode")}

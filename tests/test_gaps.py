@@ -96,6 +96,7 @@ def test_a_model_whose_loader_runs_again_is_not_kept(cpu):
 
 
 def with_a_slow_node(cpu):
+    cpu.forget()
     graph = cpu.prompt([optimize()], model="new_patch_embed")
     # A slow stand-in for the text encoder.
     vae = graph.add("WanSprintVAE", vae=graph.add("VAELoader", vae_name=small_wan.VAE))

@@ -88,7 +88,7 @@ def test_stock_nodes_get_stocks_latents_and_frames(studio, version, shape):
 
 
 def test_the_trained_vae_keeps_its_picture_through_optimize(studio):
-    frames = Scene(0, Clip(128, 64, 9)).frames()
+    frames = Scene(0, Clip(256, 128, 5)).frames()
     ours, stock = (round_trip(studio, frames, chain, "trained") for chain in ([optimized()], []))
     assert len(ours.video.report("fast")["vae"]) == 2
     assert score(stock.frames, ours.frames).psnr > (99 if "--cpu" in studio.flags else 42)

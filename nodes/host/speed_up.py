@@ -85,8 +85,8 @@ def plan(prompt: Any) -> dict[str, Any]:
         notes.append("No Wan model goes to a sampler here. Nodes that are bypassed or muted do not count.")
     nodes, taken = [], set()
     for group in _grouped(prompt, places):
-        inputs = dict(zip(("model", "model_low"), group, strict=False))
-        nodes.append({name: _described(prompt, output, places[output]) for name, output in inputs.items()})
+        models = zip(("model", "model_low"), group, strict=False)
+        nodes.append({name: _described(prompt, output, places[output]) for name, output in models})
         if (vae := _vae_of(prompt, group, places)) and vae not in taken:
             taken.add(vae)
             earlier = with_ancestors(prompt, [node for node, _ in group])
