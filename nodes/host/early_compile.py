@@ -2,11 +2,10 @@
 
 from typing import Any
 
-from comfy.model_patcher import ModelPatcher
 from comfy_execution.utils import get_executing_context
 from server import PromptServer
 
-from ...wansprint.engine.builder import BlockKind, compile_early
+from ...wansprint.engine.builder import compile_early
 from ...wansprint.util.libraries import features
 from .compat.patches import compute_dtype
 from .model.building import our_blocks, patch_embeds, small_dtype
@@ -17,22 +16,18 @@ FEATURE = "Compiling beside the text encoder"
 COMPILING_NODES = ("WanSprintOptimize", "WanSprintCompile")
 
 
-def start_compiling(model: ModelPatcher) -> None:
+def start_compiling(model: SprintPatcher) -> None:
     """For the recipe so far. If a later node changes what is needed, the sampler compiles that instead."""
     with features.using(FEATURE):
-        if isinstance(model, SprintPatcher) and (context := get_executing_context()) and _is_all_ours():
-            meta_model, recipe, running = (
-                model.model,
-                model.recipe,
-                PromptServer.instance.prompt_queue.currently_running,
-            )
-            blocks = [block for block in our_blocks(meta_model) if block.is_on_graphs(recipe)]
+        if (context := get_executing_context()) and _is_all_ours():
+            meta_model, recipe = model.model, model.recipe
+            running = PromptServer.instance.prompt_queue.currently_running
             compile_early(
                 recipe,
                 meta_model.config,
                 model.load_device,
                 compute_dtype(model),
-                kinds=[BlockKind(block.is_quantized(recipe), False, block.layers_in_nvfp4(recipe)) for block in blocks],
+                kinds=[block.kind_for(recipe) for block in our_blocks(meta_model) if block.is_on_graphs(recipe)],
                 small_dtype=small_dtype(meta_model),
                 more_graphs=[embed.compiled_for for embed in patch_embeds(meta_model)],
                 is_wanted=lambda: any(item[1] == context.prompt_id for item in list(running.values())),

@@ -85,13 +85,12 @@ class Conv:
         self.strip, self._following = strip, following
         self.forget()
         if self.stride == 2:
-            self.source, self._top = strip.doubled().with_halo(0, 1), 0
-            self._rows, self._cut = strip.stop - strip.start, slice(None)
+            self.source, self._top, self._rows = strip.doubled().with_halo(0, 1), 0, strip.stop - strip.start
         else:
             grid, halo = strip.halved() if self.scale == 2 else strip, self.size // 2
             self.source = grid.with_halo(halo, halo)
             self._top, self._rows = grid.start - halo - self.source.start, grid.stop - grid.start
-            self._cut = strip.within(grid.doubled() if self.scale == 2 else grid)
+            self._cut = strip.within(grid.doubled())  # of use only with `scale` 2
         return self.source
 
     def forget(self) -> None:

@@ -144,6 +144,9 @@ class Block(wan.WanAttentionBlock):
         layers = self.linears.items()
         return frozenset(name for name, layer in layers if layer.weight_format(recipe) is WeightFormat.NVFP4)
 
+    def kind_for(self, recipe: Recipe, is_split: bool = False) -> BlockKind:
+        return BlockKind(self.is_quantized(recipe), is_split, self.layers_in_nvfp4(recipe))
+
     def is_on_graphs(self, recipe: Recipe) -> bool:
         return recipe.replaces_blocks
 

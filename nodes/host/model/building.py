@@ -8,7 +8,7 @@ from types import MethodType
 import torch
 from comfy.ldm.wan import model as wan
 
-from ....wansprint.engine.builder import BlockKind, build
+from ....wansprint.engine.builder import build
 from ....wansprint.engine.reporter import Topic
 from ....wansprint.util.codes import Code
 from ..compat.changes import BlockPart, Options, code_reader, hooks_of, made_in_place
@@ -95,8 +95,7 @@ def build_engine(meta_model: MetaModel, options: Options) -> None:
     runtime.on_stock = {block.index for block, found in parts.items() if BlockPart.BLOCK in found}
     for block in blocks:
         is_split = bool(parts.get(block, set()) - {BlockPart.BLOCK})
-        kind = BlockKind(block.is_quantized(recipe), is_split, block.layers_in_nvfp4(recipe))
-        block.kind = kind if block in parts else None
+        block.kind = block.kind_for(recipe, is_split) if block in parts else None
     if recipe.replaces_blocks:
         _say_own_parts(meta_model)
     engine = runtime.engine = build(

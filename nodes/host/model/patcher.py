@@ -34,6 +34,8 @@ from .linear import Linear
 from .runtime import Runtime
 
 RECIPE, REPORTER = "wansprint.recipe", "wansprint.reporter"
+HALF_CHANGED = uuid.uuid4()
+"""In place of the loaded patches' id while weights are converted again. If that is cut short, all is loaded anew."""
 
 
 def _forget_own_method(model: torch.nn.Module, key: str) -> None:
@@ -107,7 +109,7 @@ class MetaPatcher(ModelPatcher):
         """For other patches ComfyUI would unload it all. `patch_model` converts only the weights that they change."""
         runtime = self.runtime
         formats = (self.recipe.quantization, compute_dtype(self), self.load_device)
-        is_whole = runtime.is_loaded and not runtime.is_half_changed
+        is_whole = runtime.is_loaded and self.model.current_weight_patches_uuid != HALF_CHANGED
         if is_whole and formats == (runtime.recipe.quantization, runtime.dtype, runtime.device):
             # ComfyUI then still calls `load`, and with it other nodes' callbacks.
             self.model.model_lowvram |= self.model.current_weight_patches_uuid != self.patches_uuid
@@ -185,8 +187,7 @@ class MetaPatcher(ModelPatcher):
         tensors.unload(self.model)
         self._stream_the_rest()
         self.current_hooks = None
-        vars(self.runtime).update(patches={}, loaded_patches={}, hooked={}, replaced={})
-        self.runtime.is_loaded = self.runtime.is_half_changed = False
+        vars(self.runtime).update(patches={}, loaded_patches={}, hooked={}, replaced={}, is_loaded=False)
         self.model.device, self.model.current_weight_patches_uuid = self.offload_device, None
         self.model.model_loaded_weight_memory, self.model.model_lowvram = 0, False
 
@@ -275,10 +276,9 @@ class MetaPatcher(ModelPatcher):
     def _convert_again(self, names: Collection[str]) -> None:
         if names and self.runtime.is_loaded:
             loaded_as = self.model.current_weight_patches_uuid
-            # If this is cut short, the next use loads anew.
-            self.model.current_weight_patches_uuid, self.runtime.is_half_changed = uuid.uuid4(), True
+            self.model.current_weight_patches_uuid = HALF_CHANGED
             tensors.convert_again(self.model, names)
-            self.model.current_weight_patches_uuid, self.runtime.is_half_changed = loaded_as, False
+            self.model.current_weight_patches_uuid = loaded_as
 
     def _load_linears(self, budget: float) -> None:
         runtime, layers = self.runtime, self._keeping_order()

@@ -68,7 +68,6 @@ class Runtime:
     replaced: Mapping[str, Tensor] = field(default_factory=dict)
     """Tensors that other nodes have put in place of the file's."""
     is_loaded: bool = False
-    is_half_changed: bool = False
     toggle: Toggle | None = None
     swap: Swap | None = None
     known_kernel: Function | None = None
