@@ -130,6 +130,19 @@ def test_it_takes_the_fewest_strips_that_fit_and_the_leanest_if_none_does():
     assert cuts(vae, "decode", x).fitting(0) == [32]
 
 
+def test_the_room_that_it_asks_for_is_enough_for_a_fast_cut():
+    class FullCard(Card):
+        def unload_for(self, device, size):
+            self.free = size
+
+    vae = stock_vae("2.1")
+    x = random_input(vae, "decode", (1, 80, 1))
+    card, costs = FullCard(0), cuts(vae, "decode", x).costs
+    used = costs[run(vae, "decode", x, card)[1]]
+    assert used.memory == card.free < costs[1].memory
+    assert used.work <= strips.USUAL_WORK * costs[1].work
+
+
 def test_where_memory_runs_out_all_the_same_it_takes_more_strips_and_at_last_says_so(monkeypatch):
     def convolve_up_to(frames, *arguments):
         if len(frames[0]) > most_rows:

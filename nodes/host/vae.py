@@ -20,7 +20,6 @@ from ...wansprint.vae import network
 from ...wansprint.vae.layers import Layer, Pointwise
 from ...wansprint.vae.patches import patches_on, why_not_on
 from ...wansprint.vae.run import VaeRun
-from ...wansprint.vae.strips import Video
 from .compat.stock_code import is_foreign
 from .model.comfy_host import ComfyHost
 from .model.runtime import pinned_memory
@@ -92,9 +91,6 @@ class SprintVae(VAE):
 
     def _run(self, layers: list[Layer], videos: Tensor, stage: str) -> Tensor:
         run = VaeRun(layers, self.device, self.vae_dtype, ComfyHost(), pinned_memory.reserve(self.device))
-        if self.device.type != "cpu":
-            need = run.usual_memory(Video(*videos.shape[1:]))
-            manager.free_memory(need + manager.extra_reserved_memory(), self.device)
         outcome = run(videos, self.output_device, self._output_dtype, OnRunningNode(), stage)
         self.reporter.show(Topic.VAE, f"{stage} in node {current_node()}: {outcome}.")
         if outcome.why_not_ours:

@@ -16,6 +16,9 @@ class Host:
     def free_memory(self, device: torch.device) -> float:
         return free_memory(device)
 
+    def unload_for(self, device: torch.device, size: int) -> None:
+        """Takes other models off the card, until `free_memory` gives that much."""
+
     def make_room(self, device: torch.device, size: int) -> None:
         """For other processes, so memory goes back to the driver."""
         self.empty_cache()

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..engine.host import Host
 from ..engine.reporter import Reporter, Topic
-from ..kernels.convolution_choice import ConvolutionChoice, choose_convolutions, why_never_ours
+from ..kernels.convolution_choice import ConvolutionChoice, choose_convolutions
 from ..util.devices import CancelPoint
 from ..util.errors import WanSprintError, figure, size_text
 from ..weights.upload import upload_ahead
@@ -46,11 +46,6 @@ class VaeRun:
     host: Host = field(default_factory=Host)
     pinned: bool = True
 
-    def usual_memory(self, video: Video) -> int:
-        """What the host should make room for. The weights are part of it, and leave the card again."""
-        joins_frames = why_never_ours(self.device, self.dtype) is not None
-        return Cuts.of(passes_of(self.layers, video), self.dtype.itemsize, joins_frames).usual_memory
-
     def __call__(self, videos: Tensor, to: torch.device, dtype: torch.dtype, reporter: Reporter, stage: str) -> Outcome:
         passes = passes_of(self.layers, Video(*videos.shape[1:]))
         widths = ((conv.channels, conv.outputs) for layer in self.layers for conv in layer.convs)
@@ -58,6 +53,7 @@ class VaeRun:
             choice = choose_convolutions(widths, self.device, self.dtype, check)
         started, results = perf_counter(), torch.empty(len(videos), *passes[1].result, device=to, dtype=dtype)
         cuts = Cuts.of(passes, self.dtype.itemsize, joins_frames=not all(choice.tiles.values()))
+        self.host.unload_for(self.device, cuts.usual_memory)
         counts = cuts.fitting(self.host.free_memory(self.device))
         with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
             self._load(choice)

@@ -114,7 +114,9 @@ class Cuts:
 
     @property
     def usual_memory(self) -> int:
-        return min(cost.memory for cost in self.costs.values() if cost.work <= USUAL_WORK * self.costs[1].work)
+        """What the host should make room for. The weights are part of it, and leave the card again."""
+        least = min(cost.work for cost in self.costs.values())
+        return min(cost.memory for cost in self.costs.values() if cost.work <= USUAL_WORK * least)
 
     def fitting(self, free: float) -> list[int]:
         """The numbers of strips to try, the fastest first."""

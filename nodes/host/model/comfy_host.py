@@ -24,6 +24,10 @@ class ComfyHost(Host):
     def free_memory(self, device: torch.device) -> float:
         return manager.get_free_memory(device) - manager.extra_reserved_memory()
 
+    def unload_for(self, device: torch.device, size: int) -> None:
+        if device.type != "cpu":
+            manager.free_memory(size + manager.extra_reserved_memory(), device)
+
     def make_room(self, device: torch.device, size: int) -> None:
         manager.free_memory(size, device)
         self.empty_cache()
