@@ -13,6 +13,7 @@ from wansprint.attention.choice import AttentionPlan, choose_attention, heads_wi
 from wansprint.attention.guard import GuardStats
 from wansprint.compile.options import Compilation
 from wansprint.engine.memory import BlockMemory
+from wansprint.engine.runner import QUICK_BLOCK, ModelCall
 from wansprint.kernels import sdpa
 from wansprint.util.quality import relative_error
 from wansprint.weights.convert import WeightSpec
@@ -69,6 +70,17 @@ def test_every_split_gives_the_same_block(device):
         split = replace(runner, chunk=chunk, group=group, pause=lambda: pauses.append(None))
         assert relative_error(split(block.weights, *inputs), whole) < 1e-5
     assert len(pauses) == 2 * (2 * 2 + (2 * 5 + 3) + 5)
+
+
+def test_a_block_pauses_between_its_pieces_unless_the_one_before_was_quick(monkeypatch):
+    block = OneBlock.random(random_wan.Size(256, 256, 1), torch.float32, "cpu")
+    runner, inputs, pauses = replace(block.runner(None), chunk=8), block.inputs(16), []
+    starts = iter(QUICK_BLOCK * start for start in (0, 0.5, 2.5, 3))
+    monkeypatch.setattr("wansprint.engine.runner.perf_counter", starts.__next__)
+    call = ModelCall(pause=lambda: pauses.append(index))
+    for index in range(4):
+        runner.run(call, index, lambda: block.weights, *inputs)
+    assert pauses == 4 * [0] + 4 * [2]
 
 
 def test_attention_in_pieces_is_exact(monkeypatch):

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from time import perf_counter
 from typing import NamedTuple
 
 import torch
@@ -31,6 +32,8 @@ Pause = Callable[[], None]
 
 # Seconds. A cancel may have to wait for two pieces.
 LONGEST_PIECE = 0.75
+# A block that takes less counts as one piece, however it is split.
+QUICK_BLOCK = 0.2
 ADVICE = "Close other programs that use the card, or choose a smaller size."
 NO_CONTEXT = AttentionContext()
 
@@ -58,15 +61,26 @@ class ModelCall:
     """With a timestep for each token: which of the distinct ones each of this rank's tokens has."""
     ranks: Ranks | None = None
     pause: Pause = no_pause
+    """The host calls it before each block."""
     reserved: Callable[[], int] = int
     """Gives the bytes that are free now, and that streaming will take."""
     splits: dict[object, list[Split]] = field(default_factory=dict)
     """The one in use, and then the leaner ones. A host may keep these for a whole sampling."""
+    block_began: float = -math.inf
 
     @property
     def tokens(self) -> int:
         """On all ranks together."""
         return math.prod(self.layout.grid or [0])
+
+    def begin_block(self) -> Pause:
+        """Gives the pause between its pieces.
+
+        After a quick block there is none. It would leave the card one short piece to work on, while the CPU launches
+        the conversions of the next block's streamed weights.
+        """
+        began, self.block_began = self.block_began, perf_counter()
+        return no_pause if self.block_began - began < QUICK_BLOCK else self.pause
 
     def context(self, block: int) -> AttentionContext:
         is_control = self.video_blocks is not None and block >= self.video_blocks
@@ -132,9 +146,9 @@ class BlockRunner:
         batch, tokens, _ = x.shape
         if (key := (self.memory, batch, tokens)) not in call.splits:
             call.splits[key] = self._fitting(call, batch, tokens)
-        splits = call.splits[key]
+        splits, pause = call.splits[key], call.begin_block()
         while True:
-            runner = self._with_split(call, splits[0])
+            runner = self._with_split(call, splits[0], pause)
             try:
                 context = call.context(block)
                 return runner(get_weights(), x, *inputs, rows=call.rows, context=context, host_attention=host_attention)
@@ -208,12 +222,12 @@ class BlockRunner:
                 x = cross_attention(*by_sample(middle, x, self_attention(attend, *by_sample(before, x, e, freqs)), e))
             return by_sample(feed, x, e)[0]
 
-    def _with_split(self, call: ModelCall, split: Split) -> "BlockRunner":
+    def _with_split(self, call: ModelCall, split: Split, pause: Pause) -> "BlockRunner":
         if call.ranks is None:
-            return replace(self, chunk=split.chunk, group=split.group, pause=call.pause)
+            return replace(self, chunk=split.chunk, group=split.group, pause=pause)
         # Every rank has to make the same exchanges, whatever its memory. So heads are grouped only after them.
-        ulysses = Ulysses(call.ranks, call.tokens, partial(in_groups, self.self_attention, split.group, call.pause))
-        return replace(self, chunk=split.chunk, self_attention=ulysses, pause=call.pause)
+        ulysses = Ulysses(call.ranks, call.tokens, partial(in_groups, self.self_attention, split.group, pause))
+        return replace(self, chunk=split.chunk, self_attention=ulysses, pause=pause)
 
     def _fitting(self, call: ModelCall, batch: int, tokens: int) -> list[Split]:
         memory = self.memory
