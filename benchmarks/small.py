@@ -50,6 +50,16 @@ def lines(result: Result, *words: str) -> list[str]:
     return [line for text in texts for line in text.splitlines() if any(word in line for word in words)]
 
 
+def cancel_delay(server: Server, graph: Graph, after: float) -> float:
+    """From the request to the prompt's end."""
+    prompt_id = server.queue(graph)
+    time.sleep(after)
+    start = time.perf_counter()
+    server.request("/interrupt", {})
+    server.wait(prompt_id)
+    return round(time.perf_counter() - start, 2)
+
+
 @dataclass
 class Bench:
     work: Path
@@ -103,7 +113,7 @@ class Bench:
             )
 
     def cancels(self) -> None:
-        """From the request to the prompt's end, at moments all over a first run with nothing cached."""
+        """At moments all over a first run with nothing cached."""
         graph = partial(prompt, ours(), self.sizes["720p"], (40,))
         with (
             self.serve("cancels", TRITON_CACHE_DIR=str(self.work / "triton")) as server,
@@ -111,12 +121,7 @@ class Bench:
         ):
 
             def cancel(after: float) -> float:
-                prompt_id = server.queue(graph())
-                time.sleep(after)
-                start = time.perf_counter()
-                server.request("/interrupt", {})
-                server.wait(prompt_id)
-                return round(time.perf_counter() - start, 2)
+                return cancel_delay(server, graph(), after)
 
             report(
                 "cancel on a first run: loading files, probing, compiling",

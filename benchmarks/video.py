@@ -17,7 +17,7 @@ import torch
 from files import EXPERTS, write_files
 from job import ONE_FRAME, SIZES, STRENGTHS, TINY_SIZES, VideoSize
 from memory import capped, vram_in_use
-from small import report
+from small import cancel_delay, report
 from timeline import plot, spans_of
 from trained_lists import write_lists
 
@@ -125,6 +125,9 @@ class Bench:
                 measure("warm-up", "720p", 1)
                 figures = measure(f"720p, {cap or 'all'} GiB", "720p", 1 if side == STOCK else 2)
             report(**figures, vram_gib=peaks.vram)
+        if side != STOCK:
+            delays = [cancel_delay(server, round_trip(side, self.sizes["720p"]), after) for after in (0.3, 0.9, 1.3)]
+            report(f"{name}, VAE, cancel at 720p", seconds=delays)
 
     def jobs(self, server: Server, side: str, what: str, size: str, runs: int = 1, strength: float = 1.0) -> None:
         """Of two runs, the first is the warm-up."""
@@ -140,7 +143,9 @@ class Bench:
         report(f"{side}, {JOB_CAP} GiB", vram_gib=peaks.vram, private_ram_gib=peaks.private_ram)
         if side != STOCK:
             with capped(server, LEAN_CAP, self.idle):
-                self.jobs(server, side, f"480p, {LEAN_CAP} GiB", "480p")
+                self.jobs(server, side, f"480p, {LEAN_CAP} GiB", "480p", runs=2)
+                delays = [cancel_delay(server, job(side, self.sizes["480p"]), after) for after in (1.1, 2.2, 3.3)]
+            report(f"{side}, cancel at 480p in {LEAN_CAP} GiB", seconds=delays)
 
     def side(self, server: Server, side: str, parts: list[str]) -> None:
         is_main = side in ("balanced", STOCK)
