@@ -33,32 +33,12 @@ if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):
 
 # Workers take whole files in this order, then the rest. One compiles the usual packages while another runs the files
 # that need none. The slowest follow, so that the workers end together.
-FILE_ORDER = [
-    "compile",
-    "eight_bit",
-    "matmul",
-    "other_cards",
-    "clock",
-    "interpreter",
-    "sparse",
-    "schedules",
-    "convert",
-    "profiler",
-]
-FILE_ORDER += [
-    "lora_properties",
-    "dialects",
-    "canvas",
-    "canvas_status",
-    "speed_up",
-    "compile_backends",
-    "variants",
-    "sparse_hosts",
-    "stock_nodes",
-    "picture",
-]
-FILE_ORDER += ["xformers", "faults", "pipeline", "command_line", "memory", "parallel", "attention", "checkpoints"]
-FILE_ORDER += ["patches", "weight_patches"]
+FILE_ORDER = ["compile", "eight_bit", "matmul", "other_cards", "clock", "interpreter", "sparse", "schedules", "convert"]
+FILE_ORDER += ["profiler", "lora_properties", "dialects"]
+# The first of these compiles the INT8 packages. The next two need none of them, and so do not compile them again.
+FILE_ORDER += ["canvas", "compile_backends", "variants", "canvas_status", "speed_up", "sparse_hosts", "stock_nodes"]
+FILE_ORDER += ["picture", "xformers", "faults", "pipeline", "command_line", "memory", "parallel", "attention"]
+FILE_ORDER += ["checkpoints", "patches", "weight_patches"]
 
 
 def pytest_addoption(parser):

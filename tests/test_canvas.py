@@ -213,7 +213,8 @@ def compare_with_stock(canvas):
     return canvas.page.get_by_role("region", name="Compare with stock")
 
 
-@pytest.mark.parametrize("vue", cases({"litegraph": False, "vue": True}, in_ci=["vue"]))
+@pytest.mark.long
+@pytest.mark.parametrize("vue", [False, True], ids=["litegraph", "vue"])
 def test_the_compare_node_shows_its_verdict_and_a_player_whose_wipe_moves(canvas, vue):
     def without_loras_on_stock(prompt):
         for node in ("22", "23"):

@@ -61,7 +61,7 @@ def test_attention_has_its_products_and_asynchronous_copies_in_every_tile_shape(
         assert ASYNCHRONOUS_COPY in loop
 
 
-@pytest.mark.parametrize("build", cases(NAMED_BUILDS, in_ci=["ALL_INT8 for 86", "SHORT_FP8 for 120"]))
+@pytest.mark.parametrize("build", cases(NAMED_BUILDS, in_ci=["ALL_INT8 for 86"]))
 def test_sparse_attention_has_the_same_instructions_and_spills_little(build):
     capability, name = build
     variant, lists = getattr(eight_bit, name), random_lists(len(X), [1, 1], 128)
@@ -73,8 +73,9 @@ def test_sparse_attention_has_the_same_instructions_and_spills_little(build):
         assert ASYNCHRONOUS_COPY in loop
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, pytest.param(torch.float32, marks=pytest.mark.long)], ids=str)
-@pytest.mark.parametrize("capability", cases(CAPABILITIES, in_ci=[86]))
+@pytest.mark.long
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
+@pytest.mark.parametrize("capability", CAPABILITIES)
 def test_the_kernels_that_choose_blocks_fit(capability, dtype):
     x, orders, lists = X.to(dtype), torch.zeros(3, 2, len(X), dtype=torch.long), torch.zeros(3, 2, 128, 3).short()
     centres, fit = survey.centres(x, x, orders)

@@ -93,8 +93,10 @@ VARIANTS = {
     "FlowRVS": Variant("flow_rvs", "WanImageToVideo"),
 }
 BLOCKS = {"vace": 4, "animate": 5}
-# Animate has a real-size face encoder.
-EAGER_IN_CI = [name for name in VARIANTS if name != "Animate"]
+# Animate has a real-size face encoder. The others have the model class of a variant that CI runs.
+LONG = ["Animate", "2.1 without CLIP vision", "2.2 first and last frame", "Fun control 2.1", "Fun inpaint"]
+LONG += ["Fun camera 2.1", "Phantom"]
+EAGER_IN_CI = [name for name in VARIANTS if name not in LONG]
 
 
 def need(studio, models, model, node):
