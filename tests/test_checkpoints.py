@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from cases import cases
 from safetensors.torch import load_file, save_file
 from studio import compile_, fuse, loader, mentions, patch, quantize, stock_lora, through
 
@@ -169,7 +170,7 @@ def check_gguf(studio, loader_node, models, fp16, kind):
 GGUF_KINDS = ["Q8_0", "Q5_1", "Q4_0", "Q4_K", "Q6_K", "BF16"]
 
 
-@pytest.mark.parametrize("kind", GGUF_KINDS)
+@pytest.mark.parametrize("kind", cases(GGUF_KINDS, in_ci=["Q8_0", "Q4_K", "BF16"]))
 def test_gguf_goes_through_fuse_quantize_and_compile(studio, models, fp16, kind):
     check_gguf(studio, "HarnessLoadGguf", models, fp16, kind)
 

@@ -4,6 +4,7 @@ from functools import partial
 
 import pytest
 import torch
+from cases import cases
 
 from harness import stress
 from wansprint.attention import backends
@@ -36,7 +37,7 @@ def working(backend, dtype=torch.bfloat16):
     return backend
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("variant", cases(list(VARIANTS), in_ci=["all INT8", "Hopper"]))
 @pytest.mark.parametrize("name", stress.NAMES)
 def test_the_error_stays_under_the_limit_and_the_guard_steps_in_only_where_it_must(device, name, variant):
     try:

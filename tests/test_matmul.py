@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 import torch.nn.functional as F
+from cases import cases
 from studio import mentions
 
 from harness import stress
@@ -144,7 +145,7 @@ def test_a_kernel_that_forgets_the_bias_fails_its_probe():
 
 
 @pytest.mark.parametrize("gelu", [False, True])
-@pytest.mark.parametrize("columns", [384, 1280])
+@pytest.mark.parametrize("columns", cases([384, 1280], in_ci=[384]))
 @pytest.mark.parametrize(("kernel", "limit"), [(KITCHEN_INT8, 0.02), (KITCHEN_FP8, 0.045), (KITCHEN_NVFP4, 0.16)])
 def test_comfy_kitchens_kernels_take_our_weights(device, kernel, limit, columns, gelu):
     if cause := why_not(kernel, device, torch.bfloat16):

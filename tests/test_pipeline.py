@@ -11,6 +11,7 @@ import diffusers
 import huggingface_hub
 import pytest
 import torch
+from cases import cases
 from diffusers.models.transformers.transformer_wan import WanAttnProcessor
 from pipelines import EIGHT_BITS, EXACT, bare, call, fused_by_diffusers, sample
 from safetensors.torch import load_file, save_file
@@ -35,7 +36,7 @@ def lightning(models):
 
 
 @pytest.mark.core
-@pytest.mark.parametrize("kind", ["t2v", "i2v"])
+@pytest.mark.parametrize("kind", cases(["t2v", "i2v"], in_ci=["i2v"]))
 @pytest.mark.parametrize(
     ("settings", "limit"),
     [

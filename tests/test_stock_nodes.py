@@ -24,11 +24,12 @@ STOCK_NODES = {
     "APG": stock("APG", eta=0.0, norm_threshold=1.0, momentum=0.0),
     "TCFG": stock("TCFG"),
 }
+ONE_OF_EACH_KIND = [name for name in STOCK_NODES if name not in ("LazyCache", "CFGNorm", "TCFG")]
 SETTINGS = {"cfg": 4.0, "steps": 4, "prompt_tokens": 80}
 OURS = [fuse("no_modulation"), compile_()]
 
 
-@pytest.mark.parametrize("node", STOCK_NODES.values(), ids=STOCK_NODES)
+@pytest.mark.parametrize("node", cases(STOCK_NODES, in_ci=ONE_OF_EACH_KIND))
 def test_stock_nodes_work_before_and_after_ours(studio, node):
     def sample(*chain):
         return studio.sample(chain, **SETTINGS)
