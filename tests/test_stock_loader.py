@@ -41,11 +41,12 @@ def generated(seed):
 
 
 @pytest.mark.parametrize("seed", cases(range(90), range(9)))
-def test_a_generated_file_gives_the_stock_loaders_latents(studio, models, wans, seed):
+def test_a_generated_file_gives_the_stock_loaders_latents(studio, cpu, models, wans, seed):
+    """Stock runs on the CPU: with dynamic VRAM, ComfyUI 0.33 fails on a pair of rank 0."""
     tensors, used, model, strength = generated(seed)
     assert {"pair", "lokr", "diff"} <= used
     save_file(tensors, path := models / f"loras/generated {seed}.safetensors")
-    reference = studio.sample([stock_lora(path.stem, strength)], model=model)
+    reference = cpu.sample([stock_lora(path.stem, strength)], model=model)
     video = studio.sample([fuse(path.stem, strength)], model=model)
     assert video.distance(reference) < 3 * studio.rounding
     assert studio.sample([], model=model).distance(reference) > 0.1
