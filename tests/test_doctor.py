@@ -20,6 +20,8 @@ from wansprint.pipeline.stock_block import diffusers_block
 
 pytestmark = pytest.mark.core
 
+CONTEXT = 600 << 20
+
 
 def report(studio, chain=None, model="fp8_scaled"):
     graph = Graph()
@@ -55,10 +57,22 @@ def test_with_a_model_it_gives_its_needs_and_the_nodes_that_it_lacks(studio):
     assert "Pass this" not in report(studio, [optimize("exact")])
 
 
-def test_speed_times_a_block_stocks_way_and_ours_with_no_model(studio):
+@pytest.fixture
+def on_6_gib(studio):
+    """This process holds the rest of a card."""
+    held = []
+    if "--cpu" not in studio.flags:
+        studio.forget()
+        held.append(torch.empty(torch.cuda.mem_get_info()[0] - (VRAM - CONTEXT), dtype=torch.uint8, device="cuda"))
+    yield studio
+    held.clear()
+    torch.cuda.empty_cache()
+
+
+def test_speed_times_a_block_stocks_way_and_ours_with_no_model(on_6_gib):
     graph = Graph()
     graph.add("WanSprintDoctor", "doctor", speed=True)
-    text = studio.run(graph).text("doctor")
+    text = on_6_gib.run(graph).text("doctor")
     print(section := text.partition("\n\nSpeed\n")[2].partition("\n\n")[0])
     rows = re.findall(r"  (\w.*?) +([\d.]+) +([\d.]+)× +([\d.]+)%", section)
     names, times, speeds, errors = zip(*((name, *map(float, figures)) for name, *figures in rows), strict=True)
@@ -69,10 +83,10 @@ def test_speed_times_a_block_stocks_way_and_ours_with_no_model(studio):
 
 
 @pytest.mark.gpu
-def test_the_blocks_are_timed_within_6_gib():
+def test_with_diffusers_as_stock_the_blocks_are_timed_within_8_gib():
     device = torch.device("cuda", 0)
     torch.cuda.empty_cache()
-    torch.cuda.set_per_process_memory_fraction((VRAM - (600 << 20)) / torch.cuda.mem_get_info()[1])  # less the context
+    torch.cuda.set_per_process_memory_fraction(((8 << 30) - CONTEXT) / torch.cuda.mem_get_info()[1])
     try:
         assert len(list(speed_table({"diffusers": diffusers_block}, device, torch.bfloat16, Reporter(), Host()))) == 5
     finally:

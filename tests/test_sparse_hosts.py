@@ -7,7 +7,7 @@ import pytest
 import torch
 from cases import cases
 from pipelines import bare, call
-from studio import attention, fuse, mentions, optimize, stock
+from studio import MARGIN, attention, fuse, mentions, optimize, stock
 from test_animate2 import ANIMATE2
 from test_pipeline import variant
 from test_stock_nodes import WINDOWS
@@ -74,7 +74,7 @@ def test_fastest_is_sparse_attention_and_shows_what_it_skipped_and_lost(studio):
     assert mentions(video.text("optimize"), f"{guard['skipped']:.0%}", "skipped", f"within {guard['worst_kept']:.1%}")
     assert "sparse attention" in video.text("optimize") and video.codes == []
     balanced = studio.sample([optimize()], **settings)
-    assert "skipped" not in balanced.text("optimize") and 0 < video.distance(balanced) < 0.1
+    assert "skipped" not in balanced.text("optimize") and 0 < video.distance(balanced) < MARGIN * 0.096
     assert studio.sample(chain, **settings).distance(video) == 0
 
 

@@ -1,4 +1,4 @@
-"""Times one block with random weights, the host's way and ours. It needs no model file, and 6 GiB of VRAM."""
+"""Times one block with random weights, the host's way and ours. It needs no model file."""
 
 import statistics
 import time
