@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from studio import compile_, fuse, load, mentions, optimize, quantize, stock_lora, through
+from studio import MARGIN, compile_, fuse, load, mentions, optimize, quantize, stock_lora, through
 
 from harness.graph import Graph
 from wansprint.compile.toolchain import Interpreter, missing_for_triton
@@ -78,8 +78,10 @@ def test_speed_times_a_block_stocks_way_and_ours_with_no_model(on_6_gib):
     names, times, speeds, errors = zip(*((name, *map(float, figures)) for name, *figures in rows), strict=True)
     assert names == ("Stock ComfyUI, 16-bit file", "Stock ComfyUI, FP8 file", "WanSprint, balanced")
     assert speeds == pytest.approx([times[0] / ms for ms in times], rel=0.1, abs=0.01)
-    assert errors[0] == 0 < errors[2] < errors[1] < 10
-    assert mentions(section, "WanSprint ran compiled by AOTInductor", "INT8")
+    # On a card the clock chooses the format.
+    [format] = re.findall(r"WanSprint ran compiled by AOTInductor, with (INT8|FP8)", section)
+    assert format == "INT8" or "--cpu" not in on_6_gib.flags
+    assert errors[0] == 0 < errors[1] < 10 and 0 < errors[2] < errors[1] * (1 if format == "INT8" else MARGIN)
 
 
 @pytest.mark.gpu
