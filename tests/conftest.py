@@ -19,13 +19,12 @@ from harness.random_wan import TINY
 from harness.server import with_optional_libraries
 from harness.small_wan.files import write_files as write_small_wan
 from harness.tiny_files import run_with_comfyui, shrink, write_start_image, write_tiny_files
+from harness.windows import new_windows
 from wansprint.cli.main import main
 
-if torch.__version__ >= "2.10":
+if torch.__version__ >= "2.10":  # as their xformers needs
     # The tests of the engine have the optional libraries. Of the servers, only those below that ask for them.
     use_optional_libraries()
-else:  # too old for that xformers, and its Triton for the Hopper kernel
-    collect_ignore = ["test_other_cards.py"]
 
 if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):
     # More threads than cores spend their time waiting for each other.
@@ -40,17 +39,25 @@ FILE_ORDER += ["profiler", "lora_properties", "dialects"]
 FILE_ORDER += ["canvas", "compile_backends", "variants", "canvas_status", "speed_up", "sparse_hosts", "stock_nodes"]
 FILE_ORDER += ["picture", "xformers", "faults", "pipeline", "command_line", "memory", "parallel", "attention"]
 FILE_ORDER += ["checkpoints", "patches", "weight_patches", "set_loras", "stock_loader", "typed_text"]
+# The first runs only under --windows. The second then has triton-windows build its kernels.
+ON_WINDOWS = ["test_windows.py", "test_other_cards.py"]
 
 
 def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="also the tests marked long")
+    parser.addoption("--windows", action="store_true", help="only the tests on Windows' Python, under Wine")
 
 
 def pytest_collection_modifyitems(config, items):
     places = {f"test_{name}.py": place for place, name in enumerate(FILE_ORDER)}
     items.sort(key=lambda item: places.get(item.path.name, len(places)))
+    is_full = config.getoption("--full") or config.getoption("--windows")
+    if config.getoption("--windows"):
+        items[:] = [item for item in items if item.path.name in ON_WINDOWS and not item.get_closest_marker("gpu")]
+    else:
+        items[:] = [item for item in items if item.path.name != ON_WINDOWS[0]]
     for item in items:
-        if item.get_closest_marker("long") and not (config.getoption("--full") or item.get_closest_marker("gpu")):
+        if item.get_closest_marker("long") and not (is_full or item.get_closest_marker("gpu")):
             item.add_marker(pytest.mark.skip(reason="run with --full"))
     if not torch.cuda.is_available() or torch.cuda.get_device_capability() < (8, 9):
         for item in items:
@@ -156,6 +163,12 @@ def with_packs(request, tmp_path_factory, models):
     flags = ["--cpu"] if request.param == "cpu" else ["--use-pytorch-cross-attention"]
     with Studio(tmp_path_factory.mktemp("packs"), models, flags, with_optional_libraries(), packs) as studio:
         yield studio
+
+
+@pytest.fixture(scope="module")
+def windows(tmp_path_factory):
+    with new_windows(tmp_path_factory.mktemp("wine")) as machine:
+        yield machine
 
 
 @pytest.fixture(scope="module")

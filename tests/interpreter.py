@@ -93,9 +93,9 @@ def quantized_tokens(*arguments):
     return result
 
 
-def multiplied(x, weight, bias, dtype, tile):
+def multiplied(x, weight, bias, dtype, tile, card):
     out = torch.full((len(x.qdata), len(weight.qdata)), float("nan"), dtype=dtype)
-    _run(int8.launch([x.qdata, weight.qdata, x.scale, weight.scale, bias, out], tile))
+    _run(int8.launch([x.qdata, weight.qdata, x.scale, weight.scale, bias, out], tile, card))
     return out
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from wansprint.compile.options import resolve_options
+from wansprint.compile.options import SWITCHES, resolve_options
 from wansprint.util.errors import WanSprintError
 from wansprint.weights.formats import parse_blocks
 
@@ -33,6 +33,11 @@ def test_a_whole_number_may_be_written_loosely(number):
     assert resolve_options("fast", f'{{"max_fusion_size": {number}}}') == (("max_fusion_size", 32),)
 
 
+@pytest.mark.filterwarnings("ignore:.*deprecated")
+def test_every_switch_is_still_taken_by_the_newest_torch():
+    assert dict(resolve_options("fast", str(dict.fromkeys(SWITCHES, True)))).keys() == set(SWITCHES)
+
+
 def test_options_go_on_top_of_the_preset():
     assert dict(resolve_options("max", '{"conv_1x1_as_mm": false, "max_fusion_size": 32}')) == {
         "max_autotune": True,
@@ -49,7 +54,8 @@ def test_options_go_on_top_of_the_preset():
     ("text", "cause"),
     [
         ('{"max_autotun": true}', "'max_autotun' is not an Inductor option. The nearest valid one is 'max_autotune'"),
-        ('{"inductor.optimize_linear_epilogue": false}', "'optimize_linear_epilogue' is not .* one is '.*epilogue"),
+        ('{"inductor.optimize_linear_epilogue": false}', "'optimize_linear_epilogue' is not an Inductor option"),
+        ('{"inductor.fuse_epilogue_fusion": false}', "'fuse_epilogue_fusion' is not .* one is '.*epilogue_fusion'"),
         ('{"cpp.cxx": "calc"}', "'cpp.cxx' is not allowed"),
         ('{"aot_inductor": {"custom_op_libs": ["x"]}}', "'aot_inductor.custom_op_libs' is not allowed"),
         ('{"trace.enabled": true}', "'trace.enabled' is not allowed"),

@@ -13,7 +13,7 @@ from pathlib import Path
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from .environment import ROOT, UNWANTED
+from .environment import ROOT, requirements_of
 
 COMFY_CLI = "comfy-cli==1.23.0"
 
@@ -50,16 +50,21 @@ class NewEnvironment:
 
 def comfyui_environment(folder: Path) -> NewEnvironment:
     """With ComfyUI's libraries, and nothing else."""
-    lines = Path(os.environ["COMFYUI_DIR"], "requirements.txt").read_text().splitlines()
-    return NewEnvironment(folder, [line for line in lines if line and not line.startswith(("#", UNWANTED))])
+    lines = requirements_of(Path(os.environ["COMFYUI_DIR"]))
+    return NewEnvironment(folder, [line for line in lines if line and not line.startswith("#")])
 
 
-def repository(folder: Path) -> Path:
-    """A new one, of the files that git would commit now."""
+def copy_project(folder: Path) -> None:
+    """Copies the files that git would commit now."""
     for name in run("git", "ls-files", "-z", "--cached", "--others", "--exclude-standard", cwd=ROOT).split("\0"):
         if (ROOT / name).is_file():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(ROOT / name, folder / name)
+
+
+def repository(folder: Path) -> Path:
+    """Makes a new one, with the project as it is now."""
+    copy_project(folder)
     for command in (["init"], ["add", "."], ["-c", "user.name=test", "-c", "user.email=", "commit", "-m", "Release"]):
         run("git", *command, cwd=folder)
     return folder

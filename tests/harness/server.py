@@ -9,6 +9,7 @@ import time
 import uuid
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import IO
 
 import psutil
 from safetensors.torch import save_file
@@ -58,15 +59,18 @@ class Server(Client):
             if not (base / link).exists():
                 (base / link).symlink_to(target, target_is_directory=True)
 
-    def __enter__(self) -> "Server":
+    def start(self, arguments: list[str], log: IO[bytes]) -> psutil.Popen:
         if not (comfyui := os.environ.get("COMFYUI_DIR")):
             raise RuntimeError("COMFYUI_DIR is not set. The commands in scripts/ get a ComfyUI and set it.")
-        command = [str(self.python), "main.py", "--listen", "127.0.0.1", "--port", str(self.port), *self.flags]
-        command += ["--disable-api-nodes", "--disable-auto-launch", "--base-directory", str(self.base)]
+        command = [str(self.python), "main.py", *arguments, "--base-directory", str(self.base)]
         command += ["--database-url", f"sqlite:///{self.base / 'user' / 'comfyui.db'}"]
+        environment = {**os.environ, **self.environment}
+        return psutil.Popen(command, cwd=comfyui, env=environment, stdout=log, stderr=subprocess.STDOUT)
+
+    def __enter__(self) -> "Server":
+        arguments = ["--listen", "127.0.0.1", "--port", str(self.port), "--disable-api-nodes", "--disable-auto-launch"]
         with self.log_path.open("wb") as log:
-            environment = {**os.environ, **self.environment}
-            self.process = psutil.Popen(command, cwd=comfyui, env=environment, stdout=log, stderr=subprocess.STDOUT)
+            self.process = self.start([*arguments, *self.flags], log)
         deadline = time.monotonic() + 300
         while self.process.poll() is None and time.monotonic() < deadline:
             try:

@@ -108,10 +108,11 @@ def resolve_options(preset: str, text: str) -> Options:
 
 
 def _check_name(name: str) -> None:
-    from torch._inductor import list_options  # slow to import, and most workflows set no option
+    from torch._inductor import config, list_options  # slow to import, and most workflows set no option
 
     known = set(list_options())
-    if name in known and name in ALLOWED:
+    # That list leaves out an option's former name, which torch still takes.
+    if name in ALLOWED and (name in known or hasattr(config, name)):
         return
     if name == "mode":
         raise WanSprintError("options: 'mode' is not an Inductor option. For max-autotune, set preset to max.")

@@ -8,7 +8,7 @@ from .errors import WanSprintError
 
 OLDEST_TORCH, OLDEST_TORCHAO = (2, 8), (0, 15)
 TORCHAO = "torchao>=0.17,<0.18"
-"""It works on every torch from 2.7 to 2.14."""
+"""It works on every torch from 2.7 to 2.16."""
 DIFFUSERS = "diffusers>=0.37,<0.38"
 """The first that imports beside it."""
 
