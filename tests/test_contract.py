@@ -52,48 +52,7 @@ class Release:
 
 RELEASES = [Release(path.parent) for path in sorted(Path(__file__).parent.glob("released/*/contract.json"))]
 # What no record has yet. The next release's record takes its place.
-UNRELEASED = {
-    "nodes": {
-        "WanSprintOptimize": {
-            "inputs": [
-                {"name": "model"},
-                {"name": "quality", "default": "balanced"},
-                {"name": "model_low"},
-                {"name": "strict", "default": False},
-                {"name": "vae"},
-            ],
-            "required": ["model", "quality"],
-            "outputs": ["MODEL", "MODEL", "VAE"],
-        },
-        "WanSprintVAE": {"inputs": [{"name": "vae"}], "required": ["vae"], "outputs": ["VAE"]},
-        "WanSprintCompare": {
-            "inputs": [{"name": "reference"}, {"name": "candidate"}, {"name": "fps", "default": 16}],
-            "required": ["reference", "candidate"],
-            "outputs": ["IMAGE", "STRING"],
-        },
-        "WanSprintStepTimer": {
-            "inputs": [{"name": "model"}, {"name": "side"}, {"name": "run"}],
-            "required": ["model", "side", "run"],
-            "outputs": ["MODEL"],
-        },
-    },
-    "api": {
-        "history.wansprint.outcome": "text",
-        "history.wansprint.warnings[].code": "text",
-        "history.wansprint.warnings[].node": "text",
-        "history.wansprint.warnings[].text": "text",
-        "POST /wansprint/compare_with_stock.prompt": "object",
-        "POST /wansprint/compare_with_stock.videos": "list",
-        "POST /wansprint/compare_with_stock.notes": "list",
-        "history.outputs.Compare.comparison[].file": "object",
-        "history.wansprint.against_stock.times_as_fast": "number",
-        "history.wansprint.against_stock.text": "text",
-        "history.wansprint.against_stock.stock.sampling_s": "number",
-        "history.wansprint.against_stock.stock.one_off_s": "number",
-        "history.wansprint.against_stock.wansprint.sampling_s": "number",
-        "history.wansprint.against_stock.wansprint.one_off_s": "number",
-    },
-}
+UNRELEASED = {"nodes": {}}
 CONTRACTS = {release.folder.name: release.contract for release in RELEASES} | {"unreleased": UNRELEASED}
 CONTRACT = sorted({node for contract in CONTRACTS.values() for node in contract["nodes"]})
 
@@ -109,7 +68,21 @@ def nodes(cpu):
 
 
 def broken(part, today):
-    return [line for name, each in CONTRACTS.items() for line in surface.breaks(each.get(part, {}), today, name)]
+    form = as_stored if part == "nodes" else dict
+    records = {name: form(each.get(part, {})) for name, each in CONTRACTS.items()}
+    return [line for name, released in records.items() for line in surface.breaks(released, form(today), name)]
+
+
+def as_stored(nodes):
+    """A workflow stores its widgets' values by position, and its wires by their inputs' names."""
+    return {
+        kind: {
+            **node,
+            "inputs": [each for each in node["inputs"] if each["type"] in surface.WIDGETS],
+            "wires": {each["name"]: each for each in node["inputs"] if each["type"] not in surface.WIDGETS},
+        }
+        for kind, node in nodes.items()
+    }
 
 
 def distance(latents, reference):
@@ -120,6 +93,7 @@ def distance(latents, reference):
     ("today", "is_kept"),
     [
         ({"inputs": ["a", "b", "c"], "required": ["a"], "default": 1, "new": 0}, True),
+        ({"inputs": ["a", "b"], "required": [], "default": 1}, True),
         ({"inputs": ["a", "c"], "required": ["a"], "default": 1}, False),
         ({"inputs": ["a"], "required": ["a"], "default": 1}, False),
         ({"inputs": ["b", "a"], "required": ["a"], "default": 1}, False),

@@ -9,6 +9,7 @@ import dataclasses
 import inspect
 import itertools
 import json
+import operator
 import pkgutil
 import runpy
 import urllib.error
@@ -35,8 +36,8 @@ WIDGETS = {
     "BOOLEAN": ("default",),
     "COMBO": (),
 }
-# An addition to one of these breaks users as a removal does.
-CLOSED = ("default", "required")
+# What must hold between a released value and today's, where an addition would break users.
+CLOSED = {"default": operator.eq, "required": lambda released, today: set(today) <= set(released)}
 
 
 def breaks(released, today, path=""):
@@ -47,7 +48,7 @@ def breaks(released, today, path=""):
                 yield f"{path}/{key} is gone"
             elif key not in CLOSED:
                 yield from breaks(value, today[key], f"{path}/{key}")
-            elif value != today[key]:
+            elif not CLOSED[key](value, today[key]):
                 yield f"{path}/{key} was {value!r}, and is {today[key]!r}"
     elif isinstance(released, list) and isinstance(today, list):
         yield from breaks(dict(enumerate(released)), dict(enumerate(today)), path)
