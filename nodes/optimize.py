@@ -16,6 +16,8 @@ from .host.early_compile import start_compiling
 from .host.model.text_encoder import quantize_text_encoder
 from .host.optimizing import Unwired, fast_vae, optimize, optimize_vae
 
+DEFAULT_QUALITY = "balanced"
+
 
 class OptimizeNode(RecipeNode):
     @classmethod
@@ -25,22 +27,25 @@ class OptimizeNode(RecipeNode):
             display_name="WanSprint Optimize",
             category=CATEGORY,
             description="Makes a Wan model, or both Wan 2.2 experts, faster. LoRA loaders go before it or after.",
+            # A bypass takes each output from the input with its number, and newer frontends count widgets too. So the
+            # wires come first, and since required inputs precede optional ones, no widget is required.
             inputs=[
                 io.Model.Input("model", tooltip="A Wan model from any loader. Of two experts, the high-noise one."),
+                io.Model.Input("model_low", optional=True, tooltip="Wan 2.2's low-noise expert."),
+                io.Vae.Input("vae", optional=True, tooltip="Wan's VAE, to speed up encoding and decoding too."),
                 io.Combo.Input(
                     "quality",
                     options=list(QUALITIES),
-                    default="balanced",
+                    default=DEFAULT_QUALITY,
+                    optional=True,
                     tooltip="exact gives stock's video. balanced loses about what an FP8 file does, fastest more.",
                 ),
-                io.Model.Input("model_low", optional=True, tooltip="Wan 2.2's low-noise expert."),
                 io.Boolean.Input(
                     "strict",
                     default=False,
                     optional=True,
                     tooltip="Stops the job where a speed-up cannot run, in place of going on without it.",
                 ),
-                io.Vae.Input("vae", optional=True, tooltip="Wan's VAE, to speed up encoding and decoding too."),
             ],
             outputs=[
                 io.Model.Output("model", display_name="model", tooltip="For the first sampler, or the only one."),
@@ -54,7 +59,7 @@ class OptimizeNode(RecipeNode):
     def execute(
         cls,
         model: ModelPatcher,
-        quality: str,
+        quality: str = DEFAULT_QUALITY,
         model_low: ModelPatcher | None = None,
         strict: bool = False,
         vae: VAE | None = None,

@@ -35,6 +35,11 @@ def nodes_of(prompt, kind):
     return [node for node, entry in prompt.items() if entry["class_type"].startswith(kind)]
 
 
+def wiring(prompt):
+    """Each node's wires, without the values that change from run to run."""
+    return {node: {k: v for k, v in entry["inputs"].items() if isinstance(v, list)} for node, entry in prompt.items()}
+
+
 class Canvas:
     def __init__(self, browser, server, screenshots):
         self.server, self.screenshots, self.errors = server, screenshots, []
@@ -121,7 +126,26 @@ class Canvas:
         return saved
 
     def api_prompt(self):
-        return self.page.evaluate("async () => JSON.parse(JSON.stringify((await app.graphToPrompt()).output))")
+        prompt = self.page.evaluate("async () => JSON.parse(JSON.stringify((await app.graphToPrompt()).output))")
+        for entry in prompt.values():
+            entry["inputs"].pop("video-preview", None)  # the frontend adds it whenever a node's player has loaded
+        return prompt
+
+    def wiring(self):
+        return wiring(self.api_prompt())
+
+    def on_node(self, node, code):
+        """Runs `code` with `node` set. Its id may lead into subgraphs, as in a prompt."""
+        find = "id.split(':').reduce((host, part) => (host?.subgraph ?? app.graph).getNodeById(part), null)"
+        self.page.evaluate(f"id => {{ const node = {find}; {code} }}", node)
+
+    def bypass(self, node):
+        self.on_node(node, "node.mode = 4")
+
+    def delete(self, node):
+        self.on_node(
+            node, "app.canvas.setGraph(node.graph); app.canvas.selectItems([node]); app.canvas.deleteSelected()"
+        )
 
     def start(self):
         with self.page.expect_response(lambda r: r.url.endswith("/api/prompt") and r.request.method == "POST") as sent:

@@ -150,7 +150,7 @@ def test_the_table_sorts_and_all_is_readable_in_both_themes(canvas, vue):
         rates = list(map(float, column(box, 6)))
         assert rates == sorted(rates, reverse=descending)
     box.get_by_label("Detail").select_option("nodes")
-    expect(box).to_contain_text("self-attention Q: product (×6)")
+    expect(box).to_contain_text("self-attention Q: INT8 product (×6)")
     box.locator("tbody tr").first.click()
     canvas.page.mouse.wheel(0, 2000)
     expect(box.locator("tbody tr").last).to_be_in_viewport()
@@ -338,7 +338,7 @@ def test_a_cancelled_comparison_leaves_nothing_queued_and_spares_other_prompts(c
 
 def test_the_canvas_menu_has_the_command_and_it_says_why_it_cannot_compare(canvas):
     canvas.command("Comfy.NewBlankWorkflow")
-    canvas.page.mouse.click(800, 250, button="right")
+    canvas.page.mouse.click(200, 150, button="right")  # clear of what newer frontends offer on an empty canvas
     canvas.page.get_by_role("menuitem", name="Compare with stock").click()
     dialog = canvas.page.get_by_role("region", name="Compare with stock")
     expect(dialog.locator(".error")).to_contain_text("no active WanSprint speed-up")

@@ -141,13 +141,14 @@ def test_what_still_holds_stays_and_a_bypassed_node_says_nothing(canvas):
     expect(box).to_contain_text("High noise: lightning")
 
 
+@pytest.mark.core
 def test_two_tabs_of_one_workflow_each_keep_their_own_status_and_panel(canvas):
     canvas.open(FIRST)
     workflow = canvas.workflow()
     canvas.load(workflow, "first")
     canvas.run()
-    canvas.load(workflow, "second")  # as from one of its videos
-    assert canvas.workflow()["id"] == workflow["id"]
+    canvas.load(workflow, "second")  # as from one of its videos. Older frontends keep its id
+    canvas.look_at(FUSE)
     expect(canvas.panel).to_have_count(0)
     expect(canvas.box(FUSE).locator(".wansprint-status")).to_be_empty()
 
@@ -155,6 +156,7 @@ def test_two_tabs_of_one_workflow_each_keep_their_own_status_and_panel(canvas):
     prompt_id = canvas.start()
     expect(canvas.panel).to_contain_text("the job is running")
     canvas.switch_to("first")
+    canvas.look_at(FUSE)
     canvas.server.request("/interrupt", {})
     canvas.server.wait(prompt_id)
     expect(canvas.box(FUSE)).to_contain_text("tiny_lightx2v.safetensors at 3")
@@ -247,9 +249,9 @@ def test_every_help_page_fits_its_panel(canvas):
         if not (tab := canvas.page.get_by_role("tab", name="Info")).is_visible():
             canvas.page.get_by_role("button", name="Toggle properties panel").click()
         tab.click()
-        page = canvas.page.locator(".markdown-content")
         title = canvas.server.request(f"/object_info/{kind}")[kind]["display_name"]
-        expect(page.locator("h1")).to_have_text(title)
+        expect(heading := canvas.page.get_by_role("heading", name=title, level=1, exact=True)).to_be_visible()
+        page = heading.locator("..")
         too_wide[kind] = page.evaluate(OVERFLOW)
         canvas.screenshot(f"help_{kind}")
     canvas.page.get_by_role("button", name="Toggle properties panel").click()

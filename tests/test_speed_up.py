@@ -4,16 +4,17 @@ import json
 import re
 import urllib.error
 from importlib.resources import files
+from operator import itemgetter
 
 import pytest
 
 pytest.importorskip("playwright")
 pytest.importorskip("comfyui_workflow_templates_json")
 
-from canvas import nodes_of
+from canvas import nodes_of, wiring
 from cases import cases
 from playwright.sync_api import expect
-from studio import attention, compile_, optimize, quantize, stock, stock_lora
+from studio import attention, compile_, mentions, optimize, quantize, stock, stock_lora
 
 from harness.examples import FIRST, load_example
 from harness.graph import Graph
@@ -36,7 +37,10 @@ in_browser = pytest.mark.usefixtures("no_error_in_our_scripts")
 def open_official(canvas, name):
     canvas.load(json.loads((TEMPLATES / f"{name}.json").read_text("utf-8")), name)
     canvas.page.keyboard.press("Escape")  # it offers to download the models
-    return canvas.api_prompt()
+    prompt = canvas.api_prompt()
+    if not all(entry.get("class_type") for entry in prompt.values()):
+        pytest.skip("this ComfyUI lacks some of its nodes")
+    return prompt
 
 
 def speed_up(canvas):
@@ -69,8 +73,6 @@ def passes(prompt, link):
 @pytest.mark.parametrize("name", cases(NAMES, in_ci=[SIX_FRAMES, "video_wan2_2_14B_s2v"]))
 def test_every_sampler_of_an_official_template_gets_it_once_and_nothing_else_changes(canvas, name):
     before = open_official(canvas, name)
-    if not all(entry.get("class_type") for entry in before.values()):
-        pytest.skip("this ComfyUI lacks some of its nodes")
     expect(speed_up(canvas).locator(".result")).to_contain_text("Added")
     after = canvas.api_prompt()
     assert without_optimize(after) == before
@@ -95,6 +97,7 @@ def test_every_sampler_of_an_official_template_gets_it_once_and_nothing_else_cha
 
 
 @in_browser
+@pytest.mark.core
 def test_the_image_to_video_template_is_sped_up_from_the_menu_and_runs(canvas):
     def with_lightx2v(prompt):
         for entry in (prompt := shrink(prompt)).values():
@@ -103,7 +106,7 @@ def test_the_image_to_video_template_is_sped_up_from_the_menu_and_runs(canvas):
             )
         return prompt
 
-    open_official(canvas, I2V)
+    before = open_official(canvas, I2V)
     canvas.page.mouse.click(1300, 850, button="right")
     canvas.page.get_by_role("menuitem", name="Speed up this workflow").click()
     dialog = canvas.page.get_by_role("region", name="Speed up this workflow")
@@ -130,8 +133,42 @@ def test_the_image_to_video_template_is_sped_up_from_the_menu_and_runs(canvas):
     expect(dialog).to_have_count(0)
     canvas.screenshot("speed_up_run")
 
+    canvas.bypass(node)
+    assert canvas.wiring() == wiring(before)
+    bypassed = canvas.run()
+    canvas.delete(node)
+    assert canvas.wiring() == wiring(before)
+    assert wiring(bypassed.entry["prompt"][2]) == wiring(with_lightx2v(before))
+
 
 @in_browser
+@pytest.mark.core
+def test_a_wire_that_is_refused_leaves_the_workflow_as_it_was(canvas):
+    prompt, workflow = open_official(canvas, I2V), canvas.workflow()
+    [decoder] = nodes_of(prompt, "VAEDecode")
+    canvas.on_node(decoder, "node.onConnectInput = () => false")
+    expect(speed_up(canvas).locator(".error")).to_contain_text(re.compile("VAE Decode refused.*as it was"))
+    assert canvas.api_prompt() == prompt
+    [before], [after] = (each["definitions"]["subgraphs"] for each in (workflow, canvas.workflow()))
+    for part in ("nodes", "links"):
+        assert sorted(after[part], key=itemgetter("id")) == sorted(before[part], key=itemgetter("id"))
+    expect(speed_up(canvas)).to_contain_text("Added one node")
+
+
+@in_browser
+@pytest.mark.core
+def test_a_workflow_whose_optimize_lacks_wires_is_mended(canvas):
+    open_official(canvas, I2V)
+    speed_up(canvas)
+    [node] = nodes_of(whole := canvas.api_prompt(), OPTIMIZE)
+    canvas.on_node(node, "['model_low', 'vae'].forEach((name) => node.disconnectInput(node.findInputSlot(name)))")
+    assert canvas.api_prompt()[node]["inputs"].keys() == {"model", "quality", "strict"}
+    expect(speed_up(canvas)).to_contain_text(re.compile("Added 2 missing wires.*low_noise.*vae", re.DOTALL))
+    assert canvas.api_prompt() == whole
+
+
+@in_browser
+@pytest.mark.core
 def test_loaders_in_a_subgraph_reroutes_and_a_bypassed_optimize(canvas):
     canvas.open(FIRST)
     [node] = nodes_of(load_example(FIRST), OPTIMIZE)
@@ -154,6 +191,8 @@ def test_loaders_in_a_subgraph_reroutes_and_a_bypassed_optimize(canvas):
     [node] = nodes_of(after, OPTIMIZE)
     assert ":" in node and without_optimize(after) == before
     assert [after["5"]["inputs"][f"model_{expert}"] for expert in ("high", "low")] == [[node, 0], [node, 1]]
+    canvas.delete(node)
+    assert canvas.api_prompt() == before
     assert canvas.page.evaluate("[...app.graph.subgraphs.values()][0].reroutes.size") == 1
 
 
@@ -183,6 +222,23 @@ def test_it_takes_the_vae_that_decodes_the_video_unless_that_is_sped_up(cpu):
     assert planned(cpu, graph)[0] == [{"model": "loader", "vae": "video"}]
     graph["decode video"]["inputs"]["vae"] = graph.add("WanSprintVAE", vae=["video", 0])
     assert planned(cpu, graph)[0] == [{"model": "loader"}]
+
+
+def test_a_missing_wire_is_added_only_where_its_source_is_certain(cpu):
+    def answer(*spare):
+        graph = Graph()
+        graph.optimize(graph.load("wan_high.safetensors"), "optimize")
+        for name in spare:
+            graph.load(f"{name}.safetensors", f"{name} {len(graph)}")
+        found = cpu.request("/wansprint/speed_up", {"prompt": cpu.in_stages(graph, [["optimize", 0], ["optimize", 1]])})
+        return [(wire["name"], wire["file"]) for wire in found["wires"]], "\n".join(found["notes"])
+
+    for spare in (["wan_low"], ["wan_low", "wan_low"], ["other_wan_high", "flux", "wan_low"]):
+        assert answer(*spare)[0] == [("model_low", "wan_low.safetensors")]
+    wires, notes = answer("wan_low", "wan_low_fp8")
+    assert wires == [] and mentions(notes, "#optimize", "model_low", "wan_low.safetensors", "wan_low_fp8.safetensors")
+    wires, notes = answer()
+    assert wires == [] and mentions(notes, "#optimize", "model_low", "its loader")
 
 
 def test_what_is_sped_up_or_cannot_be_is_left_and_named(cpu):

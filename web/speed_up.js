@@ -1,15 +1,15 @@
 // The command Speed up this workflow. The server says where Optimize is needed; this adds the nodes and wires them.
 import { app } from "../../scripts/app.js";
 import { ask, commandPanel, line } from "./command.js";
-import { element, findNode, nameOf } from "./dom.js";
+import { element, findNode, nameOf, rootGraph } from "./dom.js";
 import { showNotices } from "./notices.js";
 import { activeTab, onChange } from "./tabs.js";
+import { linksFrom, moveLink } from "./wiring.js";
 
 const COMMAND = "WanSprint.SpeedUp";
 const TITLE = "Speed up this workflow";
 const OPTIMIZE = "WanSprintOptimize";
 const GAP = 30;
-const VAE_SLOT = 2;
 
 const { panel, body } = commandPanel(TITLE, () => panel.remove());
 // The panel tells of this tab, and gives way to its next job.
@@ -31,37 +31,52 @@ async function speedUp() {
 
 async function run() {
   const [tab, { output }] = [activeTab(), await app.graphToPrompt()];
-  const { nodes, notes } = await ask("/wansprint/speed_up", output);
+  const { nodes, wires, notes } = await ask("/wansprint/speed_up", output);
   if (tab !== activeTab()) throw new Error("Another tab was opened meanwhile, so nothing was added.");
-  const added = [];
-  const done = new Set(); // a subgraph that is used twice is changed once
-  app.canvas.emitBeforeChange();
-  try {
-    for (const inputs of nodes) {
-      const isNew = (input) => input && !done.has(outputOf(input));
-      const [models, vae] = [[inputs.model, inputs.model_low].filter(isNew), [inputs.vae].filter(isNew)];
-      const wanted = [...models, ...vae.map((input) => ({ ...input, number: VAE_SLOT }))];
-      for (const input of wanted) done.add(outputOf(input));
-      const off = models.map(({ source: [id, slot] }) => turnedOffAfter(findNode(id), slot)).find(Boolean);
-      if (off) notes.push(`${off.title} #${off.id} is bypassed or muted. Turn it on.`);
-      else if (models.length) added.push(insert(wanted));
-    }
-  } finally {
-    // Else the next run would number the nodes anew, and that would be a second step to undo.
-    for (const { node } of added) findNode(node).graph.updateExecutionOrder();
-    app.canvas.emitAfterChange();
-    app.canvas.setDirty(true, true);
-  }
+  const [mended, added] = await asOneChange(() => [wires.flatMap(mend), addNodes(nodes, notes)]);
   const list = element("div", { className: "wansprint-notices" });
-  showNotices(list, added);
-  const count = added.length === 1 ? "one node" : `${added.length} nodes`;
-  const result = added.length ? `Added ${count}. One Undo takes that back.` : "Nothing was added.";
-  const advice = added.length ? [line("The first run compiles for up to a minute.")] : [];
+  showNotices(list, [...mended, ...added]);
+  const counts = [counted(added, "node"), counted(mended, "missing wire")].filter(Boolean);
+  const result = counts.length ? `Added ${listed(counts)}. One Undo takes that back.` : "Nothing was added.";
+  const advice = counts.length ? [line("The first run compiles for up to a minute.")] : [];
   return [line(result, "result"), list, ...notes.map((text) => line(text)), ...advice];
 }
 
+const counted = ({ length }, noun) => length && (length === 1 ? `one ${noun}` : `${length} ${noun}s`);
+const listed = (texts) => new Intl.ListFormat("en-GB").format(texts);
 const outputOf = ({ source: [id, slot] }) => findNode(id).outputs[slot];
-const linksFrom = (node, slot) => [...(node.outputs[slot].links ?? [])].map((id) => node.graph.links.get(id));
+
+// One Undo takes back all that `change` does. If it fails, the workflow is loaded again as it was.
+async function asOneChange(change) {
+  const before = JSON.stringify(rootGraph().serialize());
+  app.canvas.emitBeforeChange();
+  try {
+    return change();
+  } catch (error) {
+    const quietly = { checkForRerouteMigration: false, silentAssetErrors: true, showMissingModelsDialog: false };
+    await app.loadGraphData(JSON.parse(before), false, false, app.extensionManager.workflow.activeWorkflow, quietly);
+    throw new Error(`${error.message} The workflow is as it was.`);
+  } finally {
+    app.canvas.emitAfterChange();
+    app.canvas.setDirty(true, true);
+  }
+}
+
+function addNodes(nodes, notes) {
+  const added = [];
+  const done = new Set(); // a subgraph that is used twice is changed once
+  for (const { model, model_low, vae } of nodes) {
+    const isNew = (input) => input && !done.has(outputOf(input));
+    const models = [model, model_low].filter(isNew);
+    const wanted = models.map((input, index) => ({ ...input, name: ["model", "model_low"][index] }));
+    if (isNew(vae)) wanted.push({ ...vae, name: "vae" });
+    for (const input of wanted) done.add(outputOf(input));
+    const off = models.map(({ source: [id, slot] }) => turnedOffAfter(findNode(id), slot)).find(Boolean);
+    if (off) notes.push(`${off.title} #${off.id} is bypassed or muted. Turn it on.`);
+    else if (models.length) added.push(insert(wanted));
+  }
+  return added;
+}
 
 // The prompt does not show such a node, and a second one would clash with it once it is on.
 function turnedOffAfter(source, slot) {
@@ -75,26 +90,44 @@ function turnedOffAfter(source, slot) {
   }
 }
 
-// `inputs` are for `model`, `model_low` and `vae`, which have the same numbers as the outputs.
+// Each of `inputs` has the name of one of Optimize's inputs, which is also that of its output.
 function insert(inputs) {
-  const sources = inputs.map(({ source: [id] }) => findNode(id));
-  const [{ graph }, node] = [sources[0], LiteGraph.createNode(OPTIMIZE)];
-  node.pos = freePlace(graph, node.size, sources[0]);
+  const [first] = inputs[0].source;
+  const [{ graph }, node] = [findNode(first), LiteGraph.createNode(OPTIMIZE)];
+  node.pos = freePlace(graph, node.size, findNode(first));
   graph.add(node);
-  inputs.forEach(({ source: [, slot], others, number: own }, index) => {
-    const [source, number] = [sources[index], own ?? index];
-    const kept = new Set(others.map(findNode));
-    const links = linksFrom(source, slot).filter((link) => !kept.has(graph.getNodeById(link.target_id)));
-    for (const { target_id, target_slot, targetIsIoNode, parentId } of links) {
-      if (targetIsIoNode) graph.outputs[target_slot].connect(node.outputs[number], node, parentId);
-      else node.connect(number, graph.getNodeById(target_id), target_slot, parentId);
+  for (const input of inputs) {
+    const [id, slot] = input.source;
+    const kept = new Set(input.others.map(findNode));
+    for (const link of linksFrom(findNode(id), slot)) {
+      const target = graph.getNodeById(link.target_id);
+      if (!kept.has(target) && !moveLink(link, node, node.findOutputSlot(input.name))) {
+        throw new Error(`${target?.title ?? "The subgraph's output"} refused the wire from ${node.title}.`);
+      }
     }
-    source.connect(slot, node, number);
-  });
-  const path = inputs[0].source[0].split(":").slice(0, -1);
+    wire(node, input);
+  }
+  const path = first.split(":").slice(0, -1);
   const inside = path.length ? `, in ${nameOf(path.join(":"))}` : "";
-  const text = `takes ${new Intl.ListFormat("en-GB").format(inputs.map(({ file }) => file))}${inside}.`;
+  const text = `takes ${listed(inputs.map(({ file }) => file))}${inside}.`;
   return { node: [...path, node.id].join(":"), level: "info", text };
+}
+
+// In a subgraph that is used twice, the second use finds the wire there.
+function mend(input) {
+  const node = findNode(input.node);
+  if (node.getInputLink(node.findInputSlot(input.name))) return [];
+  wire(node, input);
+  return [{ node: input.node, level: "info", text: `now takes ${input.file} at ${input.name}.` }];
+}
+
+function wire(node, { name, source: [id, slot] }) {
+  const place = node.findInputSlot(name);
+  if (!findNode(id).connect(slot, node, place) || node.getInputNode(place) !== findNode(id)) {
+    throw new Error(`${nameOf(id)} cannot be wired to the input ${name} of ${node.title}.`);
+  }
+  // Else the next run would number the nodes anew, and that would be a second step to undo.
+  node.graph.updateExecutionOrder();
 }
 
 // The nearest place to the right of `near` where it covers no node or group's title. No node of the user's is moved.

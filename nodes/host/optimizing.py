@@ -37,7 +37,8 @@ class Unwired:
     def __init__(self, name: str) -> None:
         self._text = (
             f"The output {name} of WanSprint Optimize (node {current_node()}) is used, and nothing is wired to its "
-            f"input {name}. Wire that input, or take this wire from another node."
+            f"input {name}. Wire that input, as WanSprint → Speed up this workflow does, or take this wire from "
+            "another node."
         )
 
     def __getattr__(self, _: str) -> NoReturn:

@@ -29,12 +29,14 @@ from .prompt import (
     type_of,
     with_ancestors,
 )
+from .stock_prompt import SPEED_UPS
 
 ROUTE = "/wansprint/speed_up"
 
+OPTIMIZE = "WanSprintOptimize"
 PARTS = frozenset({"WanSprintQuantize", "WanSprintCompile", "WanSprintAttention"})
 # For each output, the input that it comes from.
-TWO_EXPERTS = {"WanSprintOptimize": ("model", "model_low"), "WanSprintFuseLightx2v": ("model_high", "model_low")}
+TWO_EXPERTS = {OPTIMIZE: ("model", "model_low"), "WanSprintFuseLightx2v": ("model_high", "model_low")}
 COMES_FIRST = re.compile(r"SelectModelDevice|ModelMerge")
 REFUSED = re.compile(r"MultiGPU_WorkUnits")
 WAN_NAME = re.compile(r"(?<![a-z])wan(video|(?![a-z]))", re.IGNORECASE)
@@ -68,7 +70,7 @@ class Place:
 
 
 def plan(prompt: Any) -> dict[str, Any]:
-    """The `nodes` to add, each as its inputs, and `notes` on what is left as it is."""
+    """The `nodes` to add, each as its inputs, the `wires` that Optimize nodes lack, and `notes` on what is left."""
     paths: dict[Output, set[ModelPath]] = {}
     places: dict[Output, Place] = {}
     notes: list[str] = []
@@ -81,6 +83,8 @@ def plan(prompt: Any) -> dict[str, Any]:
         paths |= _passed_on(prompt, node, arriving)
     if any(str(entry.get("class_type")).startswith("WanVideoModelLoader") for entry in prompt.values()):
         notes.append("WanVideoWrapper's loader has a model type of its own, which WanSprint cannot take.")
+    wires, unclear = _missing_wires(prompt, paths)
+    notes += unclear
     if not places and not notes:
         notes.append("No Wan model goes to a sampler here. Nodes that are bypassed or muted do not count.")
     nodes, taken = [], set()
@@ -92,7 +96,7 @@ def plan(prompt: Any) -> dict[str, Any]:
             earlier = with_ancestors(prompt, [node for node, _ in group])
             place = Place(_file_of(prompt, vae[0]), prompt.keys() - earlier)
             nodes[-1]["vae"] = _described(prompt, vae, place)
-    return {"nodes": nodes, "notes": list(dict.fromkeys(notes))}
+    return {"nodes": nodes, "wires": wires, "notes": list(dict.fromkeys(notes))}
 
 
 def _taken(path: ModelPath, node: str) -> ModelPath:
@@ -113,7 +117,7 @@ def _passed_on(prompt: Prompt, node: str, arriving: dict[str, set[ModelPath]]) -
             found = arriving.get("model1") or set().union(*arriving.values())
         if COMES_FIRST.match(kind):
             found = {replace(path, place=output, first=None) for path in found}
-        parts = PARTS if kind == "WanSprintOptimize" else PARTS & {kind}
+        parts = PARTS if kind == OPTIMIZE else PARTS & {kind}
         obstacle = node if REFUSED.search(kind) else None
         passed[output] = {replace(path, parts=path.parts | parts, obstacle=path.obstacle or obstacle) for path in found}
     return passed
@@ -138,6 +142,54 @@ def _add_sampler(prompt: Prompt, node: str, paths: set[ModelPath], places: dict[
             place.samplers.add(node)
             place.is_needed_always &= len({other.place for other in paths}) == 1
     return notes
+
+
+def _missing_wires(prompt: Prompt, paths: dict[Output, set[ModelPath]]) -> tuple[list[dict[str, Any]], list[str]]:
+    """Finds the inputs of Optimize nodes that are empty although their outputs are used.
+
+    Each gets the one source in its graph that fits and that nothing else takes. Where there is none, or several that
+    differ, it gets a note.
+    """
+    taken = {(link[0], link[1]) for node in prompt for link in links_into(prompt, node).values()}
+    wires, notes = [], []
+    for node in (node for node, entry in prompt.items() if entry.get("class_type") == OPTIMIZE):
+        for number, name in enumerate(SPEED_UPS[OPTIMIZE]):
+            if (node, number) not in taken or name in prompt[node]["inputs"]:
+                continue
+            spare = [output for output in _sources_for(prompt, node, name, paths) if output not in taken]
+            settings = [(prompt[each].get("class_type"), prompt[each]["inputs"], slot) for each, slot in spare]
+            if spare and all(each == settings[0] for each in settings):
+                taken.add(spare[0])
+                file = _file_of(prompt, spare[0][0])
+                wires.append({"node": node, "name": name, "source": list(spare[0]), "file": file})
+            else:
+                choices = " or ".join(f"{_file_of(prompt, each)} (#{each})" for each, _ in spare) or "its loader"
+                notes.append(f"{title_of(prompt[node])} #{node} has nothing at its input {name}. Wire {choices} to it.")
+    return wires, notes
+
+
+def _sources_for(prompt: Prompt, node: str, name: str, paths: dict[Output, set[ModelPath]]) -> list[Output]:
+    """Lists the outputs in the graph of the Optimize `node` that its input `name` could take."""
+    if name == "vae":
+        types = {each: output_types(entry.get("class_type")) for each, entry in prompt.items()}
+        found = [
+            (each, wires.index("VAE")) for each, wires in types.items() if "VAE" in wires and not is_ours(prompt[each])
+        ]
+    else:
+        other_expert = EXPERTS[name == "model"]
+        files = {path.place: _file_of(prompt, path.place[0]) for some in paths.values() for path in some}
+        found = [
+            output
+            for output, file in files.items()
+            if _is_wan(prompt, output[0], file, []) and expert_of(file) != other_expert
+        ]
+    earlier = [output for output in found if node not in with_ancestors(prompt, [output[0]])]
+    return [output for output in earlier if _graph_of(output[0]) == _graph_of(node)]
+
+
+def _graph_of(node: str) -> str:
+    """Gives the id of the subgraph that holds the node. It is empty at the top level."""
+    return node.rpartition(":")[0]
 
 
 def _file_of(prompt: Prompt, loader: str) -> str:
@@ -176,7 +228,7 @@ def _grouped(prompt: Prompt, places: dict[Output, Place]) -> list[list[Output]]:
         experts = [expert_of(places[output].file) for output in (first, second)]
         return (
             bool(stages[first] & earlier[second])
-            and first[0].rpartition(":")[0] == second[0].rpartition(":")[0]
+            and _graph_of(first[0]) == _graph_of(second[0])
             and (experts[0] != experts[1] or experts[0] is None)
             and all(places[output].is_needed_always for output in (first, second))
             and first[0] not in with_ancestors(prompt, [second[0]])[1:]
@@ -204,7 +256,7 @@ def _vae_of(prompt: Prompt, group: list[Output], places: dict[Output, Place]) ->
             source, number = links["VAE"]
             sampled = with_ancestors(prompt, [node], lambda wire: wire in ("LATENT", "GUIDER", *ANY_TYPE))
             is_new = not any(is_ours(prompt[each]) for each in with_ancestors(prompt, [source]))
-            if samplers & {*sampled} and is_new and source.rpartition(":")[0] == group[0][0].rpartition(":")[0]:
+            if samplers & {*sampled} and is_new and _graph_of(source) == _graph_of(group[0][0]):
                 return source, number
     return None
 
