@@ -1,4 +1,4 @@
-"""A graph that is not Wan's, the check of a new package's numbers, and torch's private parts going missing."""
+"""A graph that is not Wan's, the checks of a new package, and torch's private parts going missing."""
 
 import os
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ from wansprint.compile import torch_private
 from wansprint.compile.graphs import Package, compile_graphs
 from wansprint.compile.options import Compilation
 from wansprint.compile.spec import Axis, GraphSpec, Input, random_input
-from wansprint.compile.worker import check_numbers
+from wansprint.compile.worker import check_memory, check_numbers
 from wansprint.util.errors import WanSprintError
 from wansprint.util.libraries import features
 from wansprint.util.quality import relative_error
@@ -80,16 +80,64 @@ def test_a_package_is_held_to_what_rounding_explains(format, dtype, fault):
         check_numbers(spec, lambda inputs: list(map(fault, spec.call_flat(spec.eager, *inputs))), cpu)
 
 
-@pytest.mark.parametrize(("version", "tuned"), [("2.11.0+cu130", True), ("2.8.0", False), ("2.14.1", False)])
-def test_a_torch_without_kernel_tuning_is_named(monkeypatch, version, tuned):
-    monkeypatch.setattr(torch, "__version__", version)
-    line = torch_private.why_not_tuned(torch.device("cuda", 0))
-    assert line is None if tuned else mentions(line, "tuning", version)
-    assert torch_private.why_not_tuned(torch.device("cpu")) is None
+def test_a_package_that_leaks_is_refused_and_one_that_keeps_a_workspace_is_not(device):
+    spec, kept = OneBlock.random(TINY, torch.float32, "cpu").runner(None).specs.feed, []
+
+    def keeping(most):
+        def run(inputs):
+            if len(kept) < most:
+                kept.append(torch.empty(4096, dtype=torch.uint8, device=device))
+            return spec.call_flat(spec.eager, *inputs)
+
+        return run
+
+    check_memory(spec, keeping(1), device)
+    with pytest.raises(WanSprintError, match="leaks 4,096 bytes in each call"):
+        check_memory(spec, keeping(100), device)
+
+
+KEPT = []
+
+
+@torch.library.custom_op("tests::leaks_under_aoti", mutates_args=())
+def leaks_under_aoti(x: torch.Tensor) -> torch.Tensor:
+    """A child process builds its package in the folder that it runs in."""
+    if Path("package.pt2").exists():
+        KEPT.append(x.clone())
+    return x.clone()
+
+
+leaks_under_aoti.register_fake(torch.empty_like)
+
+
+def leaky(config, weights, x):
+    return (leaks_under_aoti(x),)
+
+
+@pytest.mark.long
+def test_under_auto_a_package_that_leaks_gives_way_to_the_next_backend(device, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent), prepend=os.pathsep)
+    spec = GraphSpec(leaky, None, (), (Input("x", torch.float32, (ROWS, 256)),))
+    found = compile_graphs([spec], Compilation("auto"), device)
+    assert found.backend == "jit" and mentions(found.text, "Not AOTInductor", "leaks 5,120 bytes")
+    with pytest.raises(WanSprintError, match=r"AOTInductor cannot run: .*leaks"):
+        compile_graphs([spec], Compilation("aoti"), device)
+
+
+@pytest.mark.core
+def test_kernel_tuning_reaches_this_torchs_row_kernels(monkeypatch):
+    from torch._inductor.runtime import triton_heuristics
+    from torch._inductor.runtime.hints import DeviceProperties
+
+    monkeypatch.setattr(features, "lost", {})
+    monkeypatch.setattr(triton_heuristics, "cached_autotune", lambda *_, configs, **__: configs)
+    card = DeviceProperties("cuda", 0, 82, 86, 8, 65536, 1536, warp_size=32)
+    with torch_private.tuned_reductions(torch.device("cuda", 0)):
+        [config] = triton_heuristics.reduction({"x": 8192, "r0_": 8192}, triton_meta={"device": card, "signature": {}})
+    assert (config.kwargs, features.lost) == ({"XBLOCK": 1, "R0_BLOCK": 1024}, {})
 
 
 def test_a_missing_private_function_costs_only_the_tuning_and_says_so_once(monkeypatch, caplog):
-    monkeypatch.setattr(torch, "__version__", "2.11.9")
     monkeypatch.setattr(features, "lost", {})
     monkeypatch.delattr("torch._inductor.runtime.triton_heuristics._reduction_configs")
     for _ in range(2):

@@ -28,7 +28,7 @@ from .early import EarlyBuild
 from .options import BACKENDS, Compilation
 from .spec import Graph, GraphSpec, Job
 from .toolchain import missing_tool, toolchain_facts
-from .torch_private import OPENERS, why_not_tuned
+from .torch_private import OPENERS
 
 
 class PackageError(WanSprintError):
@@ -241,7 +241,7 @@ def compile_graphs(
                 raise WanSprintError(f"{BACKENDS[backend]} cannot run: {error}") from None
             causes[BACKENDS[backend]] = str(error)
         else:
-            lines = [found.text, *_passed_over(causes), *filter(None, [why_not_tuned(device)])]
+            lines = [found.text, *_passed_over(causes)]
             return replace(found, graphs=eager | found.graphs, text="\n".join(lines))
     warning = "\n".join(["The blocks cannot be compiled, so they run uncompiled.", *_passed_over(causes)])
     return CompiledGraphs(eager, None, "Not compiled.", (CodedWarning(Code.NOT_COMPILED, warning),))

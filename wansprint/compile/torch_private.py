@@ -1,4 +1,4 @@
-"""Inductor's private parts, and cuBLAS's in torch. Written against torch 2.11, and tested on 2.8 to 2.14."""
+"""Inductor's private parts, and cuBLAS's in torch. They are tested on torch 2.8 to 2.16."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -14,7 +14,7 @@ from .spec import Job
 
 FlatCall = Callable[[list[Tensor]], Sequence[Tensor]]
 
-TUNING, TUNED_TORCH = "Kernel tuning", "2.11"
+TUNING = "Kernel tuning"
 JIT_OPTIONS: dict[str, object] = {
     # Kernels' names end up in paths, which Windows limits to 260 characters.
     "triton.descriptive_names": False,
@@ -24,6 +24,8 @@ JIT_OPTIONS: dict[str, object] = {
     "triton.cudagraphs": False,
     # `Package` checks the inputs, also where a size is 1.
     "size_asserts": False,
+    # torch 2.14 would leave out the code of tile sizes that lost the autotuning, and fail to find it at load.
+    "keep_static_cubin_raw": True,
 }
 
 
@@ -124,17 +126,9 @@ def _skip_extension_probes() -> None:
     VecISA.check_build = lambda *_: False  # type: ignore[method-assign]
 
 
-def why_not_tuned(device: torch.device) -> str | None:
-    """For an NVIDIA card, whose row kernels are bound by instructions. Tuning gains only speed."""
-    if device.type != "cuda" or torch.version.hip or _is_tuned(device):
-        return None
-    return (
-        f"{TUNING} is off: it needs torch {TUNED_TORCH}, and this is {torch.__version__}. Steps take a little longer."
-    )
-
-
 def _is_tuned(device: torch.device) -> bool:
-    return device.type == "cuda" and not torch.version.hip and torch.__version__.startswith(f"{TUNED_TORCH}.")
+    """The tuning is for NVIDIA's cards, whose row kernels are bound by instructions."""
+    return device.type == "cuda" and not torch.version.hip
 
 
 def _use_native_instructions() -> None:
@@ -171,6 +165,8 @@ def _tune_reductions(undo: ExitStack) -> None:
     inductors_own = triton_heuristics._reduction_configs
 
     def configs(**kernel: Any) -> list[triton.Config]:
+        if kernel["size_hints"].keys() != {"x", "r0_"}:  # as with an option that tiles in more dimensions
+            return inductors_own(**kernel)
         # Eight values a thread make 16-byte loads, and 1024 divides the width. The default has four, in 2048.
         tuned = triton.Config({"XBLOCK": 1, "R0_BLOCK": 1024}, num_warps=4, num_stages=1)
         return [tuned, *inductors_own(**kernel)] if kernel["inductor_meta"].get("max_autotune") else [tuned]

@@ -1,9 +1,10 @@
-"""The child process: exports one graph, compiles it, and checks the package's numbers."""
+"""The child process: exports one graph, compiles it, and checks the package's numbers and memory."""
 
+import gc
 import os
 import sys
 import traceback
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
@@ -25,6 +26,8 @@ from .torch_private import BUILDERS, OPENERS, FlatCall, prepare_inductor, tuned_
 OVERALL_MARGIN, ROW_MARGIN = 1.25, 2.0
 # What another order of summing explains in fp32, where the eager graph is the reference.
 FP32_ERROR = 2e-5
+# A package leaks if each of this many calls leaves more memory than it found.
+REPEATED_CALLS = 3
 
 
 def main(folder: Path) -> None:
@@ -53,7 +56,9 @@ def build_package(job: Job, folder: Path) -> None:
         BUILDERS[job.backend](job, program, options, package)
         del program
         (folder / STAGE_FILE).write_text("checking")
-        check_numbers(job.spec, OPENERS[job.backend](job, package), job.device)
+        run = OPENERS[job.backend](job, package)
+        check_numbers(job.spec, run, job.device)
+        check_memory(job.spec, run, job.device)
     (folder / WARNINGS_FILE).write_text("\n".join(features.lost.values()), encoding="utf-8")
     (folder / STAGE_FILE).write_text("done")
 
@@ -76,6 +81,32 @@ def check_numbers(spec: GraphSpec, run: FlatCall, device: torch.device) -> None:
                     raise WanSprintError(
                         f"the compiled code gives wrong numbers (error {error:.2g}; rounding explains {explained:.2g})"
                     )
+
+
+def check_memory(spec: GraphSpec, run: FlatCall, device: torch.device) -> None:
+    """Raises if calls of the package leave memory allocated. The first may, for workspaces that it uses again."""
+    inputs = _examples(spec, {axis.name: axis.checked[0] for axis in spec.axes}, device)
+
+    def call() -> None:
+        run(list(inputs))
+        gc.collect(1)
+
+    call()
+    if leaked := max(0, min(_bytes_left_by(call, device) for _ in range(REPEATED_CALLS))):
+        raise WanSprintError(f"the compiled code leaks {leaked:,} bytes in each call, with torch {torch.__version__}")
+
+
+def _bytes_left_by(call: Callable[[], None], device: torch.device) -> int:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+        before = torch.cuda.memory_allocated(device)
+        call()
+        torch.cuda.synchronize(device)
+        return torch.cuda.memory_allocated(device) - before
+    # The CPU's allocator keeps no count, but tells the profiler of each tensor that it makes or frees.
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        call()
+    return sum(event.self_cpu_memory_usage for event in profile.function_events)
 
 
 def _errors(actual: Tensor, reference: Tensor) -> tuple[float, float]:

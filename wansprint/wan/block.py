@@ -124,7 +124,10 @@ def _rotated(config: BlockConfig, w: Weights, h: Operand, letter: str, freqs: Te
     with part(f"self-attention {letter.upper()}"):
         y = _project(config, w, f"self_attn.{letter}", h, dtype)
     with part(f"{letter.upper()} norm and RoPE"):
-        y = _rms_norm(config, y, w[f"self_attn.norm_{letter}.weight"])
+        weight = w[f"self_attn.norm_{letter}.weight"]
+        if for_compiler():
+            return _norm_and_rope(config, y.float(), weight.float(), freqs.float()).to(dtype)
+        y = _rms_norm(config, y, weight)
         return (kitchen.rope(y, freqs) if "rope" in config.kitchen_steps else _rope(y, freqs.to(y.dtype))).to(dtype)
 
 
@@ -184,7 +187,8 @@ def _operand(
                 tokens = quantize_tokens(kernel, x, _weight(w, layer), dtype, w.get("rotation"), after_gelu)
             else:
                 tokens = Tokens((gelu(x) if after_gelu else x).to(dtype))
-            forms[form] = tokens._replace(values=_stored(tokens.values))
+            # An operator's input is stored anyway, and torch 2.14's AOTInductor would never free the view.
+            forms[form] = tokens if kernel and kernel.quantize else tokens._replace(values=_stored(tokens.values))
         operand[layer] = forms[form]
     return operand
 
@@ -235,6 +239,23 @@ def _rms_norm(config: BlockConfig, x: Tensor, weight: Tensor) -> Tensor:
 def _rope(x: Tensor, freqs: Tensor) -> Tensor:
     pairs = x.unflatten(-1, (-1, freqs.shape[1], 1, 2))
     return torch.addcmul(freqs[:, None, ..., 0] * pairs[..., 0], freqs[:, None, ..., 1], pairs[..., 1]).flatten(1)
+
+
+def _norm_and_rope(config: BlockConfig, x: Tensor, weight: Tensor, freqs: Tensor) -> Tensor:
+    """Computes `_rope` of `_rms_norm`, arranged for a compiler.
+
+    Inductor loads whatever is not contiguous one value at a time. Here that is only each channel's partner in its pair.
+    """
+
+    def partners(values: Tensor) -> Tensor:
+        return values.unflatten(-1, (-1, 2)).flip(-1).flatten(-2)
+
+    def turned(values: Tensor, matrices: Tensor) -> Tensor:
+        factors = _stored(matrices.diagonal(dim1=-2, dim2=-1).flatten(1))
+        return (values.unflatten(1, (config.heads, -1)) * factors[:, None]).flatten(1)
+
+    rotated = turned(x * weight, freqs) + turned(partners(x) * _stored(partners(weight)), freqs.flip(-1))
+    return rotated * torch.rsqrt((x * x).mean(-1, keepdim=True) + config.eps)
 
 
 def scale_name(weight: str) -> str:
