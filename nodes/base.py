@@ -7,6 +7,7 @@ from typing import ParamSpec
 from comfy_api.latest import io
 
 from ..wansprint.util.errors import check_finite
+from ..wansprint.util.switches import torch_defaults
 from ..wansprint.util.versions import check_torch
 from .host import loading
 from .host.prompt import current_node
@@ -23,7 +24,8 @@ def checked(execute: Callable[Inputs, io.NodeOutput]) -> Callable[Inputs, io.Nod
         check_torch()
         for name, value in inputs.items():
             check_finite(name, value)
-        return execute(*args, **inputs)
+        with torch_defaults():
+            return execute(*args, **inputs)
 
     return run
 

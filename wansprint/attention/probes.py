@@ -7,6 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from ..kernels.sdpa import why_refused
 from ..kernels.select import ProbeResult, selector
 from ..util.errors import WanSprintError
 from ..util.quality import relative_error
@@ -42,6 +43,8 @@ def probe(backend: Backend, spec: AttentionSpec, backward: bool = False) -> Prob
         return ProbeResult(failure=f"it does not run on {spec.device}")
     if spec.needs_lse and not backend.gives_lse:
         return ProbeResult(failure="it gives no log-sum-exp, which this kind of Wan needs")
+    if backend.kernel and (cause := why_refused(backend.kernel, spec.head_size, spec.dtype, spec.device)):
+        return ProbeResult(failure=cause)
     error = partial(_gradient_error if backward else _error, backend, spec)
     return selector.probe((backend, spec, backward), spec.device, error, WORST_ERROR[backend.kind])
 

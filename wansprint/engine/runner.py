@@ -20,6 +20,7 @@ from ..kernels.matmul import MatmulKernel
 from ..kernels.sdpa import LseKernel, on_kernels, preferring
 from ..util.codes import Code
 from ..util.errors import size_text
+from ..util.switches import torch_defaults
 from ..wan.block import Weights, layer_input, layer_output
 from .host import Host
 from .memory import BlockMemory, Split
@@ -133,6 +134,7 @@ class BlockRunner:
         graphs = {spec.name: partial(spec.reference, spec) for spec in self.specs}
         return replace(self, graphs=graphs, self_attention=ignoring_context(on_kernels(self.kernels)))
 
+    @torch_defaults()
     def run(
         self,
         call: ModelCall,

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from ..util.devices import lasting
 from ..util.errors import WanSprintError
+from ..util.switches import multiplies_to_fp32
 from .block_lists import POOL, TILE, BlockLists, key_tiles
 from .quantize import FP8, FP8_MAX, INT8_MAX
 
@@ -91,7 +92,7 @@ def reference_attention(
 def natural_lse(log_sums: Tensor, q: Tensor, k: Tensor) -> Tensor:
     """From a kernel's [heads, L], which are in octaves and lack the mean of K."""
     by_head, mean = q.unflatten(1, (-1, HEAD_SIZE)).transpose(0, 1), k.mean(0).view(-1, HEAD_SIZE, 1)
-    is_narrow = q.is_cuda and q.itemsize == 2
+    is_narrow = q.is_cuda and multiplies_to_fp32(q.dtype)
     offsets = torch.bmm(by_head, mean, out_dtype=torch.float32) if is_narrow else by_head.float() @ mean.float()
     return log_sums * math.log(2) + offsets[..., 0] * HEAD_SIZE**-0.5
 

@@ -15,8 +15,6 @@ from torch import Tensor
 from torch.backends import cuda
 from torch.nn.attention import SDPBackend
 
-from ..util.errors import WanSprintError
-
 AttentionKernel = Callable[[Tensor, Tensor, Tensor, int], Tensor]
 """Q, K and V [L, C] and the number of heads -> [L, C]"""
 LseKernel = Callable[..., Tensor]
@@ -90,16 +88,22 @@ def attend(q: Tensor, k: Tensor, v: Tensor, heads: int) -> Tensor:
 
 
 def attend_on(kernel: str, q: Tensor, k: Tensor, v: Tensor, heads: int, lse: Tensor | None = None) -> Tensor:
-    """On this kernel or not at all. But cuDNN takes no video of one token."""
-    if len(k) == 1:
+    """Attends on this kernel, unless it has been switched off meanwhile. cuDNN also takes no video of one token."""
+    by_head = [_by_head(t, heads) for t in (q, k, v)]
+    if len(k) == 1 or not SDPA_KERNELS[kernel].accepts(*by_head):
         return attend_in_pieces(q, k, v, heads, lse)
-    q, k, v = (_by_head(t, heads) for t in (q, k, v))
-    if not SDPA_KERNELS[kernel].accepts(q, k, v):
-        raise WanSprintError(f"it does not take heads of {q.shape[-1]} in {q.dtype} on {q.device}, or is switched off")
     if lse is None:
-        return _by_token(SDPA_KERNELS[kernel](q, k, v))
-    out, lse[None] = SDPA_KERNELS[kernel].with_lse(q, k, v)
+        return _by_token(SDPA_KERNELS[kernel](*by_head))
+    out, lse[None] = SDPA_KERNELS[kernel].with_lse(*by_head)
     return _by_token(out)
+
+
+def why_refused(kernel: str, head_size: int, dtype: torch.dtype, device: torch.device) -> str | None:
+    """Tells why torch would not run this kernel now. The answer changes with torch's global switches."""
+    q = _by_head(torch.empty(2, head_size, dtype=dtype, device=device), 1)
+    if SDPA_KERNELS[kernel].accepts(q, q, q):
+        return None
+    return f"it does not take heads of {head_size} in {dtype} on {device}, or is switched off"
 
 
 def attend_in_pieces(q: Tensor, k: Tensor, v: Tensor, heads: int, lse: Tensor | None = None) -> Tensor:

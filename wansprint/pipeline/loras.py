@@ -14,6 +14,7 @@ from ..lora.delta import Delta
 from ..lora.file import LoraFile
 from ..lora.request import Fusion, Lora, fusion_for
 from ..util.errors import WanSprintError
+from ..util.switches import torch_defaults
 from ..wan.names import to_diffusers
 from ..weights.convert import WeightSpec, convert_all
 from .source import SourceFiles
@@ -77,7 +78,7 @@ class FusedLoras:
         """If it is cut short, the next call goes on, so a model never runs half changed."""
         if self._done is self.selection:
             return
-        with CONVERTING, torch.inference_mode(False), torch.no_grad(), torch.autocast(self.device.type, enabled=False):
+        with CONVERTING, torch.inference_mode(False), torch.no_grad(), torch_defaults():
             selection, self._done = self.selection, None
             deltas = selection.fusion.deltas
             if stale := self._stale(selection.fusion):

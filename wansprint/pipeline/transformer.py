@@ -111,8 +111,7 @@ class SprintBlock(torch.nn.Module):
         kind = engine.kind(self.index)
         weights = partial(state.flat_weights[kind].unpack, self.flat.data)
         e = e if e.ndim == 4 else e[:, None]
-        with torch.autocast(x.device.type, enabled=False):
-            y = engine.runners[kind].run(state.call, self.index, weights, x, e, freqs, *contexts)
+        y = engine.runners[kind].run(state.call, self.index, weights, x, e, freqs, *contexts)
         return y.to(hidden_states.dtype)
 
 

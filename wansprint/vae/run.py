@@ -15,6 +15,7 @@ from ..engine.reporter import Reporter, Topic
 from ..kernels.convolution_choice import ConvolutionChoice, choose_convolutions
 from ..util.devices import CancelPoint
 from ..util.errors import WanSprintError, figure, size_text
+from ..util.switches import torch_defaults
 from ..weights.upload import upload_ahead
 from .layers import Layer, begin_all
 from .repeats import Repeat, repeats_in, through
@@ -46,6 +47,7 @@ class VaeRun:
     host: Host = field(default_factory=Host)
     pinned: bool = True
 
+    @torch_defaults()
     def __call__(self, videos: Tensor, to: torch.device, dtype: torch.dtype, reporter: Reporter, stage: str) -> Outcome:
         passes = passes_of(self.layers, Video(*videos.shape[1:]))
         widths = ((conv.channels, conv.outputs) for layer in self.layers for conv in layer.convs)
@@ -55,7 +57,7 @@ class VaeRun:
         cuts = Cuts.of(passes, self.dtype.itemsize, joins_frames=not all(choice.tiles.values()))
         self.host.unload_for(self.device, cuts.usual_memory)
         counts = cuts.fitting(self.host.free_memory(self.device))
-        with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
+        with torch.no_grad():
             self._load(choice)
             for strips in counts:
                 with suppress(torch.OutOfMemoryError), reporter.progress(Topic.VAE, stage) as update:

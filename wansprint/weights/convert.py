@@ -35,6 +35,7 @@ from ..kernels.quantize import (
 from ..kernels.select import selector
 from ..lora.delta import Delta, Method, add_all, widened
 from ..util.quality import relative_error
+from ..util.switches import multiplies_to_fp32, torch_defaults
 from ..wan.block import Weights, scale_name, with_rotation
 from .upload import ALIGNMENT, upload_ahead
 
@@ -113,6 +114,7 @@ def uploaded(specs: Sequence[WeightSpec], device: torch.device, pinned: bool) ->
             yield spec.with_tensors(tensors)
 
 
+@torch_defaults()
 def convert(spec: WeightSpec) -> QuantizedWeight:
     """On the device where its tensors are. The result may be the source itself."""
     source = spec.source
@@ -246,7 +248,8 @@ def _change(source: Tensor, deltas: Sequence[Delta], source_scale: float) -> Ten
     for index, delta in enumerate(deltas):
         assert change is not None
         up, *downs = delta.factors
-        if delta.method is Method.SUM and [down.dtype for down in downs] == [up.dtype] and up.dtype.itemsize == 2:
+        is_pair = delta.method is Method.SUM and [down.dtype for down in downs] == [up.dtype]
+        if is_pair and multiplies_to_fp32(up.dtype):
             scales = {"beta": min(index, 1), "alpha": delta.strength * delta.scale / source_scale}
             torch.addmm(change, up.flatten(1), downs[0].flatten(1), out_dtype=torch.float32, out=change, **scales)
         else:

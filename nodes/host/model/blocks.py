@@ -16,6 +16,7 @@ from ....wansprint.engine.builder import BlockKind
 from ....wansprint.engine.recipe import Recipe
 from ....wansprint.engine.runner import HostAttention
 from ....wansprint.kernels.sdpa import LseKernel
+from ....wansprint.util.switches import torch_defaults
 from ....wansprint.weights.formats import WeightFormat
 from ..compat.changes import BlockPart, Change, CodeReader, Options, Snapshot, code_reader, in_options, in_torch
 from . import self_check
@@ -225,6 +226,7 @@ class Block(wan.WanAttentionBlock):
         run = partial(runner.run, runtime.call, self.index, partial(self._weights, keeps_weights))
         return ours(Graphs(self, run, runtime.dtype, parts), call)
 
+    @torch_defaults()
     def _self_check(
         self, call: Call, ours: Callable[..., Result], stock: Callable[..., Result], parts: Collection[BlockPart]
     ) -> Change | None:

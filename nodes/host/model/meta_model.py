@@ -14,6 +14,7 @@ from torch import Tensor
 
 from ....wansprint.engine.reporter import Topic
 from ....wansprint.util.codes import Code
+from ....wansprint.util.switches import torch_defaults
 from ....wansprint.wan.config import WanConfig
 from ....wansprint.weights.convert import convert_all
 from ..compat.changes import Snapshot
@@ -67,6 +68,7 @@ def wrap(model: ModelPatcher, wired_to: str = "model", checks_loras: bool = True
     wrapped.set_attachments(ORIGIN, origin_of(wrapped.runtime.source.patcher, texts))
     loras = with_loras((), patches_by_loader(original), wrapped.shapes(), texts)
     wrapped.set_attachments(RECIPE, replace(wrapped.recipe, loras=loras))
+    wrapped.add_wrapper(WrappersMP.OUTER_SAMPLE, _with_torch_defaults)
     wrapped.add_wrapper(WrappersMP.OUTER_SAMPLE, check_expert)
     wrapped.add_wrapper(WrappersMP.PREPARE_SAMPLING, prepare_sampling)
     wrapped.add_wrapper(WrappersMP.SAMPLER_SAMPLE, time_steps)
@@ -83,6 +85,11 @@ def wrap(model: ModelPatcher, wired_to: str = "model", checks_loras: bool = True
     if checks_loras:
         wrapped.check_loras()
     return wrapped
+
+
+@torch_defaults()
+def _with_torch_defaults(sample: Callable[..., Tensor], *args: object, **kwargs: object) -> Tensor:
+    return sample(*args, **kwargs)
 
 
 def _source_of(model: ModelPatcher, texts: Sequence[str]) -> SourceWeights:

@@ -21,6 +21,7 @@ from ....wansprint.engine.reporter import Level, Message, Topic
 from ....wansprint.kernels.matmul import MATMUL_KERNELS, kernels_for
 from ....wansprint.util.codes import Code
 from ....wansprint.util.errors import WanSprintError
+from ....wansprint.util.switches import torch_defaults
 from ....wansprint.weights.convert import allocated
 from ....wansprint.weights.streaming import Residency, keeping_rank, plan_residency
 from ....wansprint.weights.upload import upload_ahead
@@ -105,6 +106,7 @@ class MetaPatcher(ModelPatcher):
         dtype, recipe = compute_dtype(self), self.recipe
         return self.model.small_size + sum(layer.options(recipe, dtype)[-1].size for layer in self.model.linears)
 
+    @torch_defaults()
     def partially_load(self, *args: Any, **kwargs: Any) -> int:
         """For other patches ComfyUI would unload it all. `patch_model` converts only the weights that they change."""
         runtime = self.runtime

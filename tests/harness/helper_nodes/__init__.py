@@ -15,6 +15,7 @@ from .files import Encode, LoadFrames, LoadGguf, LoraText, TinyTextEncoder, Tiny
 from .patches import STEPS, Patch
 from .replacements import Replace
 from .sparse import ForcedLists, LogLayouts, SolAttn
+from .switches import SetSwitch
 from .vae import Noise, PatchVae, SaveFrames
 
 
@@ -31,10 +32,13 @@ class RandomInputs(io.ComfyNode):
     def execute(cls, width: int, height: int, length: int, batch: int, prompt_tokens: int) -> io.NodeOutput:
         generator = torch.Generator().manual_seed(0)
         shape = (16, (length + 3) // 4, height // 8, width // 8)
-        image = {"concat_latent_image": torch.randn(1, *shape, generator=generator)}
-        prompts = torch.randn(2, 1, prompt_tokens, 4096, generator=generator)
+        kind: dict[str, Any] = {"dtype": torch.float32, "device": "cpu"}  # whatever torch's defaults are
+        image = {"concat_latent_image": torch.randn(1, *shape, generator=generator, **kind)}
+        prompts = torch.randn(2, 1, prompt_tokens, 4096, generator=generator, **kind)
         prompts[:, :, 64:] = 0  # padding, as Wan's text encoder leaves it
-        return io.NodeOutput([[prompts[0], image]], [[prompts[1], image]], {"samples": torch.zeros(batch, *shape)})
+        return io.NodeOutput(
+            [[prompts[0], image]], [[prompts[1], image]], {"samples": torch.zeros(batch, *shape, **kind)}
+        )
 
 
 class RandomPose(io.ComfyNode):
@@ -143,6 +147,7 @@ class Helpers(ComfyExtension):
             WeightDigests,
             Encode,
             SaveFrames,
+            SetSwitch,
         ]
 
 

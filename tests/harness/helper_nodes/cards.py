@@ -10,6 +10,11 @@ from comfy_api.latest import io
 from .attention import of_pack, while_sampling
 
 
+def without_nvfp4_matmul() -> Any:
+    """comfy-kitchen then multiplies in a wider format. It does not expect the ValueError of torch 2.16 on a CPU."""
+    return patch("comfy_kitchen.scaled_mm_nvfp4", create=True, side_effect=RuntimeError)
+
+
 class MultiplyAsInFile(io.ComfyNode):
     """The loader's layers quantize their inputs, as they do on a card that has the file's format."""
 
@@ -24,7 +29,7 @@ class MultiplyAsInFile(io.ComfyNode):
         for module in model.model.modules():
             if getattr(module, "layout_type", None):
                 module._full_precision_mm = False
-        return io.NodeOutput(model)
+        return io.NodeOutput(while_sampling(model, without_nvfp4_matmul()))
 
 
 class QuantizeWithFastest(io.ComfyNode):
@@ -44,6 +49,10 @@ class QuantizeWithFastest(io.ComfyNode):
             return {each.name: 0.002 if each.name == kernel else 0.02 for each in kernels}
 
         recipe = next(module for path, module in list(sys.modules.items()) if path.endswith(".nodes.host.recipe"))
-        with on_cpu, patch.multiple(choice, matmul_seconds=seconds, triton_works=lambda _: False):
+        with (
+            on_cpu,
+            without_nvfp4_matmul(),
+            patch.multiple(choice, matmul_seconds=seconds, triton_works=lambda _: False),
+        ):
             model = recipe.quantize(model, "auto", "")
-        return io.NodeOutput(while_sampling(model, on_cpu))
+        return io.NodeOutput(while_sampling(model, on_cpu, without_nvfp4_matmul()))
