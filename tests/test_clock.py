@@ -80,7 +80,7 @@ def attention_on(monkeypatch):
 def test_every_rtx_card_takes_int8_on_our_kernels_or_without_triton_on_comfy_kitchens(card, matmul_on, attention_on):
     found = matmul_on(card)
     assert (found.kernel, attention_on(card)) == (matmul.TRITON_INT8[0], backends.ALL_INT8)
-    assert mentions(found.why, "INT8", "WanSprint's kernel") and mentions(found.timed, "128x256x64", "ms")
+    assert mentions(found.why, "INT8", "WanSprint's kernel") and mentions(found.timed, "256x128x64", "ms")
     assert matmul_on(card, triton=False).kernel is matmul.KITCHEN_INT8
     assert attention_on(card, triton=False) is backends.KITCHEN_INT8
     assert attention_on(card, mode="exact").kind is Kind.EXACT
@@ -95,7 +95,7 @@ def test_sparse_attention_takes_the_fastest_of_our_kernels_whose_sparse_form_wor
 
 
 def test_the_fastest_tile_shape_wins(matmul_on, attention_on):
-    assert matmul_on(RTX_3090, slower={"triton_128x256": 0.9}).kernel is matmul.TRITON_INT8[1]
+    assert matmul_on(RTX_3090, slower={"triton_256x128x64": 0.9}).kernel is matmul.TRITON_INT8[1]
     assert attention_on(RTX_4090, slower={backends.ALL_INT8_3_STAGES: 0.94}) is backends.ALL_INT8_3_STAGES
 
 

@@ -123,12 +123,16 @@ def test_tokens_are_rotated_and_rounded_as_pytorch_does(run, dtype, columns, gel
     assert result[4].isnan().all()
 
 
-@pytest.mark.parametrize("tile", tiles.MATMUL_TILES, ids=str)
+@pytest.mark.parametrize(
+    ("tile", "card"),
+    [*((tile, tiles.ADA) for tile in tiles.MATMUL_TILES), (tiles.HOPPER_MATMUL_TILE, tiles.HOPPER)],
+    ids=str,
+)
 @pytest.mark.parametrize(("tokens", "has_bias"), [(1, False), (2200, True)])
-def test_the_int8_matmul_gives_its_references_numbers_up_to_every_edge(run, tile, tokens, has_bias):
+def test_the_int8_matmul_gives_its_references_numbers_up_to_every_edge(run, tile, card, tokens, has_bias):
     x, weight = (rotated_rows(torch.randn(rows, 256)) for rows in (tokens, 384))
     arguments = x, weight, torch.randn(384) if has_bias else None, torch.float32
-    assert torch.equal(run(interpreter.multiplied, *arguments, tile), reference_linear(*arguments))
+    assert torch.equal(run(interpreter.multiplied, *arguments, tile, card), reference_linear(*arguments))
 
 
 @pytest.mark.parametrize(("name", "tokens"), [("ALL_INT8", 385), ("WITHOUT_FP8", 500), ("WITHOUT_FP8", 430)])
@@ -187,13 +191,17 @@ CONVOLUTIONS = {
 }
 
 
-@pytest.mark.parametrize(("name", "outputs"), [*((name, 96) for name in CONVOLUTIONS), ("causal", 3), ("in time", 384)])
+@pytest.mark.parametrize(
+    ("name", "outputs"), [*((name, 96) for name in CONVOLUTIONS), ("causal", 3), ("in time", 384), ("causal", 256)]
+)
 def test_a_convolution_gives_its_references_result(run, name, outputs):
     taps, stride, scale, count, top, rows = CONVOLUTIONS[name]
     generator = torch.Generator().manual_seed(0)
     shapes = ((outputs, 64, *taps), (outputs,), (count, 10, 14, 64), (rows * scale, 14 // stride * scale, outputs))
     weight, bias, frames, residual = (torch.randn(shape, generator=generator) for shape in shapes)
     tile = tiles.convolution_tiles(tiles.HOPPER, 64, outputs)[0]
+    if outputs == 256:  # the one shape that is cut in halves
+        [tile] = [each for each in tiles.convolution_tiles(tiles.ADA, 64, outputs) if each.in_halves]
     layer, gamma = Convolution.of(weight / 32, bias, stride, scale), bias if outputs <= tile.columns else None
     keeps_raw = scale == 1 or gamma is None
     arguments = (

@@ -1,27 +1,36 @@
 """The kernels compile for the cards that users have, to the instructions that they are meant for. This needs no GPU."""
 
+import re
+from functools import partial
+
 import pytest
 import torch
+import triton
 from cases import cases
 
 from harness import stress
 from harness.assembly import assembled, built_for
 from harness.cards import CARDS
+from harness.cubins import build_in
+from harness.environment import NEWEST, OLDER_TRITONS, pins_in
 from harness.sparse_heads import random_lists
 from wansprint.attention.backends import BACKENDS
+from wansprint.compile.toolchain import TRITONS
 from wansprint.kernels import eight_bit, tiles
 from wansprint.kernels.convolution import Convolution
 from wansprint.kernels.int8 import reference_linear, reference_tokens
 from wansprint.kernels.matmul import TRITON_INT8, linear, quantize_tokens
 from wansprint.kernels.quantize import FP8, QuantizedWeight, to_rotated
 from wansprint.kernels.survey import ExactRows
-from wansprint.kernels.triton import convolution, hopper, hopper_int8, int8, portable, quantize, survey
+from wansprint.kernels.triton import convolution, int8, portable, quantize, survey
+from wansprint.kernels.triton.launch import trial
 from wansprint.kernels.triton.prepare import Pooled, prepare
 from wansprint.kernels.triton.requantize import requantize
 from wansprint.util.quality import relative_error
 
 CAPABILITIES = [card.capability for card in CARDS.values()]
 INT8_PRODUCT, ASYNCHRONOUS_COPY = "IMMA.16832.S8.S8.SAT", "LDGSTS.E.BYPASS.128"
+SHARED_MEMORY = 99 * 1024
 # The instruction of P @ V, and the first card that has it.
 VARIANTS = {
     "WITHOUT_FP8": ("HMMA.16816.F16", 86),
@@ -34,14 +43,64 @@ NAMED_BUILDS = {f"{name} for {card}": (card, name) for card, name in BUILDS}
 ONE_CARD_EACH = ["WITHOUT_FP8 for 86", "ALL_INT8 for 86", "WITH_FP8 for 89", "SHORT_FP8 for 120"]
 X = torch.zeros(300, 256, dtype=torch.float16)
 LAYER = [X.char(), X.char()[:256], X[:, :1].float(), X[:, :1].float(), X[0], X]
+TRITON = tuple(map(int, triton.__version__.split(".")[:2]))
+IS_OLD = TRITON < (3, 6)
+SHORT_ON_3_4 = r"ALL_INT8 for 8\d-|WITH_FP8 for 120|choose_blocks|int8_layer_has.*120"
+from_triton_3_6 = pytest.mark.skipif(IS_OLD, reason="WanSprint uses this kernel from Triton 3.6 on")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def triton_on_windows(request):
+    """Under --windows the kernels are built there. Their code is read here, with tools that triton-windows lacks."""
+    if not request.config.getoption("--windows"):
+        yield
+        return
+    windows = request.getfixturevalue("windows")
+    windows.add_triton()
+    with windows.running(windows.pack / "tests/harness/cubins.py") as builder, pytest.MonkeyPatch.context() as patch:
+        patch.setattr("harness.assembly.build", partial(build_in, builder))
+        yield
+
+
+@pytest.fixture(autouse=True)
+def shortfalls_of_triton_3_4(request):
+    if TRITON == (3, 4) and re.search(SHORT_ON_3_4, request.node.name):
+        request.applymarker(pytest.mark.xfail(raises=AssertionError, strict=True, reason="see docs/cards.md"))
+
+
+def variant_named(name):
+    if IS_OLD and name == "SHORT_FP8":
+        pytest.skip(from_triton_3_6.kwargs["reason"])
+    return getattr(eight_bit, name)
 
 
 def fitting(launch, capability, spilled=0):
     """Within the shared memory that the card allows a program, and within its registers."""
     assembly = assembled(launch, capability)
-    assert assembly.shared <= 99 * 1024
+    assert assembly.shared <= SHARED_MEMORY
     assert assembly.spilled <= spilled
     return assembly
+
+
+def check_attention(launches, build, spilled):
+    """From Triton 3.7 on, some builds spill more than they should. They are reported as expected failures."""
+    capability, name = build
+    assemblies = [assembled(launch, capability) for launch in launches]
+    for assembly in assemblies:
+        assert assembly.shared <= SHARED_MEMORY
+        assert products(assembly.loop) == {INT8_PRODUCT, VARIANTS[name][0]}
+        assert ASYNCHRONOUS_COPY in assembly.loop
+    worst = max(assembly.spilled for assembly in assemblies)
+    if worst > spilled and TRITON >= (3, 7) and (capability == 120 or name == "ALL_INT8"):
+        share = max(assembly.spills_in_loop / len(assembly.loop) for assembly in assemblies)
+        assert share < 0.03
+        pytest.xfail(f"{worst} bytes are spilled, at a cost of {share:.1%} of the loop's instructions")
+    assert worst <= spilled
+
+
+def test_the_matrix_has_every_triton_that_a_supported_torch_brings():
+    tested = {tuple(map(int, each.split(".")[:2])) for each in (*OLDER_TRITONS, pins_in(NEWEST)["triton"])}
+    assert tested == set(TRITONS.values()), "Add to OLDER_TRITONS in harness/environment.py, or to TRITONS."
 
 
 def products(instructions):
@@ -52,25 +111,21 @@ def products(instructions):
 @pytest.mark.parametrize("build", cases(NAMED_BUILDS, in_ci=ONE_CARD_EACH))
 def test_attention_has_its_products_and_asynchronous_copies_in_every_tile_shape(build, dtype):
     capability, name = build
-    variant, x = getattr(eight_bit, name), X.to(dtype)
+    variant, x = variant_named(name), X.to(dtype)
     operands, preparation = prepare(x, x, x, 2, variant)
     fitting(preparation, capability)
-    for tile in tiles.attention_tiles(capability, variant):
-        loop = fitting(portable.launch(operands, x, variant, tile), capability).loop
-        assert products(loop) == {INT8_PRODUCT, VARIANTS[name][0]}
-        assert ASYNCHRONOUS_COPY in loop
+    shapes = tiles.attention_tiles(capability, variant)
+    check_attention([portable.launch(operands, x, variant, tile) for tile in shapes], build, spilled=0)
 
 
 @pytest.mark.parametrize("build", cases(NAMED_BUILDS, in_ci=["ALL_INT8 for 86"]))
 def test_sparse_attention_has_the_same_instructions_and_spills_little(build):
     capability, name = build
-    variant, lists = getattr(eight_bit, name), random_lists(len(X), [1, 1], 128)
+    variant, lists = variant_named(name), random_lists(len(X), [1, 1], 128)
     operands, preparation = prepare(X, X, X, 2, variant, Pooled(lists, torch.zeros(2, 2, 24, 128)))
     fitting(preparation, capability)
-    for tile in tiles.attention_tiles(capability, variant):
-        loop = fitting(portable.launch(operands, X, variant, tile, lists), capability, spilled=128).loop
-        assert products(loop) == {INT8_PRODUCT, VARIANTS[name][0]}
-        assert ASYNCHRONOUS_COPY in loop
+    shapes = tiles.attention_tiles(capability, variant)
+    check_attention([portable.launch(operands, X, variant, tile, lists) for tile in shapes], build, spilled=128)
 
 
 @pytest.mark.long
@@ -98,7 +153,8 @@ def test_the_int8_layer_has_its_product_and_asynchronous_copies_in_every_tile_sh
             in fitting(quantize.quantize_tokens(X.new_zeros(2, columns), torch.ones(columns), gelu)[1], capability).code
         )
     for tile in tiles.MATMUL_TILES:
-        loop = fitting(int8.launch(LAYER, tile), capability).loop
+        loop = fitting(int8.launch(LAYER, tile, capability), capability).loop
+        assert len(loop) - loop.count("NOP") < 2.5 * loop.count(INT8_PRODUCT)
         assert products(loop) == {INT8_PRODUCT}
         assert ASYNCHRONOUS_COPY in loop
         assert not any(name.startswith("STG") for name in loop)
@@ -110,7 +166,15 @@ def test_the_kernel_that_fuses_and_rounds_fits_for_the_widest_layer(capability, 
     fitting(requantize(source, source.float(), 0.5, dtype, on_grid, seed=7)[1], capability)
 
 
+@pytest.mark.long
+def test_the_kernel_that_tries_triton_builds():
+    assert "STG" in fitting(trial(torch.zeros(16)), 86).code
+
+
+@from_triton_3_6
 def test_the_hopper_kernels_have_its_own_products():
+    from wansprint.kernels.triton import hopper, hopper_int8
+
     launches = hopper.launch(prepare(X, X, X, 2, eight_bit.HOPPER)[0], X), hopper_int8.launch(LAYER, 132)
     attention, layer = (assembled(launch, tiles.HOPPER) for launch in launches)
     assert max(attention.shared, layer.shared) <= 227 * 1024
@@ -163,7 +227,7 @@ def test_a_convolution_has_its_products_and_asynchronous_copies(build):
     frame = torch.zeros(4, 4, 64, dtype=torch.bfloat16)
     layer = Convolution.of(frame.new_zeros(tile.columns, 64, 3, 3), frame.new_zeros(tile.columns))
     _, launch = convolution.convolve([frame], layer.in_runs(tile.depth), -1, 4, None, None, True, tile)
-    loop = fitting(launch, capability, spilled=256).loop
-    assert products(loop) == {"HMMA.16816.F32.BF16"}
-    assert ASYNCHRONOUS_COPY in loop
-    assert not {"LDL", "STL"} & {name.partition(".")[0] for name in loop}
+    assembly = fitting(launch, capability, spilled=256)
+    assert products(assembly.loop) == {"HMMA.16816.F32.BF16"}
+    assert ASYNCHRONOUS_COPY in assembly.loop
+    assert assembly.spills_in_loop == 0

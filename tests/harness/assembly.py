@@ -12,13 +12,12 @@ from unittest.mock import patch
 
 import torch
 import triton
-from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
-from triton.experimental.gluon._runtime import GluonASTSource
 from triton.runtime.jit import mangle_type
 
 from wansprint.kernels import tiles
 from wansprint.kernels.triton.launch import Launch
+
+from .cubins import Request, build
 
 
 @dataclass(frozen=True)
@@ -29,11 +28,16 @@ class Assembly:
     code: str
 
     @property
-    def loop(self) -> set[str]:
-        """The instructions of the longest loop."""
+    def loop(self) -> list[str]:
+        """The instructions of the longest loop, without their hints for the L2 cache."""
         jumps = re.finditer(r"BRA.*`\((\.L_x_\d+)\)", self.code)
         body = max((self.code[self.code.index(f"{jump[1]}:") : jump.start()] for jump in jumps), key=len)
-        return set(re.findall(r"\*/\s+(?:@!?\w+\s+)?([A-Z][\w.]*)", body))
+        return re.findall(r"\*/\s+(?:@!?\w+\s+)?([A-Z][\w.]*)", body.replace(".LTC128B", ""))
+
+    @property
+    def spills_in_loop(self) -> int:
+        """How many of that loop's instructions load or store spilled registers."""
+        return sum(name.startswith(("LDL", "STL")) for name in self.loop)
 
 
 def assembled(launch: Launch, capability: int) -> Assembly:
@@ -41,19 +45,20 @@ def assembled(launch: Launch, capability: int) -> Assembly:
     kernel, pairs = launch.kernel, list(zip(launch.kernel.params, launch.arguments, strict=True))
     constants = {each.name: value for each, value in pairs if value is None or each.is_constexpr}
     signature = {each.name: "constexpr" if each.name in constants else mangle_type(value) for each, value in pairs}
-    aligned = {
+    aligned: dict[tuple[int, ...], object] = {
         (each.num,): [["tt.divisibility", 16]]
         for each, value in pairs
         if each.name not in constants
         and (torch.is_tensor(value) or (type(value) is int and value % 16 == 0 and not each.do_not_specialize))
     }
-    source = (GluonASTSource if kernel.is_gluon() else ASTSource)(kernel, signature, constants, aligned)
-    compiled = triton.compile(source, GPUTarget("cuda", capability, 32), launch.options)
+    shared, cubin = build(
+        Request(kernel.fn.__module__, kernel.__name__, signature, constants, aligned, launch.all_options, capability)
+    )
     with tempfile.TemporaryDirectory() as folder:
-        (path := Path(folder, "kernel.cubin")).write_bytes(compiled.asm["cubin"])
+        (path := Path(folder, "kernel.cubin")).write_bytes(cubin)
         usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", path], text=True)
         code = subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, "-c", path], text=True)
-    return Assembly(compiled.metadata.shared, int(re.findall(r"STACK:(\d+)", usage)[0]), code)
+    return Assembly(shared, int(re.findall(r"STACK:(\d+)", usage)[0]), code)
 
 
 @contextmanager

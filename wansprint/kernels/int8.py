@@ -7,12 +7,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from . import tiles
 from .quantize import QuantizedWeight, rotated_rows
-from .tiles import MATMUL_TILES
 
 HOPPER = "hopper"
 DTYPES = {str(dtype): dtype for dtype in (torch.float16, torch.bfloat16, torch.float32)}
-TILES = {str(tile): tile for tile in MATMUL_TILES}
+TILES = {str(tile): tile for tile in (*tiles.MATMUL_TILES, tiles.HOPPER_MATMUL_TILE)}
 
 
 def reference_tokens(x: Tensor, factors: Tensor, gelu: bool) -> QuantizedWeight:
@@ -61,7 +61,7 @@ def _linear(
     else:
         from .triton import int8
 
-        int8.launch(tensors, TILES[tile]).run(x.device)
+        int8.launch(tensors, TILES[tile], tiles.capability(x.device)).run(x.device)
     return out
 
 

@@ -101,6 +101,10 @@ def _own(name: str, text: str, tile: str, native: bool = True) -> MatmulKernel:
     return MatmulKernel(name, torch.int8, text, None, quantize, multiply, native, in_triton=native)
 
 
+def _in_tiles(tile: tiles.MatmulTile) -> MatmulKernel:
+    return _own(f"triton_{tile}", f"WanSprint's kernel in tiles of {tile}", str(tile))
+
+
 def _convrot_tokens(x: Tensor, _: QuantizedWeight, dtype: torch.dtype, after_gelu: bool) -> Tokens:
     return Tokens(x.to(dtype), None, after_gelu)
 
@@ -129,7 +133,8 @@ def _nvfp4(x: Tokens, weight: QuantizedWeight, bias: Tensor | None, _: torch.dty
 
 
 HOPPER_INT8 = _own("hopper_int8", "WanSprint's Hopper kernel", int8.HOPPER)
-TRITON_INT8 = [_own(f"triton_{tile}", f"WanSprint's kernel in tiles of {tile}", tile) for tile in int8.TILES]
+TRITON_INT8 = [_in_tiles(tile) for tile in tiles.MATMUL_TILES]
+TRITON_INT8_ON_HOPPER = _in_tiles(tiles.HOPPER_MATMUL_TILE)
 INT8_REFERENCE = _own("int8_reference", "WanSprint's code in PyTorch", "", native=False)
 KITCHEN_INT8 = MatmulKernel(
     "kitchen_int8", torch.int8, "comfy-kitchen's kernel", None, _convrot_tokens, _convrot, stock_format=True
@@ -146,7 +151,8 @@ KITCHEN_NVFP4 = MatmulKernel("kitchen_nvfp4", NVFP4, "comfy-kitchen's kernels", 
 
 _ON_CPU = [INT8_REFERENCE, FP8_IN_FP32]
 _ON_ANY_GPU = [INT_MM, KITCHEN_INT8, SCALED_MM, KITCHEN_FP8, INT8_EXPANDED]
-MATMUL_KERNELS = {kernel.name: kernel for kernel in (HOPPER_INT8, *TRITON_INT8, *_ON_ANY_GPU, *_ON_CPU, KITCHEN_NVFP4)}
+_ON_HOPPER = [HOPPER_INT8, TRITON_INT8_ON_HOPPER]
+MATMUL_KERNELS = {kernel.name: kernel for kernel in (*_ON_HOPPER, *TRITON_INT8, *_ON_ANY_GPU, *_ON_CPU, KITCHEN_NVFP4)}
 
 
 def kernels_for(device: torch.device) -> list[MatmulKernel]:
@@ -154,7 +160,7 @@ def kernels_for(device: torch.device) -> list[MatmulKernel]:
     if device.type == "cpu":
         return _ON_CPU
     card = tiles.capability(device)
-    own = [HOPPER_INT8, TRITON_INT8[0]] if card == tiles.HOPPER else TRITON_INT8 if card >= tiles.AMPERE else []
+    own = _ON_HOPPER if card == tiles.HOPPER else TRITON_INT8 if card >= tiles.AMPERE else []
     return [*own, *_ON_ANY_GPU]
 
 

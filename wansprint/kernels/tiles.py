@@ -43,12 +43,15 @@ class ConvolutionTile(NamedTuple):
     depth: int
     warps: int
     stages: int
+    in_halves: bool = False
 
     def __str__(self) -> str:
         return f"{self.pixels}x{self.columns}x{self.depth}"
 
 
-MATMUL_TILES = MatmulTile(128, 128, 64, 4, 4), MatmulTile(128, 256, 64, 8, 4), MatmulTile(256, 128, 128, 8, 3)
+MATMUL_TILES = MatmulTile(128, 128, 64, 4, 4), MatmulTile(256, 128, 64, 8, 4), MatmulTile(256, 128, 128, 8, 3)
+# From Triton 3.8 on, Hopper waits for its shared memory in every turn, so it takes fewer and deeper ones.
+HOPPER_MATMUL_TILE = MatmulTile(128, 128, 128, 4, 3)
 # The first whose key divides a layer's outputs counts. One that has all the outputs can also apply the next norm.
 CONVOLUTION_TILES = {
     192: (ConvolutionTile(64, 192, 64, 4, 3), ConvolutionTile(128, 192, 32, 8, 4)),
@@ -68,6 +71,11 @@ def capability(device: torch.device) -> int:
     return 10 * major + minor
 
 
+def needs_two_dots(card: int) -> bool:
+    """For sm_8x, Triton 3.8 and 3.9 prefetch the operands of a loop that has a single dot, and spill them."""
+    return AMPERE <= card < HOPPER
+
+
 def attention_tiles(card: int, variant: Variant) -> tuple[AttentionTile, ...]:
     """`card` is a compute capability."""
     if card == HOPPER:
@@ -81,6 +89,8 @@ def attention_tiles(card: int, variant: Variant) -> tuple[AttentionTile, ...]:
 def convolution_tiles(card: int, channels: int, outputs: int) -> tuple[ConvolutionTile, ...]:
     """Only Hopper has registers to spare for a deeper step, since its tensor cores read shared memory themselves."""
     found = next(some for columns, some in CONVOLUTION_TILES.items() if outputs % columns == 0)
+    if needs_two_dots(card):  # the other widths have two already, or registers enough
+        found = tuple(tile._replace(in_halves=tile.columns == 128) for tile in found)
     return tuple(
         tile if card == HOPPER and channels % tile.depth == 0 else tile._replace(depth=LEAST_DEPTH) for tile in found
     )

@@ -38,7 +38,7 @@ def convolve(
     tensors = (*[*frames, x, x][:3], layer.weight, layer.bias, *(x if t is None else t for t in optional))
     sizes = (len(frames), layer.weight.shape[3], *x.shape[:2], top, rows, width, layer.size, layer.stride, scale)
     flags = (int(residual is not None), int(keeps_raw), int(gamma is not None))
-    wide = 1 << (tile.columns.bit_length() - 1)
+    wide = tile.columns // 2 if tile.in_halves else 1 << (tile.columns.bit_length() - 1)
     channels = (x.shape[2], layer.outputs)
     arguments = (*tensors, *sizes, *flags, *channels, tile.pixels, wide, tile.columns - wide, tile.depth)
     grid = (triton.cdiv(rows * width, tile.pixels) * triton.cdiv(layer.outputs, tile.columns) * scale**2,)

@@ -26,16 +26,26 @@ class Launch:
     options: dict[str, Any]
     """Triton's own, such as num_warps."""
 
+    @property
+    def all_options(self) -> dict[str, Any]:
+        """Fusing multiply and add saves registers and decides the last bit. Triton 3.10 no longer does by default."""
+        return {"enable_fp_fusion": True, **self.options}
+
     def run(self, device: torch.device) -> None:
         with torch.cuda.device(device):
-            self.kernel[self.grid](*self.arguments, **self.options)
+            self.kernel[self.grid](*self.arguments, **self.all_options)
+
+
+def trial(values: torch.Tensor) -> Launch:
+    """The smallest kernel, which doubles SIZE values in place."""
+    return Launch(_double, (1,), (values,), {})
 
 
 def trial_error(device: torch.device) -> float:
-    """Of the smallest kernel, to see whether Triton can build and launch one."""
+    """Measures the error of that kernel, to see whether Triton can build and launch one."""
     values = torch.arange(SIZE.value, dtype=torch.float32)
     result = values.to(device)
-    Launch(_double, (1,), (result,), {}).run(device)
+    trial(result).run(device)
     return relative_error(result.cpu(), 2 * values)
 
 
