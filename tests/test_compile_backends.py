@@ -131,8 +131,12 @@ def test_a_broken_torchao_and_no_diffusers_hide_no_node(cpu, restart, tmp_path):
             server.sample([quantize()])
         with pytest.raises(PromptError, match=remedy):
             server.sample([fuse("lightning")], model="fp8_scaled")
-        assert mentions(server.sample([quantize(format="auto")]).warnings("quantize"), "torchao", "undefined symbol")
-        assert mentions(doctor(server), "8-bit", "torchao", "pip install")
+        for model in ("fp16", "fp8_scaled"):
+            chain = [fuse("lightning"), quantize(format="auto")]
+            video = server.sample(chain, model=model)
+            assert video.codes == [] and mentions(video.text("quantize"), "INT8")
+            assert video.distance(cpu.sample(chain, model=model)) == 0
+        assert mentions(doctor(server), "FP8", "torchao", "pip install")
 
 
 @pytest.mark.gpu
@@ -145,6 +149,7 @@ def test_with_only_triton_auto_takes_jit_and_a_restart_gives_the_same_video(gpu,
             tmp_path / "cache", (), TORCHINDUCTOR_USE_STATIC_CUDA_LAUNCHER=static_launcher, **hidden
         ) as server:
             videos.append(server.sample(chain))
+            assert "Traceback" not in server.log.partition("got prompt")[2]
             if run == "first":
                 for settings in OTHER_SIZES:
                     assert server.sample(chain, **settings).distance(gpu.sample(CHAIN[:1], **settings)) < 0.1
@@ -165,4 +170,4 @@ def test_with_no_triton_and_no_compiler_a_cached_package_still_runs(gpu, restart
         eager = server.sample([quantize(format="int8"), compile_(backend="auto", options='{"max_fusion_size": 7}')])
         assert mentions(eager.warnings("compile"), "torch.compile", "AOTInductor", "Triton", "pip install")
         assert eager.distance(gpu.sample([])) < 0.015
-        assert 'pip install "triton>=3.' in doctor(server).split("\n\n")[0]
+        assert 'pip install "triton<3.' in doctor(server).split("\n\n")[0]

@@ -1,6 +1,7 @@
 """The Doctor's report, its advice for machines that are not here, and what it leaves out."""
 
 import getpass
+import importlib.metadata
 import re
 import subprocess
 from dataclasses import replace
@@ -11,12 +12,13 @@ import torch
 from studio import MARGIN, compile_, fuse, load, mentions, optimize, quantize, stock_lora, through
 
 from harness.graph import Graph
-from wansprint.compile.toolchain import Interpreter, missing_for_triton
+from wansprint.compile.toolchain import TRITONS, Interpreter, missing_for_triton, triton_in_metadata
 from wansprint.doctor.privacy import anonymous
 from wansprint.doctor.speed import VRAM, speed_table
 from wansprint.engine.host import Host
 from wansprint.engine.reporter import Reporter
 from wansprint.pipeline.stock_block import diffusers_block
+from wansprint.util.versions import release_of
 
 pytestmark = pytest.mark.core
 
@@ -39,6 +41,7 @@ def test_it_reports_the_machine_and_no_user(studio):
     titles = [section.partition("\n")[0] for section in text.split("\n\n")]
     assert titles == ["Next step", "Versions", "ComfyUI", "Machine", "Compilers", "Probes", "What auto picks", "Cache"]
     facts = ["WanSprint 0.", f"torch {torch.__version__}", "torchao 0.17", "Version 0.", "Quantize: auto chose "]
+    facts.append(f"Frontend: {importlib.metadata.version('comfyui-frontend-package')}")
     facts += ["Compile: AOTInductor", "Attention: Self-attention: ", "SDPA's default kernel: works", ", writable"]
     facts += ["Use a GPU"] if "--cpu" in studio.flags else [torch.cuda.get_device_name(), "Triton: works"]
     assert [fact for fact in facts if fact not in text] == []
@@ -105,14 +108,14 @@ def test_a_model_that_is_not_wan_still_gets_a_report(cpu):
 def portable(tmp_path):
     """ComfyUI's portable Python, as it is unpacked."""
     executable = r"C:\Users\Ann Lee\ComfyUI\python_embeded\python.exe"
-    return Interpreter("win32", executable, (3, 13), tmp_path / "Include", (2, 9), rocm=False, has_triton=False)
+    return Interpreter("win32", executable, (3, 13, 9), tmp_path / "Include", (3, 9), rocm=False, has_triton=False)
 
 
 def test_portable_python_is_told_of_triton_windows_and_of_its_missing_folders(portable):
     triton, folders = missing_for_triton(portable)
-    assert triton.remedy == f'Run: "{portable.executable}" -m pip install "triton-windows>=3.5,<3.6"'
+    assert triton.remedy == f'Run: "{portable.executable}" -m pip install "triton-windows<3.10"'
     assert "include and libs" in folders.cause
-    assert folders.remedy.endswith(f'python_3.13.2_include_libs.zip && tar -xf h.zip -C "{portable.include.parent}"')
+    assert mentions(folders.remedy, "/python/3.13.9 ", f'-C "{portable.include.parent}"', "tools/include tools/libs")
 
     installed = replace(portable, has_triton=True)
     for path in (portable.include / "Python.h", portable.include.parent / "libs" / "python313.lib"):
@@ -122,11 +125,15 @@ def test_portable_python_is_told_of_triton_windows_and_of_its_missing_folders(po
     assert missing_for_triton(installed) == []
 
 
+@pytest.mark.core
 def test_the_triton_that_it_names_is_the_one_that_this_torch_asks_for():
     import triton
 
     [lack] = missing_for_triton(replace(Interpreter.this(), has_triton=False))
-    assert f'"triton>={triton.__version__.rpartition(".")[0]},' in lack.remedy
+    major, minor = map(int, triton.__version__.split(".")[:2])
+    assert f'"triton<{major}.{minor + 1}"' in lack.remedy
+    assert triton_in_metadata() == (major, minor)
+    assert TRITONS.get(release_of("torch")) == (major, minor), "Add this torch to TRITONS in compile/toolchain.py."
 
 
 def test_names_and_secrets_are_taken_out_of_windows_paths():

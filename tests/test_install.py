@@ -75,6 +75,28 @@ for name in ("torchao.quantization", "transformers.modeling_utils", "diffusers.m
 """
 
 
+NO_DISTRIBUTED = """import sys
+import torch
+del torch._C._c10d_init
+sys.modules.update(dict.fromkeys(["torch.distributed._functional_collectives", "torch.distributed._tensor"]))
+"""
+
+
+@pytest.mark.long
+def test_a_torchao_that_cannot_be_imported_is_not_installed(tmp_path):
+    """Windows' ROCm torch has no torch.distributed. Here torch's own is taken away as Python starts."""
+    environment = comfyui_environment(tmp_path / "venv")
+    (tmp_path / "sitecustomize.py").write_text(NO_DISTRIBUTED)
+
+    def install():
+        return run(environment.python, "-s", ROOT / "install.py", cwd=tmp_path, PYTHONPATH=str(tmp_path))
+
+    assert mentions(install(), "torchao is left out", "c10d", "INT8 works")
+    assert {line.split("==")[0] for line in environment.versions()} & {"torchao", "matplotlib"} == {"matplotlib"}
+    environment.pip("install", TORCHAO)
+    assert mentions(install(), "no torch.distributed", 'pip uninstall "torchao"')
+
+
 @pytest.mark.long
 @pytest.mark.parametrize("name", ENVIRONMENTS)
 def test_after_the_install_all_still_imports_and_torch_is_untouched(name, cpu, models, tmp_path):

@@ -14,6 +14,7 @@ from ...wansprint.doctor.speed import speed_table
 from ...wansprint.engine.recipe import Recipe
 from ...wansprint.engine.reporter import Reporter
 from ...wansprint.util.errors import size_text
+from ...wansprint.util.versions import version_of
 from .compat.patches import compute_dtype
 from .model.comfy_host import ComfyHost
 from .model.meta_model import wrap
@@ -42,6 +43,7 @@ def diagnose(model: ModelPatcher | None, retime: bool, speed: bool) -> str:
 
 def _comfyui() -> Iterator[str]:
     yield f"Version {comfyui_version.__version__}, VRAM state {manager.vram_state.name}"
+    yield f"Frontend: {_frontend()}"
     # Names only, since values may be paths, addresses or keys.
     flags = [
         name.replace("_", "-") for name, value in vars(args).items() if value and value != parser.get_default(name)
@@ -49,6 +51,14 @@ def _comfyui() -> Iterator[str]:
     yield f"Flags: {', '.join(sorted(flags)) or 'none'}"
     limit = int(manager.MAX_PINNED_MEMORY)
     yield f"Pinned RAM: {f'{size_text(manager.TOTAL_PINNED_MEMORY)} of {size_text(limit)}' if limit > 0 else 'off'}"
+
+
+def _frontend() -> str:
+    if args.front_end_root:
+        return "a folder given by --front-end-root"
+    if args.front_end_version != parser.get_default("front_end_version"):
+        return f"{args.front_end_version.rpartition('@')[2]}, given by --front-end-version"
+    return version_of("comfyui-frontend-package") or "not installed"
 
 
 def _model(model: ModelPatcher) -> Iterator[str]:

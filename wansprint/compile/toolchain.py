@@ -1,6 +1,7 @@
 """What each backend needs on this machine, and the command that gets it. Checked before a child process is started."""
 
 import functools
+import importlib.metadata
 import importlib.util
 import os
 import re
@@ -19,12 +20,23 @@ import torch
 from ..kernels.triton_trial import triton_failure
 from ..util.errors import first_line, may_pass
 from ..util.libraries import pip_command
+from ..util.versions import release_of
 
-# Each torch is made for one Triton.
-TRITONS = {(2, 8): 4, (2, 9): 5, (2, 10): 6, (2, 11): 6, (2, 12): 7, (2, 13): 7, (2, 14): 8}
-# The makers of triton-windows publish `include` and `libs` for each Python. Only the minor version has to match.
-HEADERS = "https://github.com/woct0rdho/triton-windows/releases/download/v3.0.0-windows.post1"
-HEADER_VERSIONS = {(3, 10): "3.10.11", (3, 11): "3.11.9", (3, 12): "3.12.7", (3, 13): "3.13.2"}
+# Each torch is made for one Triton. This is for builds whose metadata does not name it.
+TRITONS: dict[tuple[int, ...], tuple[int, int]] = {
+    (2, 8): (3, 4),
+    (2, 9): (3, 5),
+    (2, 10): (3, 6),
+    (2, 11): (3, 6),
+    (2, 12): (3, 7),
+    (2, 13): (3, 7),
+    (2, 14): (3, 8),
+    (2, 15): (3, 9),
+    (2, 16): (3, 9),
+}
+TRITON_REQUIREMENT = re.compile(r"triton\s*\(?[=~]=(\d+)\.(\d+)")
+# Python's makers publish every release for Windows here, as a zip that has `include` and `libs` under `tools`.
+PYTHON_RELEASES = "https://www.nuget.org/api/v2/package/python"
 
 
 # The compiler that Inductor calls when CXX is unset, and how to get it.
@@ -54,18 +66,30 @@ class MissingTool:
 class Interpreter:
     platform: str
     executable: str
-    version: tuple[int, int]
+    version: tuple[int, int, int]
     include: Path
-    torch: tuple[int, int]
+    wanted_triton: tuple[int, int] | None
+    """The release that its torch is made for, if that is known."""
     rocm: bool
     has_triton: bool
 
     @staticmethod
     def this() -> "Interpreter":
-        major, minor = map(int, torch.__version__.split(".")[:2])
-        include, has_triton = Path(sysconfig.get_paths()["include"]), importlib.util.find_spec("triton") is not None
-        python, rocm = sys.version_info[:2], bool(torch.version.hip)
-        return Interpreter(sys.platform, sys.executable, python, include, (major, minor), rocm, has_triton)
+        include = Path(sysconfig.get_paths()["include"])
+        wanted = triton_in_metadata() or TRITONS.get(release_of("torch"))
+        has_triton = importlib.util.find_spec("triton") is not None
+        return Interpreter(
+            sys.platform, sys.executable, sys.version_info[:3], include, wanted, bool(torch.version.hip), has_triton
+        )
+
+
+@functools.cache
+def triton_in_metadata() -> tuple[int, int] | None:
+    """Gives the Triton that torch requires on Linux. PyPI's builds for Windows name it too."""
+    for line in (line for found in importlib.metadata.distributions(name="torch") for line in found.requires or ()):
+        if named := TRITON_REQUIREMENT.match(line):
+            return int(named[1]), int(named[2])
+    return None
 
 
 def missing_triton(device: torch.device) -> MissingTool | None:
@@ -102,16 +126,18 @@ def missing_for_triton(interpreter: Interpreter) -> list[MissingTool]:
 def _install(interpreter: Interpreter, *flags: str) -> str:
     if interpreter.rocm and interpreter.platform != "win32":
         return "Install torch for ROCm again, which brings its own Triton"
-    name, minor = "triton-windows" if interpreter.platform == "win32" else "triton", TRITONS.get(interpreter.torch)
-    requirement = f"{name}>=3.{minor},<3.{minor + 1}" if minor else name
+    requirement = "triton-windows" if interpreter.platform == "win32" else "triton"
+    if interpreter.wanted_triton:
+        # There is no lower bound, since triton-windows follows a new Triton only after some time.
+        major, minor = interpreter.wanted_triton
+        requirement += f"<{major}.{minor + 1}"
     return f"Run: {pip_command(requirement, python=interpreter.executable, flags=flags)}"
 
 
 def _fetch_headers(interpreter: Interpreter) -> str:
-    folder, version = interpreter.include.parent, HEADER_VERSIONS.get(interpreter.version)
-    if version is None:
-        return "Copy both from a full installation of Python {}.{} into {}".format(*interpreter.version, folder)
-    return f'Run in cmd: curl -L -o h.zip {HEADERS}/python_{version}_include_libs.zip && tar -xf h.zip -C "{folder}"'
+    release = "{}/{}.{}.{}".format(PYTHON_RELEASES, *interpreter.version)
+    unpack = f'tar -xf python.zip -C "{interpreter.include.parent}" --strip-components=1 tools/include tools/libs'
+    return f"Run in cmd: curl -fL -o python.zip {release} && {unpack}"
 
 
 def missing_tool(backend: str, device: torch.device) -> MissingTool | None:

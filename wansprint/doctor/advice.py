@@ -20,10 +20,6 @@ def machine_steps(device: torch.device) -> Iterator[str]:
         has_build = torch.version.cuda or torch.version.hip
         how = "Check its driver, and that no flag asks for the CPU" if has_build else "Install a build of torch for it"
         yield f"Use a GPU. {how}."
-    try:
-        torchao("quantization")
-    except WanSprintError as error:
-        yield f"For 8-bit matmuls: {error}"
     if device.type == "cuda" and (missing := missing_triton(device)):
         for each in missing_for_triton(Interpreter.this()) or [missing]:
             yield f"For compiled blocks and 8-bit attention: {each}"
@@ -36,3 +32,7 @@ def small_steps(device: torch.device) -> Iterator[str]:
         yield f"For compiled blocks: {missing}"
     if device.type == "cuda" and not missing_triton(device) and (missing := missing_tool("aoti", device)):
         yield f"For AOTInductor, which starts sooner than torch.compile and runs about as fast: {missing}"
+    try:
+        torchao("quantization")
+    except WanSprintError as error:
+        yield f"For FP8 weights and a quantized text encoder: {error}"

@@ -16,7 +16,6 @@ from ..attention.probes import probe_all
 from ..compile import options, toolchain
 from ..compile.graphs import package_store
 from ..compile.toolchain import Interpreter, missing_for_triton, missing_triton
-from ..compile.torch_private import why_not_tuned
 from ..kernels.matmul import kernels_for
 from ..kernels.matmul_trials import failures
 from ..kernels.quantize import FP8, holds_fp8
@@ -90,7 +89,7 @@ def picks(device: torch.device, dtype: torch.dtype, check: Check) -> Iterator[st
     reasons = [f"Not {name}: {missing.cause}." for name, missing in missing_tools.items() if missing]
     yield f"Compile: {best}. {' '.join(reasons) or 'All that it needs is here.'}"
     yield from (f"Compile, earlier in this server: {failure}" for failure in package_store.failures.values())
-    yield from filter(None, [why_not_tuned(device), *features.lost.values()])
+    yield from features.lost.values()
     choice = choose_attention(AttentionPlan.of("auto"), _spec(device, dtype), GuardStats(), check_cancel=check)
     yield "Attention: " + " ".join([choice.text, *(line for line in choice.reasons if not line.startswith("Not "))])
 

@@ -40,7 +40,8 @@ def failures(
 
 def why_not(kernel: MatmulKernel, device: torch.device, dtype: torch.dtype) -> str | None:
     try:
-        torchao("quantization")
+        if kernel.dtype == FP8:
+            torchao("quantization")
     except WanSprintError as error:
         return str(error)
     error_of_kernel = partial(_error, kernel, device, dtype)

@@ -17,6 +17,9 @@ from .versions import TORCHAO, beside_torchao, torchao_fault, version_of
 
 log = logging.getLogger(__name__)
 
+# As in the build for ROCm on Windows.
+NO_DISTRIBUTED = "torchao cannot be imported, since this torch has no torch.distributed. INT8 works without it."
+
 
 class OptionalFeatures:
     """Features that rest on private parts of torch or ComfyUI, which any release may change."""
@@ -44,11 +47,13 @@ def python_command() -> list[str]:
     return [sys.executable, *subprocess._args_from_interpreter_flags()]  # type: ignore[attr-defined]
 
 
-def pip_command(*requirements: str, python: str = sys.executable, flags: Iterable[str] = ()) -> str:
+def pip_command(
+    *requirements: str, python: str = sys.executable, flags: Iterable[str] = (), verb: str = "install"
+) -> str:
     """For this interpreter, which in a portable ComfyUI is not the `python` on the PATH."""
     python = f'"{python}"' if any(c in python for c in " ()&") else python
-    module = "-s -m pip install" if sys.flags.no_user_site else "-m pip install"
-    return " ".join([python, module, *flags, *(f'"{requirement}"' for requirement in requirements)])
+    module = "-s -m pip" if sys.flags.no_user_site else "-m pip"
+    return " ".join([python, module, verb, *flags, *(f'"{requirement}"' for requirement in requirements)])
 
 
 def required(module: str, package: str | None = None) -> ModuleType:
@@ -63,6 +68,7 @@ def required(module: str, package: str | None = None) -> ModuleType:
 
 
 def check_torchao() -> None:
+    """Raises if the installed torchao is known not to work, with the command that mends it."""
     if fault := torchao_fault():
         command = pip_command(TORCHAO, *beside_torchao())
         raise WanSprintError(f"torchao cannot be used ({fault}). Replace it: {command}")
@@ -75,6 +81,9 @@ def torchao(module: str) -> ModuleType:
     try:
         return importlib.import_module(f"torchao.{module}")
     except Exception as error:  # one that was built for another torch may raise anything
+        if not importlib.import_module("torch").distributed.is_available():
+            removal = f" Remove it, or diffusers fails too: {pip_command('torchao', verb='uninstall')}"
+            raise WanSprintError(NO_DISTRIBUTED + (removal if version_of("torchao") else "")) from None
         flags = ["--force-reinstall", "--no-deps"] if version_of("torchao") else []
         command = pip_command(TORCHAO, *beside_torchao(), flags=flags)
         raise WanSprintError(f"torchao cannot be imported ({first_line(error)}). Install it: {command}") from None
