@@ -1,8 +1,13 @@
-"""`python -m wansprint`, which is also how torchrun starts it."""
+"""`python -m wansprint`, which is also how torchrun starts it.
+
+`python path/to/wansprint` works too. The portable build's Python needs that, since it ignores the current folder.
+"""
 
 import sys
-
-from .cli.main import main
+from importlib import import_module
+from pathlib import Path
 
 if __name__ == "__main__":
-    sys.exit(main())
+    if not __package__:
+        sys.path[0] = str(Path(__file__).resolve().parents[1])
+    sys.exit(import_module("wansprint.cli.main").main())
