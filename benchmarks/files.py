@@ -49,6 +49,13 @@ def write_lora(path: Path, size: Size, seed: int, rank: int) -> None:
         _save(_repeated(lora, size.blocks), path)
 
 
+def write_fp16_loras(models: Path) -> None:
+    """Writes both experts' LoRAs again in fp16, as many trainers save them."""
+    for name in EXPERTS:
+        if _is_missing(path := models / "loras" / f"{name}_fp16.safetensors"):
+            _save({key: t.half() for key, t in load_file(models / "loras" / f"{name}.safetensors").items()}, path)
+
+
 def write_as_gguf(models: Path, name: str, size: Size, kind: str) -> None:
     write_lora(models / "loras" / f"{name}.safetensors", size, 0, rank=128)
     if _is_missing(path := models / "diffusion_models" / f"{kind}.gguf"):

@@ -14,10 +14,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from files import EXPERTS, write_files
+from files import EXPERTS, write_files, write_fp16_loras
 from job import ONE_FRAME, SIZES, STRENGTHS, TINY_SIZES, VideoSize
 from memory import capped, vram_in_use
-from small import cancel_delay, report
+from small import cancel_delay, lines, report
 from timeline import plot, spans_of
 from trained_lists import write_lists
 
@@ -30,11 +30,14 @@ from harness.tiny_files import run_with_comfyui
 
 STOCK, STOCK_AT_BEST = "stock", "stock on cuDNN"
 SIDES = ("balanced", "fastest", "exact", STOCK, STOCK_AT_BEST)
-PARTS = ("vae", "480p", "720p", "gaps")
+PARTS = ("vae", "480p", "720p", "gaps", "backends")
+# Each has a server of its own.
+OTHER_SERVERS = ("no-triton", "fast")
 # GiB
 JOB_CAP, LEAN_CAP, VAE_CAPS = 12, 6, (4, 3)
 # Of two tokens, since cuDNN takes no fewer.
 SMALLEST = (32, 16, 1)
+RUNS_480P = {"balanced": 5, STOCK: 3}
 SEEDS = itertools.count(1)
 
 
@@ -55,8 +58,11 @@ def decoded(graph: Graph, vae: Link, latent: Link) -> Graph:
     return graph
 
 
-def job(side: str, size: VideoSize, strength: float = 1.0) -> Graph:
-    """The official 4-step workflow without its text encoder, and with Optimize after the loaders."""
+def job(side: str, size: VideoSize, strength: float = 1.0, loras: str = "", int8_on: str | None = None) -> Graph:
+    """The official 4-step workflow without its text encoder, and with Optimize after the loaders.
+
+    `loras` ends the LoRAs' names. `int8_on` names a backend, and sets both that and the format.
+    """
     graph, seed = Graph(), next(SEEDS)
     vae = graph.add("VAELoader", vae_name="wan.safetensors")
     models = [graph.load(f"{expert}.safetensors") for expert in EXPERTS]
@@ -65,7 +71,9 @@ def job(side: str, size: VideoSize, strength: float = 1.0) -> Graph:
         *models, vae = (["optimize", output] for output in range(3))
     *prompts, latent = image_to_video(graph, vae, size)
     for first, expert, model, base in zip((0, 2), EXPERTS, models, STRENGTHS, strict=True):
-        model = graph.stock_lora(model, f"{expert}.safetensors", base * strength)
+        if int8_on:
+            model = graph.compile(graph.quantize(model, format="int8"), backend=int8_on)
+        model = graph.stock_lora(model, f"{expert}{loras}.safetensors", base * strength)
         if side == STOCK_AT_BEST:
             model = graph.add("HarnessPatch", model=model, patch="cudnn attention")
         if side == "fastest":  # random weights are not sparse
@@ -102,8 +110,8 @@ class Bench:
         return TINY_SIZES if self.tiny else SIZES
 
     @contextmanager
-    def serve(self, **environment: str) -> Iterator[Server]:
-        flags = ["--disable-xformers", *(["--cpu"] if self.tiny else [])]
+    def serve(self, *more_flags: str, **environment: str) -> Iterator[Server]:
+        flags = ["--disable-xformers", *(["--cpu"] if self.tiny else []), *more_flags]
         environment["WANSPRINT_CACHE"] = str(self.work / "cache")
         with Server(Path(tempfile.mkdtemp(dir=self.work)), self.work / "models", flags, environment) as server:
             yield server
@@ -129,12 +137,20 @@ class Bench:
             delays = [cancel_delay(server, round_trip(side, self.sizes["720p"]), after) for after in (0.3, 0.9, 1.3)]
             report(f"{name}, VAE, cancel at 720p", seconds=delays)
 
-    def jobs(self, server: Server, side: str, what: str, size: str, runs: int = 1, strength: float = 1.0) -> None:
-        """Of two runs, the first is the warm-up."""
-        results = [server.run(job(side, self.sizes[size], strength)) for _ in range(runs)]
+    def jobs(self, server: Server, side: str, what: str, size: str, runs: int = 1, **settings: Any) -> None:
+        """Of several runs, the first is the warm-up. The VRAM is what torch has allocated after each."""
+        results, vram = [], []
+        for _ in range(runs):
+            results.append(server.run(job(side, self.sizes[size], **settings)))
+            [card] = server.request("/system_stats")["devices"][:1]
+            vram.append(round((card["torch_vram_total"] - card["torch_vram_free"]) / 2**20, 1))
         seconds = [result.seconds for result in results]
         warnings = [each["code"] for each in results[-1].entry["wansprint"]["warnings"]]
-        report(f"{side}, {what}", seconds=seconds, warnings=warnings, spans=spans_of(results[-1]))
+        step = statistics.median(step for result in results[runs > 1 :] for step in result.output("report")["steps"])
+        figures = {"seconds": seconds, "step_s": step, "vram_mib": vram, "warnings": warnings}
+        report(
+            f"{side}, {what}", **figures, ran=lines(results[-1], "auto chose", "loaded"), spans=spans_of(results[-1])
+        )
 
     def gaps(self, server: Server, side: str) -> None:
         self.jobs(server, side, "480p, after a LoRA change", "480p", strength=0.9)
@@ -154,7 +170,10 @@ class Bench:
         if {*parts} - {"vae"}:
             report(f"{side}, loading and compiling", seconds=server.run(job(side, SMALLEST)).seconds)
         for size in (size for size in SIZES if size in parts):
-            self.jobs(server, side, size, size, runs=2 if size == "480p" else 1)
+            self.jobs(server, side, size, size, runs=RUNS_480P.get(side, 2) if size == "480p" else 1)
+        if "backends" in parts and side == "balanced":
+            self.jobs(server, side, "480p, INT8 on AOTInductor", "480p", runs=5, int8_on="aoti")
+            self.jobs(server, side, "480p, INT8 on torch.compile", "480p", runs=3, int8_on="jit")
         if "gaps" in parts and is_main:
             self.gaps(server, side)
 
@@ -162,7 +181,7 @@ class Bench:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--sides", nargs="*", choices=SIDES, default=list(SIDES))
-    parser.add_argument("--parts", nargs="+", choices=[*PARTS, "no-triton"], default=[*PARTS, "no-triton"])
+    parser.add_argument("--parts", nargs="+", choices=[*PARTS, *OTHER_SERVERS], default=[*PARTS, *OTHER_SERVERS])
     parser.add_argument("--tiny", action="store_true", help="a tiny model on the CPU, to try the benchmark itself")
     parser.add_argument("--work", type=Path, help="keep the model files and logs in this folder, and reuse the files")
     parser.add_argument("--plot", nargs=2, type=Path, metavar=("LINES", "PNG"))
@@ -174,7 +193,7 @@ def main() -> None:
     parts = [part for part in args.parts if part in PARTS]
     with tempfile.TemporaryDirectory() as folder:
         models = (work := args.work.resolve() if args.work else Path(folder)) / "models"
-        if {*parts} - {"vae"}:
+        if {*args.parts} - {"vae", "no-triton"}:
             write_files(models, *((random_wan.TINY, "cpu") if args.tiny else (random_wan.FULL, "cuda")))
         if not (models / "vae").exists():
             run_with_comfyui("full_vae.py", models, "4" if args.tiny else "96")
@@ -190,6 +209,10 @@ def main() -> None:
                         bench.side(server, side, parts)
                     except PromptError as error:
                         report(side, error=str(error)[:300])
+        if "fast" in args.parts:
+            write_fp16_loras(models)
+            with bench.serve("--fast") as server:
+                bench.jobs(server, "balanced", "480p, fp16 LoRAs under --fast", "480p", runs=2, loras="_fp16")
         if "no-triton" in args.parts:
             with bench.serve(**without_libraries(Path(folder), ("triton",))) as server:
                 bench.vae(server, "balanced", "without Triton")
