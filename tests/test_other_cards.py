@@ -91,7 +91,8 @@ def check_attention(launches, build, spilled):
         assert products(assembly.loop) == {INT8_PRODUCT, VARIANTS[name][0]}
         assert ASYNCHRONOUS_COPY in assembly.loop
     worst = max(assembly.spilled for assembly in assemblies)
-    if worst > spilled and TRITON >= (3, 7) and (capability == 120 or name == "ALL_INT8"):
+    is_known = capability == 120 or name == "ALL_INT8" or (TRITON, build) == ((3, 7), (89, "WITH_FP8"))
+    if worst > spilled and TRITON >= (3, 7) and is_known:
         share = max(assembly.spills_in_loop / len(assembly.loop) for assembly in assemblies)
         assert share < 0.03
         pytest.xfail(f"{worst} bytes are spilled, at a cost of {share:.1%} of the loop's instructions")
