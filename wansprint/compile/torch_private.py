@@ -93,6 +93,8 @@ def prepare_inductor(device: torch.device) -> dict[str, object]:
         config.cpp.vec_isa_ok = device.type == "cpu"
         if device.type == "cpu":
             _skip_extension_probes()
+    with features.using("Mending AOTInductor's declarations"):
+        _keep_writers_alive()
     if device.type == "cpu":
         with features.using("Compiling FP8 for a CPU"):
             _declare_fp8()
@@ -124,6 +126,22 @@ def _skip_extension_probes() -> None:
     from torch._inductor.cpu_vec_isa import VecISA
 
     VecISA.check_build = lambda *_: False  # type: ignore[method-assign]
+
+
+def _keep_writers_alive() -> None:
+    """Keeps AOTInductor from using a C++ array outside the scope that declares it, which the compiler refuses.
+
+    torch 2.11 remembers a declaration by the `id` of the function that wrote it, and Python reuses a freed `id`.
+    """
+    from torch._inductor.codegen.cpp_wrapper_cpu import CppWrapperCpu
+
+    declare, writers = CppWrapperCpu.codegen_int_array_var, []
+
+    def declare_and_keep(wrapper: Any, int_array: str, writeline: Any, *args: Any, **kwargs: Any) -> str:
+        writers.append(writeline)
+        return declare(wrapper, int_array, writeline, *args, **kwargs)
+
+    CppWrapperCpu.codegen_int_array_var = declare_and_keep  # type: ignore[method-assign,assignment]
 
 
 def _is_tuned(device: torch.device) -> bool:
