@@ -1,6 +1,6 @@
 """In a browser: a node of ours that is bypassed or deleted leaves stock's wiring, and released workflows still open."""
 
-import json
+from copy import deepcopy
 
 import pytest
 
@@ -81,7 +81,7 @@ def test_a_released_workflow_opens_with_each_value_and_wire_at_its_input(canvas,
 def test_a_workflow_that_was_saved_with_widgets_among_the_wires_opens_whole(canvas):
     """That is how frontend 1.62 stored the Optimize of release 962785b."""
     [(workflow, _)] = [each for name, each in RELEASED.items() if name == f"{FIRST} of 962785b"]
-    workflow, order = json.loads(json.dumps(workflow)), ["model", "quality", "model_low", "strict", "vae"]
+    workflow, order = deepcopy(workflow), ["model", "quality", "model_low", "strict", "vae"]
     [node] = [node for node in workflow["nodes"] if node["type"] == "WanSprintOptimize"]
     node["inputs"].sort(key=lambda slot: order.index(slot["name"]))
     for link in workflow["links"]:

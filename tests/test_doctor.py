@@ -125,7 +125,6 @@ def test_portable_python_is_told_of_triton_windows_and_of_its_missing_folders(po
     assert missing_for_triton(installed) == []
 
 
-@pytest.mark.core
 def test_the_triton_that_it_names_is_the_one_that_this_torch_asks_for():
     import triton
 

@@ -36,7 +36,7 @@ ROUTE = "/wansprint/speed_up"
 OPTIMIZE = "WanSprintOptimize"
 PARTS = frozenset({"WanSprintQuantize", "WanSprintCompile", "WanSprintAttention"})
 # For each output, the input that it comes from.
-TWO_EXPERTS = {OPTIMIZE: ("model", "model_low"), "WanSprintFuseLightx2v": ("model_high", "model_low")}
+TWO_EXPERTS = {OPTIMIZE: SPEED_UPS[OPTIMIZE], "WanSprintFuseLightx2v": ("model_high", "model_low")}
 COMES_FIRST = re.compile(r"SelectModelDevice|ModelMerge")
 REFUSED = re.compile(r"MultiGPU_WorkUnits")
 WAN_NAME = re.compile(r"(?<![a-z])wan(video|(?![a-z]))", re.IGNORECASE)

@@ -148,7 +148,8 @@ def _fetch_comfyui(environment: Environment, version: str) -> Path:
 
 def requirements_of(comfyui: Path) -> list[str]:
     """Lists what that ComfyUI needs, with the newest frontend in place of its own."""
-    lines = [line for line in lines_of(comfyui / "requirements.txt") if not line.startswith((UNWANTED, FRONTEND))]
+    left_out = ("#", UNWANTED, FRONTEND)
+    lines = [line for line in lines_of(comfyui / "requirements.txt") if line and not line.startswith(left_out)]
     return [*lines, f"{FRONTEND}=={pins_in(NEWEST)[FRONTEND]}"]
 
 

@@ -50,8 +50,7 @@ class NewEnvironment:
 
 def comfyui_environment(folder: Path) -> NewEnvironment:
     """With ComfyUI's libraries, and nothing else."""
-    lines = requirements_of(Path(os.environ["COMFYUI_DIR"]))
-    return NewEnvironment(folder, [line for line in lines if line and not line.startswith("#")])
+    return NewEnvironment(folder, requirements_of(Path(os.environ["COMFYUI_DIR"])))
 
 
 def copy_project(folder: Path) -> None:

@@ -147,8 +147,7 @@ def _add_portable_build(windows: Windows) -> None:
     (python / f"python{PYTHON.replace('.', '')}._pth").write_text(PATH_FILE)
     (python / "Lib/sitecustomize.py").write_text(WITHOUT_WMI)
     torch = [pin for pin in TORCHES[USUAL.torch] if pin.startswith("torch")]
-    libraries = [line for line in requirements_of(comfyui) if line and not line.startswith("#")]
-    _install(python, ["pip", *torch, *libraries])
+    _install(python, ["pip", *torch, *requirements_of(comfyui)])
     shutil.copytree(comfyui, windows.comfyui, ignore=shutil.ignore_patterns("__pycache__", "custom_nodes"))
     shutil.rmtree(windows.comfyui / "models", ignore_errors=True)
     copy_project(windows.pack)

@@ -67,17 +67,12 @@ def required(module: str, package: str | None = None) -> ModuleType:
         ) from None
 
 
-def check_torchao() -> None:
-    """Raises if the installed torchao is known not to work, with the command that mends it."""
-    if fault := torchao_fault():
-        command = pip_command(TORCHAO, *beside_torchao())
-        raise WanSprintError(f"torchao cannot be used ({fault}). Replace it: {command}")
-
-
 @functools.cache
 def torchao(module: str) -> ModuleType:
     """It takes seconds to import, so this waits for its first use."""
-    check_torchao()
+    if fault := torchao_fault():
+        command = pip_command(TORCHAO, *beside_torchao())
+        raise WanSprintError(f"torchao cannot be used ({fault}). Replace it: {command}")
     try:
         return importlib.import_module(f"torchao.{module}")
     except Exception as error:  # one that was built for another torch may raise anything
