@@ -100,12 +100,8 @@ def test_diffusers_goes_on_in_smaller_pieces_when_memory_runs_out(monkeypatch, c
 def test_a_package_that_fails_for_another_cause_is_not_called_out_of_memory():
     block, reporter = OneBlock.random(TINY, torch.float32, "cpu"), Reporter()
     runner, inputs = block.runner(Compilation("aoti"), reporter=reporter), block.inputs(20)
-    broken = copy.copy(runner.graphs["before"])
-
-    def fail(_):
-        raise RuntimeError("run_func_( container_handle_, ...) API call failed at model_container_runner.cpp")
-
-    broken._run = fail
+    broken = copy.copy(package := runner.graphs["before"])
+    broken._run = lambda tensors: package._run(tensors[1:])  # each torch words this failure in its own way
     with pytest.raises(PackageError, match="'before'"):
         replace(runner, graphs={**runner.graphs, "before": broken}).run(ModelCall(), 0, lambda: block.weights, *inputs)
     assert reporter.warnings and not mentions("\n".join(reporter.warnings), "Memory")

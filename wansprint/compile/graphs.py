@@ -51,15 +51,17 @@ class Package:
             return spec.eager(weights, *activations)
         try:
             return self._run([self._laid_out(tensor) for tensor in tensors])
+        except torch.OutOfMemoryError:
+            raise
         except RuntimeError as error:
-            if "API call failed" not in str(error):
-                raise
-        # AOTInductor only prints the cause. The eager graph needs no less memory, and torch does name its failures.
+            cause = str(error).partition("\n")[0]
+        # AOTInductor makes every failure a RuntimeError, in words that change with torch's version. The eager graph
+        # needs no less memory, and torch does give its failures their own type.
         try:
             spec.eager(weights, *activations)
         except torch.OutOfMemoryError:
             raise torch.OutOfMemoryError(f"{self.job.device} ran out of memory in the graph '{spec.name}'.") from None
-        raise PackageError(f"The compiled graph '{spec.name}' failed on {self.job.device}. The console has the cause.")
+        raise PackageError(f"The compiled graph '{spec.name}' failed on {self.job.device}: {cause}")
 
     def _laid_out(self, tensor: Tensor) -> Tensor:
         if tensor.device != self.job.device:
