@@ -18,6 +18,7 @@ from wansprint.attention.backends import BACKENDS
 from wansprint.compile.toolchain import TRITONS
 from wansprint.kernels import eight_bit, tiles
 from wansprint.kernels.convolution import Convolution
+from wansprint.kernels.convolution_choice import WORST_ERROR, error_of_tile
 from wansprint.kernels.int8 import reference_linear, reference_tokens
 from wansprint.kernels.matmul import TRITON_INT8, linear, quantize_tokens
 from wansprint.kernels.quantize import FP8, QuantizedWeight, to_rotated
@@ -232,3 +233,11 @@ def test_a_convolution_has_its_products_and_asynchronous_copies(build):
     assert products(assembly.loop) == {"HMMA.16816.F32.BF16"}
     assert ASYNCHRONOUS_COPY in assembly.loop
     assert assembly.spills_in_loop == 0
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("outputs", tiles.CONVOLUTION_TILES)
+def test_a_convolution_as_built_for_an_rtx_30_is_right_on_this_one(outputs):
+    with built_for(86):
+        for tile in tiles.convolution_tiles(86, 64, outputs):
+            assert error_of_tile(tile, torch.device("cuda:0"), torch.bfloat16) < WORST_ERROR / 2, tile

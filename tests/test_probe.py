@@ -112,7 +112,7 @@ def test_the_toggle_decides_whether_xformers_is_a_candidate(monkeypatch):
 def test_every_backend_that_is_installed_passes_on_hopper():
     if torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs a Hopper card")
-    verdicts = {backend.name: probe(backend, GPU) for backend in BACKENDS if backend.on_cuda}
+    verdicts = {backend.name: probe(backend, GPU) for backend in BACKENDS if backend.runs_on(GPU.device)}
     failures = {name: verdict.failure for name, verdict in verdicts.items() if verdict.failure}
     assert [name for name in failures if not name.startswith(("FlashAttention", "Sage"))] == [], failures
 

@@ -69,7 +69,7 @@ def choose_convolutions(
     if reason := why_never_ours(device, dtype):
         return ConvolutionChoice(tiles, reason)
     rivals = {widths: convolution_tiles(capability(device), *widths) for widths in tiles}
-    probes = {(tile, device, dtype): partial(_error, tile, device, dtype) for tile in chain(*rivals.values())}
+    probes = {(tile, device, dtype): partial(error_of_tile, tile, device, dtype) for tile in chain(*rivals.values())}
     selector.build_ahead(probes, check_cancel)
     failures = {key[0]: selector.probe(key, device, error, WORST_ERROR).failure for key, error in probes.items()}
     for widths, some in rivals.items():
@@ -95,7 +95,7 @@ def _timed_runs(
     return runs | {PYTORCH: partial(convolve, frames, layer, *rest, None)}
 
 
-def _error(tile: ConvolutionTile, device: torch.device, dtype: torch.dtype) -> float:
+def error_of_tile(tile: ConvolutionTile, device: torch.device, dtype: torch.dtype) -> float:
     """The worst of a causal layer, a halving one and a doubling one. The narrowest tile also gives RGB."""
     generator, errors = torch.Generator().manual_seed(0), []
 
