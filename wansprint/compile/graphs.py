@@ -54,7 +54,7 @@ class Package:
         except torch.OutOfMemoryError:
             raise
         except RuntimeError as error:
-            cause = str(error).partition("\n")[0]
+            cause = first_line(error)
         # AOTInductor makes every failure a RuntimeError, in words that change with torch's version. The eager graph
         # needs no less memory, and torch does give its failures their own type.
         try:
