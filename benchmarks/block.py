@@ -6,12 +6,13 @@ import os
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
 import torch
 from clock import CALLS, in_turns
+from torch import Tensor
 from torch.profiler import ProfilerActivity, profile
 
 from harness import random_wan
@@ -20,6 +21,8 @@ from wansprint.attention.backends import AttentionSpec
 from wansprint.attention.choice import AttentionPlan, choose_attention
 from wansprint.attention.guard import GuardStats
 from wansprint.compile.options import PRESETS, Compilation, resolve_options
+from wansprint.engine.runner import BlockRunner, ModelCall
+from wansprint.engine.sampling import SamplingState
 from wansprint.weights.matmul_choice import FORMATS
 
 TOKENS = {"832x480x81": 32_760, "1280x720x81": 75_600}
@@ -44,6 +47,19 @@ def by_kind(run: Callable[[], object], each: bool) -> dict[str, float]:
         kind = next((kind for word, kind in KINDS.items() if word in kernel.key), "element-wise")
         totals[f"{kernel.count // CALLS} × {kernel.key[:120]}" if each else kind] += kernel.self_device_time_total
     return {kind: round(total / CALLS / 1000, 2) for kind, total in totals.items()}
+
+
+def in_a_sampling(runner: BlockRunner, block: OneBlock, inputs: Sequence[Tensor]) -> dict[str, Callable[[], Tensor]]:
+    """Gives runs of the block in the first step, which checks it, and in later ones, after some heads have failed."""
+
+    def run(is_first: bool, failed_heads: int) -> Tensor:
+        sampling = SamplingState(block_errors={} if is_first else {0: 0.0})
+        for head in range(runner.heads):
+            sampling.failed_heads[0].note(head * 7 % runner.heads, head < failed_heads)
+        return runner.run(ModelCall(sampling=sampling), 0, lambda: block.weights, *inputs)
+
+    later = {f"a later step, {count} heads have failed": partial(run, False, count) for count in (0, 1, 20, 40)}
+    return {"the first step": partial(run, True, 0), **later}
 
 
 @torch.inference_mode()
@@ -72,7 +88,10 @@ def main() -> None:
     runners[f"{first}, auto attention, no guard"] = replace(runners[first], self_attention=choice.backend)
     for size, tokens in TOKENS.items():
         inputs = block.inputs(tokens)
-        runs = {name: partial(runner, block.weights, *inputs) for name, runner in runners.items()}
+        runs: dict[str, Callable[[], Tensor]] = {
+            name: partial(runner, block.weights, *inputs) for name, runner in runners.items()
+        }
+        runs |= in_a_sampling(runners[f"{first}, auto attention"], block, inputs)
         for name, ms in in_turns(runs).items():
             print(json.dumps({"size": size, "code": name, "ms": ms, **by_kind(runs[name], args.kernels)}), flush=True)
 

@@ -2,74 +2,71 @@
 
 import argparse
 import json
-import math
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
+from unittest.mock import patch
 
 import torch
-from clock import in_turns
+from clock import in_turns, milliseconds_in_a_step
 from job import SIZES
 from trained_lists import DENSITY, HEADS, SPEC, context_of, density, lists_at_density, trained_heads
 
 from harness.environment import use_optional_libraries
 from harness.small_wan.scenes import Clip
 from wansprint.attention import backends
+from wansprint.attention import sparse as sparse_attention
 from wansprint.attention.backends import Backend
 from wansprint.attention.choice import guarded
 from wansprint.attention.guard import GuardStats
+from wansprint.attention.measure import sample_rows
 from wansprint.attention.probes import probe
-from wansprint.attention.sparse import MARGIN, SparseAttention, choose_lists
-from wansprint.kernels.sdpa import attend
-from wansprint.util.quality import relative_error
+from wansprint.attention.sparse import SparseAttention, choose_lists
+from wansprint.kernels.block_lists import BlockLists
 
 
 def measure(clip: Clip, qkv: torch.Tensor, backend: Backend, profile: bool) -> dict[str, object]:
-    (q, k, v), context, stats, rounding = qkv, context_of(clip), GuardStats(), probe(backend, SPEC).error
+    (q, k, v), context = qkv, context_of(clip)
     dense = guarded(backend, SPEC, 1.0, GuardStats())
     budget, lists = lists_at_density(qkv, clip, dense, backend.block_rows)
-    tolerance = math.hypot(budget / MARGIN, rounding)
-    sparse = SparseAttention(backend, replace(dense, tolerance=tolerance, stats=stats), rounding)
-    out, flat = sparse(q, k, v, HEADS, context), torch.randn_like(qkv)
+    sparse, flat = SparseAttention(backend, dense, rounding=0), torch.randn_like(qkv)
 
-    def overheads() -> object:
-        exact = dense.exact_rows(q, k, v, HEADS, context, with_lse=True)
-        choose_lists(q, k, v, exact, context.layout, backend.block_rows, budget, 0)
-        return dense.checked(lambda: out, exact, q, k, v, HEADS, context)
+    def on_lists(*_: object, **__: object) -> BlockLists:
+        """Blocks are chosen as always, but the kernel walks the lists that have the density."""
+        choose_lists(q, k, v, exact, context, backend.block_rows, budget)
+        return lists
 
-    tolerant = replace(sparse, guard=replace(dense, tolerance=0.1))
+    exact = dense.exact_rows(q, k, v, HEADS, sample_rows(len(q), q.device, context), with_lse=True)
     runs: dict[str, Callable[[], object]] = {
         "dense": partial(backend.attend, q, k, v, HEADS),
         "dense, guarded": partial(dense, q, k, v, HEADS, context),
-        "sparse": partial(sparse, q, k, v, HEADS, context),
+        "sparse": patch.object(sparse_attention, "choose_lists", on_lists)(lambda: sparse(q, k, v, HEADS, context)),
         "its kernel": partial(backend.attend, q, k, v, HEADS, lists=lists),
-        "ordering, choosing and the guard": overheads,
+        "ordering and choosing": on_lists,
         "dense on Gaussian inputs, guarded": partial(dense, flat[0], flat[1], flat[2], HEADS, context),
-        "sparse on Gaussian inputs": partial(tolerant, flat[0], flat[1], flat[2], HEADS, context),
+        "sparse on Gaussian inputs": partial(
+            dense.around, partial(sparse.attempt, 0.05), flat[0], flat[1], flat[2], HEADS, context
+        ),
     }
     if probe(backends.KITCHEN_SPARSE, SPEC).failure is None:
         from comfy_kitchen import sol_attn
 
         runs["sol_attn"] = partial(sol_attn, *qkv.unflatten(2, (HEADS, -1)).split(1), topk_ratio=DENSITY)
     times = in_turns(runs, calls=200_000 // len(q))
+    in_a_step = in_turns({"sparse": runs["sparse"]}, 200_000 // len(q), milliseconds_in_a_step)["sparse"]
     if profile:
         with torch.profiler.profile() as profiler:
             runs["sparse"]()
         kernels = [each for each in profiler.key_averages() if each.device_type.name == "CUDA"]
         print(f"{sum(each.device_time_total for each in kernels) / 1000:7.3f} ms in all")
-        for each in sorted(kernels, key=lambda each: -each.device_time_total)[:20]:
+        for each in sorted(kernels, key=lambda each: -each.device_time_total)[:30]:
             print(f"{each.device_time_total / 1000:7.3f} ms {each.count:3} {each.key[:100]}")
-    whole = [
-        relative_error(*pair) for pair in zip(out.split(128, 1), attend(q, k, v, HEADS).split(128, 1), strict=True)
-    ]
     return {
         "density": round(density(lists), 3),
-        "tolerance": round(tolerance, 3),
-        "ms": times,
-        "dense over sparse": round(times["dense"] / times["sparse"], 2),
-        "worst error on the sample": round(stats.worst, 3),
-        "median and worst on all rows": [round(sorted(whole)[place], 3) for place in (HEADS // 2, -1)],
-        "recomputed": stats.recomputed,
+        "ms": times | {"sparse, in a step": in_a_step},
+        "dense over sparse, alone and in a step": [
+            round(times["dense"] / ms, 2) for ms in (times["sparse"], in_a_step)
+        ],
+        "recomputed": dense.stats.recomputed,
     }
 
 

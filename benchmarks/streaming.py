@@ -17,7 +17,7 @@ from wansprint.attention.backends import AttentionSpec
 from wansprint.attention.choice import AttentionPlan, choose_attention
 from wansprint.attention.guard import GuardStats
 from wansprint.compile.options import Compilation
-from wansprint.kernels.quantize import FP8
+from wansprint.kernels.quantize import FP8, named_parts
 from wansprint.lora.delta import Delta
 from wansprint.weights import convert
 from wansprint.weights.convert import WeightSpec
@@ -61,9 +61,8 @@ def main() -> None:
         def run() -> None:
             for some in wanted:
                 weights = dict(block.weights)
-                for name, (qdata, scale) in zip(names, prefetcher.take(some, lambda key, _: specs[key]), strict=True):
-                    assert scale is not None
-                    weights |= {name: qdata, name.replace("weight", "scale"): scale}
+                for name, weight in zip(names, prefetcher.take(some, lambda key, _: specs[key]), strict=True):
+                    weights |= named_parts(name.removesuffix(".weight"), weight)
                 runner(weights, *inputs)
 
         return run

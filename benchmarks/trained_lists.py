@@ -20,6 +20,7 @@ from wansprint.attention.backends import AttentionSpec
 from wansprint.attention.choice import AttentionPlan, choose_attention, guarded
 from wansprint.attention.context import AttentionContext, TokenLayout
 from wansprint.attention.guard import Guard, GuardStats
+from wansprint.attention.measure import sample_rows
 from wansprint.attention.sparse import choose_lists
 from wansprint.kernels.block_lists import BlockLists
 
@@ -59,24 +60,26 @@ def density(lists: BlockLists) -> float:
     return float(lists.counts.float().mean()) / lists.tiles.shape[-1]
 
 
-def lists_at_density(qkv: Tensor, clip: Clip, guard: Guard, rows: int) -> tuple[float, BlockLists]:
-    """The largest budget that leaves at least DENSITY, and its lists."""
+def lists_at_density(
+    qkv: Tensor, clip: Clip, guard: Guard, rows: int, wanted: float = DENSITY
+) -> tuple[float, BlockLists]:
+    """Gives the largest budget that leaves at least the `wanted` density, and its lists."""
     (q, k, v), context, (low, high) = qkv, context_of(clip), (1e-3, 1.0)
-    exact = guard.exact_rows(q, k, v, HEADS, context, with_lse=True)
+    exact = guard.exact_rows(q, k, v, HEADS, sample_rows(len(q), q.device, context), with_lse=True)
     for _ in range(12):
         budget = (low * high) ** 0.5
-        is_dense_enough = density(choose_lists(q, k, v, exact, context.layout, rows, budget, 0)) >= DENSITY
+        is_dense_enough = density(choose_lists(q, k, v, exact, context, rows, budget)) >= wanted
         low, high = (budget, high) if is_dense_enough else (low, budget)
-    return low, choose_lists(q, k, v, exact, context.layout, rows, low, 0)
+    return low, choose_lists(q, k, v, exact, context, rows, low)
 
 
-def write_lists(folder: Path, sizes: Iterable[tuple[int, int, int]]) -> None:
-    """For the kernel that mode sparse takes here, by their tokens: those at DENSITY, and the same with every tile."""
+def write_lists(folder: Path, sizes: Iterable[tuple[int, int, int]], wanted: float = DENSITY) -> None:
+    """Writes lists for the kernel that mode sparse takes here: those of that density, and the same with every tile."""
     sparse, whole = {}, {}
     for clip in map(Clip._make, sizes):
         backend = choose_attention(AttentionPlan.of("sparse"), SPEC, GuardStats()).backend
         guard = guarded(backend, SPEC, 1.0, GuardStats())
-        _, lists = lists_at_density(trained_heads(clip), clip, guard, backend.block_rows)
+        _, lists = lists_at_density(trained_heads(clip), clip, guard, backend.block_rows, wanted)
         sparse[clip.tokens] = tuple(lists)
         whole[clip.tokens] = tuple(lists._replace(counts=torch.full_like(lists.counts, lists.tiles.shape[-1])))
     torch.save(sparse, folder / "sparse_lists.pt")

@@ -38,6 +38,8 @@ JOB_CAP, LEAN_CAP, VAE_CAPS = 12, 6, (4, 3)
 # Of two tokens, since cuDNN takes no fewer.
 SMALLEST = (32, 16, 1)
 RUNS_480P = {"balanced": 5, STOCK: 3}
+TRAINED_DENSITY = 0.5
+"""The share of the tiles with which `fastest` skips as much as it does on the small trained Wans."""
 SEEDS = itertools.count(1)
 
 
@@ -184,6 +186,7 @@ def main() -> None:
     parser.add_argument("--parts", nargs="+", choices=[*PARTS, *OTHER_SERVERS], default=[*PARTS, *OTHER_SERVERS])
     parser.add_argument("--tiny", action="store_true", help="a tiny model on the CPU, to try the benchmark itself")
     parser.add_argument("--work", type=Path, help="keep the model files and logs in this folder, and reuse the files")
+    parser.add_argument("--density", type=float, default=TRAINED_DENSITY, help="of the lists that `fastest` runs on")
     parser.add_argument("--plot", nargs=2, type=Path, metavar=("LINES", "PNG"))
     args = parser.parse_args()
     if args.plot:
@@ -198,7 +201,7 @@ def main() -> None:
         if not (models / "vae").exists():
             run_with_comfyui("full_vae.py", models, "4" if args.tiny else "96")
         if "fastest" in args.sides and {*parts} - {"vae"} and not (models / "sparse_lists.pt").exists():
-            write_lists(models, [] if args.tiny else SIZES.values())
+            write_lists(models, [] if args.tiny else SIZES.values(), args.density)
         torch.cuda.empty_cache()
         bench = Bench(work, args.tiny)
         # Stock has a server of its own, so that neither's memory counts against the other.

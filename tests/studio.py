@@ -11,11 +11,19 @@ from torch import Tensor
 from harness.client import Result
 from harness.graph import Graph
 from harness.server import Server
+from wansprint.kernels.quantize import CHECKED_ROWS
 from wansprint.util.quality import relative_error
 
 RUNS = itertools.count()
 # How much larger than its measured value an error may be: 3 dB.
 MARGIN = 1.41
+
+
+def beside_8_bits(size):
+    """Gives the bytes that 8-bit blocks hold beside their values and scales: centres, offsets and checked rows."""
+    rows = columns = 9 * size.width + size.feed_forward
+    centred = 4 * (rows - size.width) + 2 * (columns - size.feed_forward)
+    return size.blocks * (centred + 2 * CHECKED_ROWS * columns)
 
 
 def fuse(name, strength=1.0, node=None):

@@ -97,8 +97,8 @@ def test_a_backend_that_is_wrong_only_on_long_inputs_does_not_reach_the_latents(
 
 
 def test_it_reaches_blocks_that_run_on_stock_code(studio):
-    video = studio.sample([compile_(), attention("8bit"), patch("halve ffn")])
-    assert 1e-5 < video.distance(studio.sample([patch("halve ffn")])) < 0.02
+    video = studio.sample([compile_(), attention("8bit"), patch("halve ffn")], size=SIZE)
+    assert 1e-5 < video.distance(studio.sample([patch("halve ffn")], size=SIZE)) < 0.02
     assert fell_back(video) == (0, 12)
 
 
@@ -118,7 +118,8 @@ def test_it_says_so_when_another_node_takes_attention_away(cpu):
 
 
 def test_two_nodes_must_agree(cpu):
-    assert fell_back(cpu.sample([attention("8bit"), attention("8bit", node="second", tolerance=0.05)])) == (0, 12)
+    agreeing = [attention("8bit"), attention("8bit", node="second", tolerance=0.05)]
+    assert fell_back(cpu.sample(agreeing, size=SIZE)) == (0, 12)
     with pytest.raises(PromptError, match=r"has passed WanSprint Attention \(node attention\) with other settings"):
         cpu.sample([attention("8bit"), attention("exact", node="second")])
 

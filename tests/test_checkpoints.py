@@ -4,11 +4,12 @@ import pytest
 import torch
 from cases import cases
 from safetensors.torch import load_file, save_file
-from studio import compile_, fuse, loader, mentions, patch, quantize, stock_lora, through
+from studio import beside_8_bits, compile_, fuse, loader, mentions, patch, quantize, stock_lora, through
 
 from harness.client import PromptError
 from harness.formats import by_kitchen, in_comfy_format, older_fp8, write_gguf
 from harness.graph import Graph
+from harness.random_wan import TINY
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 PREFIX = "model.diffusion_model."
@@ -127,7 +128,7 @@ def test_nvfp4_that_the_host_multiplies_faster_keeps_its_format_in_our_blocks(st
         assert (ours.codes, bool(last) and ours.graphs("compile").backend) == ([], bool(last) and "aoti")
     kept = sum(t.numel() for name, t in fp16.items() if name.startswith("blocks") and t.ndim == 2 and name != spared)
     saved = loaded_bytes(studio, model, quantize()) - loaded_bytes(studio, model, with_fast_nvfp4)
-    assert saved == pytest.approx(kept * 7 / 16, rel=0.01)
+    assert saved == pytest.approx(kept * 7 / 16 + beside_8_bits(TINY) * 29 / 30, rel=0.01)
     short = studio.sample([*loras, with_fast_nvfp4, *last, patch("half a MiB short")], model=model)
     assert short.distance(ours) == 0
 
@@ -144,7 +145,8 @@ def test_a_smoothed_file_is_refused(cpu, models, fp16):
 
 def assert_blocks_take(bits, studio, model, fp16):
     weights = sum(t.numel() for name, t in fp16.items() if name.startswith("blocks") and t.ndim == 2)
-    saved = loaded_bytes(studio, model, quantize()) - loaded_bytes(studio, model, fuse("lightning"), compile_())
+    in_8_bits = loaded_bytes(studio, model, quantize()) - beside_8_bits(TINY)
+    saved = in_8_bits - loaded_bytes(studio, model, fuse("lightning"), compile_())
     assert 8 - 8 * saved / weights == pytest.approx(bits, abs=0.15)
 
 

@@ -99,10 +99,13 @@ def test_the_fastest_tile_shape_wins(matmul_on, attention_on):
     assert attention_on(RTX_4090, slower={backends.ALL_INT8_3_STAGES: 0.94}) is backends.ALL_INT8_3_STAGES
 
 
-def test_the_more_accurate_one_wins_within_a_twentieth_of_a_blocks_time(matmul_on, attention_on):
-    """Matmuls take 37% of that time, and attention the rest."""
-    for factor, format in ((1.12, "int8"), (1.15, "fp8")):
+def test_int8_stays_unless_fp8_makes_a_block_a_tenth_faster(matmul_on):
+    """Matmuls take 37% of a block's time."""
+    for factor, format in ((1.26, "int8"), (1.28, "fp8")):
         assert matmul_on(EQUAL_RATES, slower={"triton": factor, "kitchen": 2}).kernel.format == format
+
+
+def test_the_more_accurate_attention_wins_within_a_twentieth_of_a_blocks_time(attention_on):
     for factor, winner in ((0.93, backends.ALL_INT8), (0.92, backends.SHORT_FP8)):
         assert attention_on(RTX_5090, slower={backends.SHORT_FP8: factor}) is winner
 

@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from harness.formats import by_kitchen
-from wansprint.kernels.quantize import FP8, from_bytes, from_rotated
+from wansprint.kernels.matmul import dequantized
+from wansprint.kernels.quantize import CHANNEL_DTYPE, FP8, checked_rows, from_bytes
 from wansprint.lora.delta import Delta
 from wansprint.util.quality import relative_error
 from wansprint.weights.convert import WeightSpec, convert_all, summed, why_not_fused
@@ -71,10 +72,6 @@ def test_many_tensors_arrive_whole_and_in_order(device):
     assert all(torch.equal(result.qdata.cpu(), source) for result, source in zip(results, sources, strict=True))
 
 
-def dense(result):
-    return from_rotated(result) if result.qdata.dtype == torch.int8 else result.dense(torch.float32)
-
-
 @pytest.mark.parametrize("source_dtype", [FP8, torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("change", [0.002, 0.01, 1.0])
 def test_a_lora_keeps_its_strength_in_rotated_int8(device, source_dtype, change):
@@ -84,7 +81,7 @@ def test_a_lora_keeps_its_strength_in_rotated_int8(device, source_dtype, change)
     [result] = convert_all(
         [WeightSpec("w", qdata.to(source_dtype), torch.int8, source_scale, (lora,), rotate=True)], device
     )
-    after = from_rotated(result).cpu()
+    after = dequantized(result).cpu()
     assert float(((after - before) * delta).sum() / delta.square().sum()) == pytest.approx(1, abs=0.05)
     assert relative_error(after, before + delta) < 0.01
 
@@ -98,7 +95,7 @@ def test_a_convrot_weight_keeps_its_bytes_and_a_lora_on_it_keeps_its_strength(de
     loras = (lora_for(before, change),) if change else ()
     spec = WeightSpec("w", source, torch.int8, deltas=loras, decode=lambda t: t.dequantize(), rotate=True)
     [result] = convert_all([spec], device)
-    after = from_rotated(result).cpu()
+    after = dequantized(result).cpu()
     if change:
         delta = loras[0].scale * loras[0].factors[0] @ loras[0].factors[1]
         assert float(((after - before) * delta).sum() / delta.square().sum()) == pytest.approx(1, abs=0.05)
@@ -123,8 +120,23 @@ def test_the_fused_kernel_is_as_close_to_the_sum_as_pytorch_is(dtype, columns, c
     [fused] = convert_all([spec], device)
     monkeypatch.setattr("wansprint.weights.convert.can_fuse", lambda *_: False)
     [plain] = convert_all([spec], device)
-    ours, torchs = (relative_error(values.cpu(), exact) for values in map(dense, (fused, plain)))
+    ours, torchs = (relative_error(values.cpu(), exact) for values in map(dequantized, (fused, plain)))
     assert ours == pytest.approx(torchs, rel=0.05)
+
+
+@pytest.mark.parametrize("dtype", [FP8, torch.int8])
+@pytest.mark.parametrize("change", [0, 0.3])
+def test_the_offset_and_the_sample_come_from_the_unrounded_sum(device, dtype, change):
+    qdata, source_scale = fp8_source()
+    deltas = (lora_for(qdata.float() * source_scale, change),) if change else ()
+    centre = torch.randn(qdata.shape[1]).to(CHANNEL_DTYPE)
+    spec = WeightSpec(
+        "w", qdata, dtype, source_scale, deltas, rotate=dtype == torch.int8, rounds_input=True, centre=centre
+    )
+    [result] = convert_all([spec], device)
+    assert torch.equal(result.centre.cpu(), centre)
+    assert relative_error(result.offset.cpu(), summed(spec) * source_scale @ centre.float()) < 1e-4
+    assert relative_error(result.sample.cpu(), checked_rows(summed(spec)) * source_scale) < 1e-3
 
 
 @pytest.mark.parametrize("dtype", [FP8, torch.int8])
@@ -135,7 +147,7 @@ def test_a_nan_in_a_weight_is_not_rounded_away(device, dtype):
         "w", qdata, dtype, source_scale, (Delta((torch.zeros(qdata.shape),)),), rotate=dtype == torch.int8
     )
     [result] = convert_all([spec], device)
-    assert dense(result)[3].isnan().any()
+    assert dequantized(result)[3].isnan().any()
 
 
 @pytest.mark.parametrize("dtype", [FP8, torch.float8_e5m2])

@@ -1,4 +1,4 @@
-"""8-bit attention: the reference against exact attention, the kernels against it, and the guard over both."""
+"""8-bit attention: the reference against exact attention, and the kernels against it."""
 
 from functools import partial
 
@@ -10,8 +10,7 @@ from harness import stress
 from wansprint.attention import backends
 from wansprint.attention.backends import AttentionSpec, ignoring_context
 from wansprint.attention.choice import guarded
-from wansprint.attention.context import AttentionContext
-from wansprint.attention.guard import DENSE_TOLERANCE, LAST_ROWS, SAMPLE_ROWS, Guard, GuardStats, sample_rows
+from wansprint.attention.guard import DENSE_TOLERANCE, Guard, GuardStats
 from wansprint.attention.probes import probe
 from wansprint.engine.runner import NO_CONTEXT
 from wansprint.kernels import eight_bit, tiles
@@ -58,8 +57,17 @@ def test_the_error_stays_under_the_limit_and_the_guard_steps_in_only_where_it_mu
             qkv.bfloat16(),
             guarded(working(kernel), AttentionSpec(GPU, torch.bfloat16, 128), DENSE_TOLERANCE, stats),
         )
-    assert relative_error(guard(*qkv, heads, NO_CONTEXT), attend(*qkv.float(), heads)) < 0.05
-    assert stats.recomputed == 0 or name in TOO_SHARP
+    exact, raw, out = (
+        attend(*qkv.float(), heads),
+        guard.backend(*qkv, heads, NO_CONTEXT),
+        guard(*qkv, heads, NO_CONTEXT),
+    )
+    assert relative_error(out, exact) < 0.05
+    if name not in TOO_SHARP:
+        assert relative_error(raw, exact) < 0.05
+        by_head = ((t - exact.mean(0)).split(128, 1) for t in (raw, exact))
+        is_near = [relative_error(*pair) > 0.7 * DENSE_TOLERANCE for pair in zip(*by_head, strict=True)]
+        assert stats.recomputed <= sum(is_near)
 
 
 @pytest.mark.parametrize("tokens", [1, 127, 128, 129])
@@ -79,6 +87,13 @@ def test_a_large_channel_of_v_costs_the_others_nothing(variant):
     assert ((out - expected).norm(dim=0) / expected.norm(dim=0)).max() < 0.08
 
 
+def test_a_scale_that_is_moved_between_channels_of_q_and_k_costs_nothing():
+    q, k, v = stress.stress_set("logits of deviation 4", 640, 1, "cpu")
+    factors = torch.ones(128).index_fill_(0, torch.tensor([3, 50, 99]), 30)
+    usual, scaled = (eight_bit.reference_attention(q * f, k / f, v, 1, eight_bit.WITHOUT_FP8) for f in (1, factors))
+    assert relative_error(scaled, attend(q, k, v, 1)) < 1.2 * relative_error(usual, attend(q, k, v, 1))
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("variant", VARIANTS)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
@@ -91,6 +106,8 @@ def test_a_kernel_matches_its_reference_in_every_row_and_repeats_itself(variant,
         assert relative_error(out, expected) < 0.01, tokens
         assert ((out - expected).norm(dim=1) / expected.norm(dim=1)).max() < 0.05, tokens
         assert torch.equal(out, run(*qkv, 3))
+        without = run(*qkv, 3, unwanted=[0])
+        assert torch.equal(out[:, 128:], without[:, 128:]) and torch.equal(out, without) == (tokens <= 128)
     zeros = torch.zeros(3, 200, 384, device=GPU, dtype=dtype)
     assert torch.equal(run(*zeros, 3), zeros[0])
 
@@ -108,50 +125,3 @@ def test_a_kernel_reaches_past_32_bit_offsets(variant):
     del x, last_head
     torch.cuda.empty_cache()
     assert relative_error(out, expected) < 0.05
-
-
-@pytest.mark.parametrize("tokens", [1, SAMPLE_ROWS, SAMPLE_ROWS + 1, 32_760])
-@pytest.mark.parametrize("context", [NO_CONTEXT, AttentionContext(timestep=937.5, block=39)])
-def test_the_sample_has_no_row_twice_and_holds_the_last(tokens, context):
-    rows = sample_rows(tokens, torch.device("cpu"), context).tolist()
-    assert len(set(rows)) == min(tokens, SAMPLE_ROWS)
-    assert rows[-LAST_ROWS:] == list(range(tokens))[-LAST_ROWS:]
-
-
-def test_at_720p_the_sample_reaches_every_tile_within_a_step_and_moves_with_the_step():
-    def tiles(timesteps, blocks):
-        contexts = [AttentionContext(timestep=timestep, block=block) for timestep in timesteps for block in blocks]
-        return {row // 128 for each in contexts for row in sample_rows(75_600, torch.device("cpu"), each).tolist()}
-
-    assert len(tiles([1000], [0])) < 0.2 * 591
-    assert all(len(tiles([timestep], range(13))) == 591 for timestep in (1000, 937.5, 833.3, 625))
-    assert len(tiles([1000, 937.5, 833.3, 625], [0])) > 1.5 * len(tiles([1000], [0]))
-
-
-def test_the_guard_finds_one_wrong_tile_wherever_it_is_and_the_same_way_again():
-    qkv = torch.randn(3, 3000, 8, generator=torch.Generator().manual_seed(0))
-    exact = attend(*qkv, 1)
-
-    def blocks_that_see(start):
-        wrong = exact.index_fill(0, torch.arange(start, start + 4), 9)
-        guard = Guard(lambda *_: wrong.clone(), attend, lambda *_: exact, 0.05, GuardStats())
-        return [block for block in range(13) if guard(*qkv, 1, AttentionContext(block=block)) is exact]
-
-    seen = [blocks_that_see(start) for start in range(0, 2900, 97)]
-    assert all(0 < len(blocks) < 13 for blocks in seen)
-    assert blocks_that_see(0) == seen[0]
-
-
-@pytest.mark.parametrize(("wrong", "recomputed"), [([], []), ([1], [1]), ([0, 3], [0, 3]), ([0, 1, 3], [0, 1, 2, 3])])
-def test_the_guard_recomputes_the_wrong_heads_or_all_if_most_are_wrong(wrong, recomputed):
-    qkv = torch.randn(3, 500, 4 * 16, generator=torch.Generator().manual_seed(0))
-    exact, stats = attend(*qkv, 4), GuardStats()
-    factors = torch.tensor([1.2 if head in wrong else 1.01 for head in range(4)]).repeat_interleave(16)
-    out = Guard(lambda *_: exact * factors, attend, attend, 0.05, stats)(*qkv, 4, NO_CONTEXT)
-    errors = [relative_error(*pair) for pair in zip(out.split(16, 1), exact.split(16, 1), strict=True)]
-    assert errors == pytest.approx([0 if head in recomputed else 0.01 for head in range(4)], abs=1e-5)
-    assert (stats.heads, stats.recomputed, stats.worst) == (
-        4,
-        len(recomputed),
-        pytest.approx(0.2 if wrong else 0.01, 1e-3),
-    )

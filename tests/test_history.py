@@ -1,7 +1,7 @@
 """What API clients find in `/history`."""
 
 import pytest
-from studio import attention, compile_, eager, fuse, mentions, patch, quantize
+from studio import attention, beside_8_bits, compile_, eager, fuse, mentions, patch, quantize
 
 from harness.graph import Graph
 from harness.random_wan import TINY
@@ -17,7 +17,7 @@ def test_has_each_nodes_lines_the_steps_and_the_time_of_every_node(studio):
         assert {line["level"] for line in report["lines"]} <= {"result", "info", "detail"}
     weights = TINY.blocks * (8 * TINY.width**2 + 2 * TINY.width * TINY.feed_forward)
     scales = 4 * TINY.blocks * (9 * TINY.width + TINY.feed_forward)
-    assert f"saves {(weights - scales) / 2**20:.1f} MiB" in result.text("quantize")
+    assert f"saves {(weights - scales - beside_8_bits(TINY)) / 2**20:.1f} MiB" in result.text("quantize")
 
     [sampler], times = job["nodes"]["attention"]["samplers"], {row["node"]: row for row in job["times"]}
     assert (sampler["node"], len(sampler["steps_s"])) == ("sampler", 3)

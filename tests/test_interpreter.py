@@ -17,7 +17,7 @@ from wansprint.attention.context import TokenLayout
 from wansprint.kernels import eight_bit, survey, tiles
 from wansprint.kernels.convolution import Convolution, reference_convolve
 from wansprint.kernels.int8 import reference_linear, reference_tokens
-from wansprint.kernels.quantize import FP8, quantize_rows, rotated_rows
+from wansprint.kernels.quantize import CHANNEL_DTYPE, FP8, quantize_rows, rotated_rows
 from wansprint.kernels.sdpa import attend_in_pieces
 from wansprint.util.quality import relative_error
 
@@ -47,11 +47,14 @@ def test_requantize_rounds_the_sum_as_pytorch_does(run, dtype, source_dtype, col
     weight[0] = change[0] = 0
     source = weight.to(source_dtype)
     factors = None if dtype == FP8 else torch.linspace(0.1, 1, columns)
-    result = run(interpreter.requantized, source, change if changed else None, 0.5, dtype, None, 7, factors)
+    centre = torch.linspace(-3, 5, columns).to(CHANNEL_DTYPE) if changed else None
+    result = run(
+        interpreter.requantized, source, change if changed else None, 0.5, dtype, None, 7, factors, 127, centre
+    )
     total = 0.5 * (source.float() + change)
+    assert result.offset is centre is None or relative_error(result.offset, total @ centre.float()) < 1e-5
     expected = quantize_rows(total) if dtype == FP8 else rotated_rows(total / factors)
     assert dtype == FP8 or torch.equal(result.factors, factors)
-    result = result.without_factors
     assert relative_error(result.dense(torch.float32), expected.dense(torch.float32)) < 0.01
     assert not result.qdata[0].float().any()
 
@@ -80,7 +83,9 @@ def test_requantize_does_not_round_a_nan_away(run, dtype):
 @pytest.mark.parametrize("variant", VARIANTS.values(), ids=VARIANTS)
 def test_prepare_centres_rotates_and_rounds_each_head_and_pads_it_with_zeros(run, variant):
     q, k, v = (stress.stress_set("an offset on all keys, RMS 40", 200, 2, "cpu") + 1).half()
-    operands = run(interpreter.prepared, q, k, v, 2, variant)
+    q[:, 3], k[:, 3] = 8 * q[:, 3], k[:, 3] / 8
+    operands, factors = run(interpreter.prepared, q, k, v, 2, variant), eight_bit.balance(q, k)
+    assert factors[3] < factors.median() / 4
 
     def tiles(x):
         return F.pad(x, (0, 0, 0, 56)).view(256, 2, 128).transpose(0, 1).reshape(4, 128, 128)
@@ -88,8 +93,8 @@ def test_prepare_centres_rotates_and_rounds_each_head_and_pads_it_with_zeros(run
     q, k, v, rotation = q.float(), k.float(), v.float(), eight_bit.rotation(q.device).float()
     k_scales, v_octaves = operands.tile_scales.T[..., None, None]
     queries = operands.q * operands.q_scales[:, None] / eight_bit.LOGIT_SCALE
-    assert relative_error(queries.view(4, 128, 128), tiles(q) @ rotation) < 0.01
-    assert relative_error(operands.k.view(4, 128, 128) * k_scales, tiles(k - k.mean(0)) @ rotation) < 0.015
+    assert relative_error(queries.view(4, 128, 128), tiles(q * factors) @ rotation) < 0.01
+    assert relative_error(operands.k.view(4, 128, 128) * k_scales, tiles((k - k.mean(0)) / factors) @ rotation) < 0.015
     values = operands.v.float().view(4, 128, 128).mT * v_octaves.exp2()
     if variant.values.itemsize == 1:  # back from the order of an 8-bit operand
         values = values.reshape(4, 8, 4, 2, 2, 128).transpose(2, 3).reshape(4, 128, 128)
@@ -121,6 +126,9 @@ def test_tokens_are_rotated_and_rounded_as_pytorch_does(run, dtype, columns, gel
     assert all(relative_error(result[row], expected[row]) < 0.012 for row in (0, 2, 3))
     assert not result[1].any()
     assert result[4].isnan().all()
+    arguments = (x[:1] + 9).to(dtype), factors, gelu, torch.linspace(8.5, 9.5, columns).to(CHANNEL_DTYPE)
+    centred, expected = run(interpreter.quantized_tokens, *arguments), reference_tokens(*arguments)
+    assert relative_error(centred.dense(torch.float32), expected.dense(torch.float32)) < 0.012
 
 
 @pytest.mark.parametrize(
@@ -158,13 +166,18 @@ def test_the_kernels_that_choose_blocks_match_their_references(run):
     logits = torch.randn(1, 2, 24, 24, generator=generator).bfloat16()
     assert all(map(torch.equal, *both("ranked_tiles", logits, 1200, 192, 2)))
 
+    weights = torch.rand(256, generator=generator) + 0.5
+    assert all(relative_error(*pair) < 1e-4 for pair in zip(*both("misfits", q, orders[1], weights), strict=True))
+    assert relative_error(*both("distances_from_seeds", q, orders[1, :, : survey.SEEDS], weights)) < 0.01
+
     rows, lse = torch.arange(128), torch.empty(1, 128)
-    q, k, v = (t[:640, :128] for t in (q, k, v))
+    q, k, v = (t[:640, :128] for t in (q, k, v + 5))
     exact = survey.ExactRows(rows, q[:128], attend_in_pieces(q[:128], k, v, 1, lse), lse)
     lists, orders = random_lists(640, [1], 5).tiles[None], random_lists(640, [1], 128).key_order[None]
-    rounded, missed = both("missed_by_stand_ins", k, v, orders, exact, 4)
-    actual = run(interpreter.surveyed, "squared_errors", exact.out, rounded, lists, 0.35)
-    expected = survey.squared_errors(exact.out, missed, lists, 0.35)
+    mean, weights = exact.out.float().mean(0), weights[:128]
+    rounded, missed = both("missed_by_stand_ins", k, v, mean, weights, orders, exact, 4)
+    actual = run(interpreter.surveyed, "squared_errors", (exact.out - mean) * weights, rounded, lists, 0.35)
+    expected = survey.squared_errors((exact.out - mean) * weights, missed, lists, 0.35)
     assert torch.allclose(actual.sum(2), expected.sum(2), rtol=0.03)
 
 

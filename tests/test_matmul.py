@@ -28,7 +28,7 @@ from wansprint.kernels.matmul import (
     quantize_tokens,
 )
 from wansprint.kernels.matmul_trials import weight_for, why_not
-from wansprint.kernels.quantize import QuantizedWeight, token_rotation
+from wansprint.kernels.quantize import CHANNEL_DTYPE, QuantizedWeight, token_rotation
 from wansprint.kernels.select import BlockWork
 from wansprint.util.codes import Code
 from wansprint.util.errors import WanSprintError
@@ -41,10 +41,10 @@ pytestmark = pytest.mark.core
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
 
 
-def multiply(kernel, x, weight, gelu=False):
-    weight = weight_for(kernel, weight)
+def multiply(kernel, x, weight, gelu=False, centre=None, bias=None):
+    weight = weight_for(kernel, weight, centre)
     tokens = quantize_tokens(kernel, x, weight, x.dtype, token_rotation(x.device, x.dtype), gelu)
-    return linear(kernel, tokens, weight, None, x.dtype).float()
+    return linear(kernel, tokens, weight, bias, x.dtype).float()
 
 
 def random_weight(columns, device):
@@ -94,6 +94,22 @@ def test_int8_carries_a_large_channel_whatever_its_column_of_the_weight_is(devic
     weight[:, 9] *= column
     kernel = choose_matmul("int8", device, torch.float32).kernel
     assert relative_error(multiply(kernel, x, weight), x @ weight.t()) < limit
+
+
+def test_on_every_kernel_a_known_offset_and_scales_that_the_weight_undoes_cost_nothing(device):
+    x, weight = torch.randn(200, 256, device=device), random_weight(256, device)
+    centre, columns, rows = (8 * torch.randn(256, device=device)).to(CHANNEL_DTYPE), *torch.ones(2, 256, device=device)
+    columns[::37], rows[5] = 50, 40
+    dtype = torch.float16 if device.type == "cuda" else torch.float32
+    for kernel in {*kernels_for(device), INT_MM, KITCHEN_INT8, KITCHEN_FP8}:
+        if why_not(kernel, device, dtype) is None:
+            usual = multiply(kernel, x.to(dtype), weight, centre=0 * centre) - x @ weight.t()
+            scaled, tokens = weight / columns * rows[:128, None], (x * columns + centre).to(dtype)
+            bias = -scaled @ centre.float()
+            wrong = (
+                multiply(kernel, tokens, scaled, False, centre, bias) - F.linear(tokens.float(), scaled, bias)
+            ) / rows[:128]
+            assert wrong.norm() < 1.2 * usual.norm(), kernel.name
 
 
 def no_such_kernel(*_):
@@ -166,10 +182,7 @@ def test_our_kernels_give_their_references_numbers_and_the_same_bits_as_each_oth
         x = quantize_tokens(kernels[0], x, weight, dtype, None)
         for bias in (None, torch.randn(columns, device=GPU, dtype=dtype)):
             first, *others = (linear(kernel, x, weight, bias, dtype) for kernel in kernels)
-            assert (
-                relative_error(first, reference_linear(QuantizedWeight(*x[:2]), weight.without_factors, bias, dtype))
-                < 2e-4
-            )
+            assert relative_error(first, reference_linear(QuantizedWeight(*x[:2]), weight, bias, dtype)) < 2e-4
             assert all(torch.equal(first, other) for other in others) and others
 
 

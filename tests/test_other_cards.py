@@ -21,7 +21,7 @@ from wansprint.kernels.convolution import Convolution
 from wansprint.kernels.convolution_choice import WORST_ERROR, error_of_tile
 from wansprint.kernels.int8 import reference_linear, reference_tokens
 from wansprint.kernels.matmul import TRITON_INT8, linear, quantize_tokens
-from wansprint.kernels.quantize import FP8, QuantizedWeight, to_rotated
+from wansprint.kernels.quantize import CHANNEL_DTYPE, FP8, QuantizedWeight, to_rotated
 from wansprint.kernels.survey import ExactRows
 from wansprint.kernels.triton import convolution, int8, portable, quantize, survey
 from wansprint.kernels.triton.launch import trial
@@ -136,12 +136,15 @@ def test_sparse_attention_has_the_same_instructions_and_spills_little(build):
 def test_the_kernels_that_choose_blocks_fit(capability, dtype):
     x, orders, lists = X.to(dtype), torch.zeros(3, 2, len(X), dtype=torch.long), torch.zeros(3, 2, 128, 3).short()
     centres, fit = survey.centres(x, x, orders)
-    missed, miss = survey.missed_by_stand_ins(x, x, orders, ExactRows(x[:128], x[:128], x, torch.zeros(2, 128)), 2)
+    exact, channels = ExactRows(x[:128], x[:128], x, torch.zeros(2, 128)), torch.zeros(256)
+    missed, miss = survey.missed_by_stand_ins(x, x, channels, channels, orders, exact, 2)
     _, rank = survey.ranked_tiles(torch.zeros(3, 2, 24, 24).bfloat16(), 32_760, 128, 1)
     others = (
         survey.nearest_centres(x, x, *centres),
         survey.pools(x, x, orders, orders),
-        survey.squared_errors(x, missed, lists, 0),
+        survey.squared_errors(x.float(), missed, lists, 0),
+        survey.misfits(x, orders[0], channels),
+        survey.distances_from_seeds(x, orders[0], channels),
     )
     for launch in (fit, miss, rank, *(launch for _, launch in others)):
         fitting(launch, capability, spilled=0 if dtype == torch.float16 else 128)
@@ -150,10 +153,11 @@ def test_the_kernels_that_choose_blocks_fit(capability, dtype):
 @pytest.mark.parametrize("capability", CAPABILITIES)
 def test_the_int8_layer_has_its_product_and_asynchronous_copies_in_every_tile_shape(capability):
     for columns, gelu in ((5120, False), (13824, True)):
-        assert (
-            "HMMA"
-            in fitting(quantize.quantize_tokens(X.new_zeros(2, columns), torch.ones(columns), gelu)[1], capability).code
+        centre = None if gelu else torch.ones(columns, dtype=CHANNEL_DTYPE)
+        _, rounding = quantize.quantize_tokens(
+            X.new_zeros(2, columns), torch.ones(columns, dtype=CHANNEL_DTYPE), gelu, centre
         )
+        assert "HMMA" in fitting(rounding, capability).code
     for tile in tiles.MATMUL_TILES:
         loop = fitting(int8.launch(LAYER, tile, capability), capability).loop
         assert len(loop) - loop.count("NOP") < 2.5 * loop.count(INT8_PRODUCT)
@@ -166,6 +170,8 @@ def test_the_int8_layer_has_its_product_and_asynchronous_copies_in_every_tile_sh
 def test_the_kernel_that_fuses_and_rounds_fits_for_the_widest_layer(capability, dtype):
     source, on_grid = torch.zeros(2, 13824).to(FP8), torch.tensor(True) if dtype == FP8 else None
     fitting(requantize(source, source.float(), 0.5, dtype, on_grid, seed=7)[1], capability)
+    narrow, centre = source[:, :5120], torch.ones(5120, dtype=CHANNEL_DTYPE)
+    fitting(requantize(narrow, narrow.float(), 0.5, dtype, on_grid, seed=7, centre=centre)[1], capability)
 
 
 @pytest.mark.long
@@ -212,7 +218,7 @@ def test_the_int8_layer_as_built_for_an_rtx_30_is_right_on_this_one(kernel):
     rounded = QuantizedWeight(tokens.values, tokens.scale)
     expected = reference_tokens(x, weight.factors, True)
     assert relative_error(rounded.dense(torch.float32), expected.dense(torch.float32)) < 0.005
-    assert relative_error(y, reference_linear(rounded, weight.without_factors, bias, x.dtype)) < 1e-4
+    assert relative_error(y, reference_linear(rounded, weight, bias, x.dtype)) < 1e-4
 
 
 CONVOLUTIONS = {

@@ -12,50 +12,54 @@ from test_examples import frames
 
 from harness.demo import demo
 from harness.small_wan.files import WEIGHTS, model_name
-from harness.small_wan.outliers import FACTORS, with_outliers
 from harness.small_wan.scenes import CPU_CLIP, GPU_CLIP, PROMPTS, Clip, Scene, at_evening
 from harness.small_wan.text import embedding
 from harness.small_wan.training import __main__ as training
 from harness.small_wan.training import transformer
-from harness.small_wan.yardstick import LINE, REFERENCE, SETTINGS, measure
+from harness.small_wan.twins import BAD_BLOCK, FACTORS, TWINS
+from harness.small_wan.yardstick import LINE, REFERENCE, SCHEDULES, SETTINGS, Setting, measure
 from wansprint.util.quality import relative_error, score
 
-SHORT_CLIP = Clip(256, 128, 13)
-CASES = [("plain", Scene(0, SHORT_CLIP)), ("hard", Scene(1, SHORT_CLIP))]
-# The PSNR of those cases on a CPU, in dB. `scripts/test --full -n0 -s -k floor` prints them.
+# Sparse attention skips nothing in the short one.
+SHORT_CLIP, LONG_CLIP = Clip(256, 128, 13), Clip(256, 128, 33)
+CASES = [("plain", Scene(0, SHORT_CLIP)), ("outliers", Scene(1, SHORT_CLIP))]
+# Their PSNR on a CPU, in dB. `scripts/test --full -n0 -s -k holds_its_floor` prints them.
 MEASURED = {
     LINE: (46.1, 44.0),
     "Attention exact": (100, 100),
     "Attention auto": (100, 100),
-    "Attention 8bit": (62.5, 60.7),
-    "Attention 8bit, INT8 kernel": (71.2, 69.6),
-    "Attention 8bit, all-INT8 kernel": (66.9, 62.7),
-    "Attention 8bit, INT8 and FP8 kernel": (62.5, 60.7),
-    "Attention 8bit, FP8 kernel with fp16 sums": (63.1, 60.3),
-    "Attention 8bit, Hopper kernel": (63.0, 59.8),
-    "Attention sparse, tolerance 0.25": (46.9, 43.5),
-    "Attention sparse": (53.6, 52.1),
-    "Quantize int8": (61.6, 58.4),
-    "Quantize int8, uncompiled": (61.8, 59.5),
-    "Quantize int8, Attention 8bit": (59.0, 56.6),
-    "Quantize int8, Attention sparse": (53.1, 47.0),
-    "Quantize fp8": (50.2, 47.9),
-    "Quantize fp8, uncompiled": (49.7, 48.5),
-    "Quantize fp8, first and last block kept": (52.2, 50.1),
-    "Quantize fp8, Attention 8bit": (49.9, 46.8),
-    "Quantize fp8, Attention sparse": (48.4, 46.6),
-    "Quantize auto, Attention auto": (61.6, 58.4),
-    "fp8_scaled file, Quantize fp8, Attention auto": (47.2, 45.4),
-    "fp8_scaled file, Quantize auto, all-INT8 kernel": (50.9, 47.9),
-    "fp8_scaled file, Quantize auto, Attention sparse": (49.0, 45.4),
-    "fp8_scaled file, comfy-kitchen's INT8": (50.8, 45.3),
-    "fp8_scaled file, comfy-kitchen's FP8": (46.8, 44.2),
-    "fp8_scaled file, Quantize auto, Attention auto": (51.3, 48.0),
+    "Attention 8bit": (62.9, 60.7),
+    "Attention 8bit, INT8 kernel": (72.5, 68.7),
+    "Attention 8bit, all-INT8 kernel": (67.3, 65.0),
+    "Attention 8bit, INT8 and FP8 kernel": (62.9, 60.7),
+    "Attention 8bit, FP8 kernel with fp16 sums": (63.0, 60.9),
+    "Attention 8bit, Hopper kernel": (62.6, 61.2),
+    "Attention sparse, tolerance 0.25": (46.2, 49.6),
+    "Attention sparse": (57.4, 55.4),
+    "Quantize int8": (61.8, 59.5),
+    "Quantize int8, uncompiled": (61.4, 58.0),
+    "Quantize int8, Attention 8bit": (59.5, 56.7),
+    "Quantize int8, Attention sparse": (54.5, 55.0),
+    "Quantize fp8": (50.5, 47.1),
+    "Quantize fp8, uncompiled": (50.1, 47.6),
+    "Quantize fp8, first and last block kept": (51.8, 49.0),
+    "Quantize fp8, Attention 8bit": (49.6, 47.0),
+    "Quantize fp8, Attention sparse": (47.6, 45.7),
+    "Quantize auto, Attention auto": (61.8, 59.5),
+    "fp8_scaled file, Quantize fp8, Attention auto": (46.9, 45.5),
+    "fp8_scaled file, Quantize auto, all-INT8 kernel": (50.7, 46.1),
+    "fp8_scaled file, Quantize auto, Attention sparse": (47.6, 44.3),
+    "fp8_scaled file, comfy-kitchen's INT8": (50.7, 47.8),
+    "fp8_scaled file, comfy-kitchen's FP8": (47.5, 43.9),
+    "fp8_scaled file, Quantize auto, Attention auto": (50.7, 47.2),
 }
 MARGIN_DB = 3.0
-# Each kind of loss once, and what the examples set.
-IN_CI = ["Attention 8bit", "Attention sparse", "Quantize fp8"]
-IN_CI += ["fp8_scaled file, Quantize auto, Attention auto"]
+# Each kind of loss once, and what the examples set. The twins' test holds sparse attention to its floor.
+IN_CI = ["Attention 8bit", "Quantize fp8", "fp8_scaled file, Quantize auto, Attention auto"]
+
+
+def clip_for(setting):
+    return LONG_CLIP if setting.attention == "sparse" else SHORT_CLIP
 
 
 def holds_its_floor(name, figures):
@@ -65,11 +69,15 @@ def holds_its_floor(name, figures):
 
 @pytest.mark.parametrize("name", cases(list(SETTINGS), IN_CI))
 def test_a_setting_holds_its_floor(cpu_with_libraries, name):
-    figures = measure(cpu_with_libraries, SETTINGS[name], CASES)
+    setting = SETTINGS[name]
+    scenes = [(twin, replace(scene, clip=clip_for(setting))) for twin, scene in CASES]
+    figures = measure(cpu_with_libraries, setting, scenes)
     assert holds_its_floor(name, figures), figures
     if max(MEASURED[name]) < 100:  # or the setting did nothing
         assert max(figures.psnrs) < 90
-    if "Quantize auto" in name:
+    if setting.attention == "sparse":
+        assert figures.skipped > 0.1
+    elif "Quantize auto" in name:
         assert all(psnr > line - 1 for psnr, line in zip(figures.psnrs, MEASURED[LINE], strict=True))
 
 
@@ -89,6 +97,46 @@ def test_a_lora_at_four_fifths_of_its_strength_fails_the_floor(cpu_with_librarie
     assert not holds_its_floor(name, measure(cpu_with_libraries, replace(SETTINGS[name], lora=0.8), CASES))
 
 
+REWRITTEN = {
+    "INT8 and 8-bit attention": Setting(quantize="int8", attention="8bit", compiled=False),
+    "INT8": Setting(quantize="int8"),
+    "FP8": Setting(quantize="fp8"),
+    "comfy-kitchen's INT8": Setting(compiled=False, matmul="kitchen_int8"),
+    "sparse attention in stock blocks": Setting(attention="sparse", compiled=False),
+}
+
+
+@pytest.mark.parametrize("setting", cases(REWRITTEN, ["INT8 and 8-bit attention", "sparse attention in stock blocks"]))
+def test_no_way_of_writing_the_weights_moves_the_picture_by_2_db(cpu_with_libraries, setting):
+    twins = [twin for twin in TWINS if twin != "bad_layer"]
+    figures = measure(cpu_with_libraries, setting, [(twin, Scene(0, clip_for(setting))) for twin in twins])
+    plain, *others = figures.psnrs
+    assert plain < 70 and others == pytest.approx([plain] * len(others), abs=2)
+    if setting.attention == "sparse":
+        assert figures.skipped > 0.1 and plain > MEASURED["Attention sparse"][0] - MARGIN_DB
+    assert not any(sampler["in_16_bits"] for sampler in figures.blocks)
+
+
+def test_a_block_with_a_bad_layer_runs_in_16_bits_as_under_keep_blocks(cpu_with_libraries):
+    setting, case = SETTINGS["Quantize int8, uncompiled"], [("bad_layer", Scene(0, SHORT_CLIP))]
+    found, kept = (measure(cpu_with_libraries, replace(setting, keep_blocks=blocks), case) for blocks in ("", "2"))
+    assert [sampler["in_16_bits"] for sampler in found.blocks] == [[BAD_BLOCK]] * 2
+    assert found.psnr == pytest.approx(kept.psnr, abs=0.01) and found.psnr > 58
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("schedule", SCHEDULES)
+@pytest.mark.parametrize("twin", TWINS)
+def test_on_every_twin_and_job_balanced_loses_at_most_1_db_against_stock_and_fastest_3(
+    cpu_with_libraries, twin, schedule
+):
+    scenes = [(twin, Scene(seed, LONG_CLIP, style)) for seed, style in enumerate(("usual", "small"))]
+    names = LINE, "fp8_scaled file, Quantize auto, all-INT8 kernel", "fp8_scaled file, Quantize auto, Attention sparse"
+    reference, *settings = (replace(each, **SCHEDULES[schedule]) for each in (REFERENCE, *map(SETTINGS.get, names)))
+    stock, balanced, fastest = (measure(cpu_with_libraries, each, scenes, reference).psnr for each in settings)
+    assert balanced > stock - 1 and fastest > stock - 3
+
+
 def test_the_lora_turns_the_light_to_evening(cpu_with_libraries):
     assert measure(cpu_with_libraries, REFERENCE, CASES, None).psnr > 29
     assert all(score(scene.frames()[-1:], at_evening(scene.frames())[-1:]).psnr < 20 for _, scene in CASES)
@@ -104,7 +152,8 @@ def test_stock_comfyui_carries_the_first_frame_through_the_clip_as_the_prompt_sa
     assert all(score(true, true[:1].expand_as(true)).psnr < 19 for true in (scene.frames() for scene in scenes))
 
 
-def test_the_variant_with_outliers_is_the_same_function(monkeypatch):
+@pytest.mark.parametrize("twin", ["outliers", "offsets", "scaled_heads"])
+def test_a_twin_is_the_same_function(monkeypatch, twin):
     plain = load_file(WEIGHTS / "transformer.safetensors"), load_file(WEIGHTS / "lora.safetensors")
     noisy, image = torch.randn(2, 1, 16, 2, 8, 8, generator=torch.Generator().manual_seed(0))
     prompt, linear = embedding(PROMPTS[0])[None, : transformer.PROMPT_TOKENS], transformer._linear
@@ -120,11 +169,15 @@ def test_the_variant_with_outliers_is_the_same_function(monkeypatch):
         with torch.no_grad():
             return transformer.velocity(weights, noisy, image, torch.tensor([0.9]), prompt), inputs
 
-    (expected, usual), (actual, hard) = run(*plain), run(*with_outliers(*plain))
-    assert relative_error(actual, expected) < 2e-3
-    for layer in [layer for layer in usual if "attn" in layer or layer == "ffn.0"]:
-        gain = hard[layer] / usual[layer]
-        assert dict(enumerate(gain.tolist())) == pytest.approx(dict.fromkeys(range(len(gain)), 1) | FACTORS, rel=0.05)
+    (expected, usual), (actual, hard) = run(*plain), run(*TWINS[twin](*plain))
+    assert relative_error(actual, expected) < (5e-3 if twin == "offsets" else 2e-3)  # fp16 rounds its large biases
+    gains = {layer: hard[layer] / usual[layer] for layer in usual if "attn" in layer or layer == "ffn.0"}
+    assert gains["self_attn.o"].max() > 10
+    if twin == "outliers":
+        for gain in gains.values():
+            assert dict(enumerate(gain.tolist())) == pytest.approx(
+                dict.fromkeys(range(len(gain)), 1) | FACTORS, rel=0.05
+            )
 
 
 def test_the_committed_weights_stay_under_16_mb():
@@ -136,7 +189,7 @@ def test_the_training_script_writes_files_like_the_committed_ones(tmp_path, monk
     clip = Clip(80, 80, 5)
     monkeypatch.setattr(training, "DEVICE", torch.device("cpu"))
     monkeypatch.setattr(training, "CROPS", [(Clip(16, 16, 5), 2)])
-    monkeypatch.setattr(training, "CLIPS", [(clip, 1, 1)] * 3)
+    monkeypatch.setitem(training.DESIGNS, "first", replace(training.DESIGNS["first"], clips=[(clip, 1, 1)] * 3))
     monkeypatch.setattr(sys, "argv", ["train", str(tmp_path), "--seconds", "0.3", "0.3", "0.3", "--scenes", "0"])
     training.main()
     for file in WEIGHTS.iterdir():

@@ -15,7 +15,7 @@ from cases import cases
 from diffusers.models.transformers.transformer_wan import WanAttnProcessor
 from pipelines import EIGHT_BITS, EXACT, bare, call, fused_by_diffusers, sample
 from safetensors.torch import load_file, save_file
-from studio import compile_, mentions, quantize
+from studio import beside_8_bits, compile_, mentions, quantize
 
 import wansprint
 from harness import tiny_pipelines
@@ -169,7 +169,7 @@ def test_the_replaced_weights_are_freed_block_by_block(lightning):
         gc.enable()
     assert alive[-3:] == [2, 1, 0]
     stock = sum(weight.nbytes for weight in bare().blocks.parameters())
-    assert report.bytes_before - report.bytes_after > 0.73 * stock
+    assert report.bytes_before - report.bytes_after + beside_8_bits(TINY) > 0.73 * stock
 
 
 def test_image_embeddings(lightning):

@@ -74,7 +74,9 @@ def test_fp8_blocks_take_one_byte_a_weight_with_or_without_the_node(cpu):
     # A CPU computes in fp32, and each row gains a scale.
     saved = sum(3 * rows * columns - 4 * rows for rows, columns in matrices)
     plain = loaded_bytes("fp16", fuse("lightning"))
-    assert loaded_bytes("fp16", quantize()) == plain - saved
+    centres = sum(2 * columns + 4 * rows for rows, columns in matrices if columns == TINY.width)
+    samples = sum(2 * 16 * columns for _, columns in matrices)
+    assert loaded_bytes("fp16", quantize()) == plain - saved + centres + samples
     assert loaded_bytes("fp8_scaled", fuse("lightning")) == plain - saved
 
 

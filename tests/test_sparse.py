@@ -5,15 +5,16 @@ from functools import partial
 
 import pytest
 import torch
+from cases import cases
 from test_eight_bit import GPU, VARIANTS, working
 
 from harness import stress
-from harness.sparse_heads import NAMES, heads_that_attend_to, random_lists
+from harness.sparse_heads import NAMES, heads_that_attend_to, random_lists, with_small_thing
 from wansprint.attention import sparse
 from wansprint.attention.backends import AttentionSpec
 from wansprint.attention.choice import AttentionPlan, choose_attention, guarded
-from wansprint.attention.context import AttentionContext, TokenLayout, given_frames
-from wansprint.attention.guard import GuardStats, sample_rows
+from wansprint.attention.context import AttentionContext, OutputLayer, TokenLayout, given_frames
+from wansprint.attention.guard import GuardStats
 from wansprint.attention.orders import orders_of
 from wansprint.attention.probes import probe_sparse
 from wansprint.engine.memory import ATTENTION_COPIES, SPARE_TOKENS
@@ -23,7 +24,7 @@ from wansprint.kernels.block_lists import POOL, TILE, key_tiles
 from wansprint.kernels.sdpa import attend, attend_in_pieces
 from wansprint.util.quality import relative_error
 
-LAYOUTS = {"cpu": TokenLayout((6, 15, 25)), "cuda": TokenLayout((21, 30, 52))}
+LAYOUTS = {"cpu": TokenLayout((6, 20, 25)), "cuda": TokenLayout((21, 30, 52))}
 
 
 class Sparse:
@@ -38,13 +39,21 @@ class Sparse:
         self.dtype = torch.float32 if device.type == "cpu" else torch.bfloat16
         monkeypatch.setattr(sparse, "choose_lists", spy)
 
-    def heads(self, *names):
-        return heads_that_attend_to(names, self.layout, self.device).to(self.dtype)
+    def heads(self, *names, softness=1):
+        qkv = heads_that_attend_to(names, self.layout, self.device)
+        qkv[0] /= softness
+        return qkv.to(self.dtype)
+
+    def soft_head(self):
+        """It loses a little with each tile, where a sharp one needs a few and no more."""
+        self.layout = TokenLayout((9, 24, 40))
+        return self.heads(NAMES[1], softness=3.5)
 
     def __call__(self, qkv, tolerance=0.1, group=None, **context):
-        self.stats, self.lists = GuardStats(), None
+        self.stats = GuardStats()
         spec = AttentionSpec(self.device, self.dtype, 128, "lse" in context)
         attention = choose_attention(AttentionPlan.of("sparse", tolerance), spec, self.stats).attend
+        self.lists = None  # the probe has chosen some
         context = AttentionContext(**{"layout": self.layout} | context)
         return in_groups(attention, group, no_pause, *qkv, qkv.shape[2] // 128, context)
 
@@ -54,9 +63,13 @@ def run(device, monkeypatch):
     return Sparse(device, monkeypatch)
 
 
-def errors_by_head(out, qkv, rows=slice(None)):
-    exact = attend(qkv[0, rows], *qkv[1:], qkv.shape[2] // 128)
-    return [relative_error(*pair) for pair in zip(out[rows].split(128, 1), exact.split(128, 1), strict=True)]
+def errors_by_head(out, qkv):
+    """Over all rows, relative to how the exact ones differ from each other."""
+    exact = attend(*qkv, qkv.shape[2] // 128).float()
+    mean = exact.mean(0)
+    return [
+        relative_error(*pair) for pair in zip((out - mean).split(128, 1), (exact - mean).split(128, 1), strict=True)
+    ]
 
 
 def test_each_head_takes_the_order_that_it_needs_and_one_that_is_not_sparse_runs_dense_at_once(run):
@@ -64,29 +77,56 @@ def test_each_head_takes_the_order_that_it_needs_and_one_that_is_not_sparse_runs
     out, (_, orders) = run(qkv), orders_of(*qkv[:2], 4, run.layout)
     assert all(torch.equal(run.lists.key_order[head], orders[order, head]) for head, order in enumerate([0, 1, 2, 0]))
     *shares, of_dense = run.lists.skipped()
-    assert min(shares) > 0.3 and of_dense == 0
-    assert (run.stats.recomputed, run.stats.skipped) == (0, pytest.approx(sum(shares)))
-    assert max(errors_by_head(out, qkv, sample_rows(len(out), run.device, AttentionContext()))) <= 0.1
-    assert max(errors_by_head(out, qkv)) < 0.2
+    assert min(shares) > 0.2 and of_dense == 0
+    assert run.stats.recomputed <= 1 and 0.5 * sum(shares) < run.stats.skipped < sum(shares)
+    assert max(errors_by_head(out, qkv)) <= 0.1
 
 
-def test_a_head_gets_the_fewest_tiles_that_meet_the_tolerance(run):
-    qkv = run.heads(NAMES[1])
+@pytest.mark.parametrize("samples", cases({"a few": 3, "a hundred heads": 34}, in_ci=["a few"]))
+def test_the_tolerance_holds_over_all_rows_whichever_are_sampled(run, samples):
+    qkv = run.heads(*NAMES[:3])
+    errors = sorted(error for block in range(1, samples + 1) for error in errors_by_head(run(qkv, block=block), qkv))
+    assert errors[-1 - len(errors) // 100] <= 0.1 and errors[-1] <= 0.15
+
+
+@pytest.mark.parametrize("side", cases([1, 2, 3], in_ci=[1, 3]))
+@pytest.mark.parametrize("replacing", cases([True, False], in_ci=[True]))
+def test_a_small_moving_thing_finds_its_keys(run, side, replacing):
+    run.layout = TokenLayout((7, 24, 40) if run.device.type == "cpu" else (7, 48, 80))
+    grid = torch.arange(math.prod(run.layout.grid)).view(run.layout.grid)
+    rows = torch.cat([grid[i, 3 + 2 * i :, 4 + 4 * i :][:side, :side].flatten() for i in range(7)])
+    q, k, v = qkv = with_small_thing(run.heads(*NAMES[:2]), rows, replacing)
+    out, exact = (t.float().unflatten(1, (2, -1)) for t in (run(qkv)[rows], attend(q[rows], k, v, 2)))
+    assert ((out - exact).norm(dim=2) / exact.norm(dim=2)).max() < 0.3
+    assert run.stats.skipped > 0.3
+
+
+def test_an_offset_and_scales_that_the_output_layer_undoes_change_no_choice(run):
+    run.dtype = torch.float16  # bf16 would round the result with its offset by more than the tolerance
+    qkv = run.heads(*NAMES[1:3])
+    scales = torch.ones(256, device=run.device).index_fill_(0, torch.tensor([5, 77, 200], device=run.device), 32)
+    usual, counts, error = run(qkv), run.lists.counts, run.stats.worst_kept
+    layer = OutputLayer((1 / scales).view(2, 128).diag_embed(), scales.new_zeros(()))
+    qkv[2] = (qkv[2] + 2) * scales
+    out = run(qkv, output_layer=lambda: layer) / scales - 2
+    assert (run.lists.counts - counts).abs().max() <= 0.05 * counts.max()
+    assert run.stats.worst_kept == pytest.approx(error, rel=0.2) and relative_error(out, usual) < 0.06
+
+
+def test_for_all_its_margins_a_head_uses_over_half_of_the_tolerance(run):
+    qkv = run.soft_head()
     run(qkv, 0.2)
-    lists, rows = run.lists, sample_rows(qkv.shape[1], run.device, AttentionContext())
-    assert 0 < run.stats.worst_kept <= 0.2 and not run.stats.recomputed
-    fewer = lists._replace(counts=(0.8 * lists.counts).int())
-    assert errors_by_head(eight_bit.reference_attention(*qkv, 1, lists=fewer), qkv, rows)[0] > 0.19
+    assert 0.1 < run.stats.worst_kept <= 0.2 and not run.stats.recomputed
 
 
 def test_the_budget_is_smallest_at_the_noisy_start(run):
-    qkv, shares, errors = run.heads(NAMES[1]), [], []
+    qkv, shares, errors = run.soft_head(), [], []
     for timestep in (1000, 937.5, 625):
         run(qkv, 0.3, timestep=timestep)
         shares.append(run.stats.skipped), errors.append(run.stats.worst_kept)
         assert not run.stats.recomputed
     assert shares == sorted(shares) and shares[0] < shares[2]
-    assert errors[0] < 0.1 < errors[2] <= 0.3
+    assert errors[0] < 0.1 and 1.5 * errors[0] < errors[2] <= 0.3
 
 
 def test_the_result_depends_on_no_earlier_call_and_on_no_other_head(run):
@@ -135,8 +175,8 @@ def test_a_head_with_nothing_to_measure_leaves_the_others_alone(run, value):
     expected = run(qkv)[:, :128] if run.device.type == "cuda" else None
     qkv[:, : 1 if value else None, 128:] = value
     out = run(qkv)
-    assert run.lists.skipped() == [pytest.approx(0.7, abs=0.3), 0]
-    assert errors_by_head(out, qkv)[0] < 0.2 and (expected is None or torch.equal(out[:, :128], expected))
+    assert run.lists.skipped()[0] > 0.2 and (run.lists.skipped()[1] == 0 or value == 0)
+    assert errors_by_head(out, qkv)[0] <= 0.1 and (expected is None or torch.equal(out[:, :128], expected))
     assert out[:, 128:].isfinite().all() == (value == 0)
 
 

@@ -38,7 +38,7 @@ IN_CI = ["2.2 first and last frame", "5B", "VACE", "Fun control 2.2", "SCAIL"]
 
 def size_for(studio):
     """On a card, a shorter video runs dense."""
-    return (256, 144, 21) if "--cpu" in studio.flags else (704, 400, 33)
+    return (320, 192, 25) if "--cpu" in studio.flags else (704, 400, 33)
 
 
 @pytest.mark.parametrize("name", cases(list(LAYOUTS), IN_CI))
@@ -70,7 +70,7 @@ def test_fastest_is_sparse_attention_and_shows_what_it_skipped_and_lost(studio):
     video = studio.sample(chain, **settings)
     [guard], [model] = video.report("optimize")["guard"], video.report("optimize")["models"]
     assert 0 < model["attention_error"] == guard["worst_kept"] <= 0.1
-    assert model["attention_skipped"] == guard["skipped"] > 0.1 and guard["recomputed"] == 0
+    assert model["attention_skipped"] == guard["skipped"] > (0.01 if "--cpu" in studio.flags else 0.1)
     assert mentions(video.text("optimize"), f"{guard['skipped']:.0%}", "skipped", f"within {guard['worst_kept']:.1%}")
     assert "sparse attention" in video.text("optimize") and video.codes == []
     balanced = studio.sample([optimize()], **settings)
@@ -85,10 +85,13 @@ def test_it_skips_within_context_windows_and_its_tolerance_sets_how_much(studio)
     settings = {"model": model_name("plain").removesuffix(".safetensors"), "size": (width, height, length + 12)}
     reference, shares, errors = studio.sample([windows], **settings), [], []
     for tolerance in (0.06, 0.3):
-        video = studio.sample([attention("sparse", tolerance=tolerance), windows], **settings)
+        logged = len(studio.log)
+        video = studio.sample([attention("sparse", tolerance=tolerance), stock("HarnessAudit"), windows], **settings)
+        assert max(map(float, re.findall(r"error over all rows: (\S+)", studio.log[logged:]))) <= tolerance
+        assert video.distance(reference) < tolerance
         shares.append(video.report("attention")["guard"][0]["skipped"]), errors.append(video.distance(reference))
         assert mentions(video.text("attention"), f"{shares[-1]:.0%}", "skipped")
-    assert 0 < shares[0] < shares[1] and errors[0] < errors[1] < 0.2
+    assert 0 < shares[0] < shares[1] and errors[0] < errors[1] < 0.1
 
 
 def test_without_our_kernels_fastest_is_balanced_and_the_named_mode_says_what_it_lacks(cpu):

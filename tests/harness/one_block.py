@@ -12,9 +12,10 @@ from wansprint.engine.recipe import Recipe
 from wansprint.engine.runner import BlockRunner
 from wansprint.kernels.matmul import MatmulKernel
 from wansprint.kernels.matmul_trials import weight_for
-from wansprint.kernels.quantize import token_rotation
+from wansprint.kernels.quantize import CHANNEL_DTYPE, named_parts, token_rotation
 from wansprint.wan.block import rotations
 from wansprint.wan.config import WanConfig
+from wansprint.weights.centres import UNCENTRED
 from wansprint.weights.formats import Quantization
 from wansprint.weights.matmul_choice import choose_matmul
 
@@ -41,9 +42,13 @@ class OneBlock:
             weights["rotation"] = token_rotation(table.device, table.dtype)
         for name, weight in self.weights.items():
             if weight.ndim == 2:
-                weights[name], scale = weight_for(kernel, weight)
-                assert scale is not None
-                weights[name.removesuffix("weight") + "scale"] = scale
+                layer = name.removesuffix(".weight")
+                centre = (
+                    None
+                    if layer == UNCENTRED
+                    else (table[0, 0] / (64 if layer.endswith(".o") else 4)).to(CHANNEL_DTYPE)
+                )
+                weights |= named_parts(layer, weight_for(kernel, weight, centre))
         return OneBlock(weights, kernel.name)
 
     def runner(self, compilation: Compilation | None, **settings: Any) -> BlockRunner:

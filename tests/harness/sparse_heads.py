@@ -43,3 +43,11 @@ def random_lists(tokens: int, counts: list[int], rows: int, device: torch.device
     ranks = F.pad(tiles.argsort(), (0, -key_tiles(tokens) % POOL))
     parts = query_order, key_order, tiles.short(), ranks.short(), torch.tensor(counts, dtype=torch.int32)
     return BlockLists._make([*(part.to(device) for part in parts), rows])
+
+
+def with_small_thing(qkv: Tensor, rows: Tensor, replacing: bool) -> Tensor:
+    """Gives Q, K and V in which those rows attend to each other, in place of or beside what they attended to."""
+    qkv, generator = qkv.clone(), torch.Generator().manual_seed(1)
+    code, noise = (torch.randn(*shape, qkv.shape[2], generator=generator).to(qkv) for shape in ((), (2, len(rows))))
+    qkv[:2, rows] = 1.3 * code + (0.3 * noise if replacing else qkv[:2, rows])
+    return qkv

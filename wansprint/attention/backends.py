@@ -5,7 +5,7 @@ A backend imports what it needs when it is first called, and raises if it cannot
 
 import importlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from functools import partial
@@ -66,7 +66,7 @@ class Backend:
     shape: int = 0
     """Which of the card's tile shapes such a kernel takes."""
     block_rows: int = 0
-    """If `attend` takes `lists=`: the queries that share one."""
+    """If `attend` takes `lists=`: the queries that share one. It then also takes heads that are `unwanted=`."""
 
     @property
     def grade(self) -> object:
@@ -76,7 +76,8 @@ class Backend:
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, heads: int, context: AttentionContext) -> Tensor:
         if self.takes_context:
             return self.attend(q, k, v, heads, context)
-        return self.attend(q, k, v, heads, **context.lse_argument(heads))
+        unwanted = {"unwanted": context.known_to_fail(heads)} if self.block_rows else {}
+        return self.attend(q, k, v, heads, **context.lse_argument(heads), **unwanted)
 
     def runs_on(self, device: torch.device) -> bool:
         if self.arithmetic and self.shape >= len(tiles.attention_tiles(tiles.capability(device), self.arithmetic)):
@@ -143,7 +144,13 @@ def _own(name: str, variant: eight_bit.Variant, lowest: int, cards: str, shape: 
     """`lowest` is a compute capability. Triton may end the process on an older card."""
 
     def attend(
-        q: Tensor, k: Tensor, v: Tensor, heads: int, lse: Tensor | None = None, lists: BlockLists | None = None
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        heads: int,
+        lse: Tensor | None = None,
+        lists: BlockLists | None = None,
+        unwanted: Sequence[int] = (),
     ) -> Tensor:
         card = tiles.capability(q.device)
         if card < lowest or (variant is eight_bit.HOPPER and card != tiles.HOPPER):
@@ -151,7 +158,7 @@ def _own(name: str, variant: eight_bit.Variant, lowest: int, cards: str, shape: 
         from ..kernels.triton.prepare import Pooled, prepare
 
         pooled = lists and Pooled(lists, survey.pools(k, v, lists.key_order[None], lists.key_order[None])[:, 0])
-        operands, launch = prepare(q, k, v, heads, variant, pooled)
+        operands, launch = prepare(q, k, v, heads, variant, pooled, unwanted)
         launch.run(q.device)
         out = q.new_empty(q.shape)
         if variant is eight_bit.HOPPER:

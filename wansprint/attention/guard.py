@@ -1,28 +1,26 @@
 """Checks each call of a backend on the real tensors, and computes again what it got wrong."""
 
-import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..kernels.sdpa import LseKernel
 from ..kernels.survey import ExactRows
-from ..util.devices import lasting
-from ..util.golden import GOLDEN
 from .backends import Attention
 from .context import AttentionContext
+from .measure import head_errors, sample_rows
 
 DENSE_TOLERANCE = 0.05
-SAMPLE_ROWS, LAST_ROWS = 128, 16
-# How many different samples there are, and how far among them the next timestep moves.
-SAMPLES, TIMESTEP_STRIDE = 256, 67
-# 8-bit attention saves about half of the time, so from here on the heads that are computed twice use that up.
+CHECK_MARGIN = 2.0
+"""In standard errors. Where a head's error sits in a few rows, the sample says little, and this asks for more."""
+# 8-bit attention saves about half of the time, so from here on the heads that fall back use that up.
 WASTEFUL_SHARE = 0.4
-# The most that an error of 1 in the log-sum-exp moves a mix of two unrelated results, relative to their size.
-LSE_WEIGHT = 2**0.5 / 4
+CHEAP_ATTEMPT = 0.25
+"""The share of a head's work that has to be skipped for its failure to be forgotten."""
 
 
 @dataclass
@@ -31,6 +29,8 @@ class GuardStats:
 
     heads: int = 0
     recomputed: int = 0
+    remembered: int = 0
+    """Heads that were exact at once, since they had failed in an earlier step."""
     worst: float = 0.0
     """Infinite if a result was not finite."""
     worst_kept: float = 0.0
@@ -39,39 +39,61 @@ class GuardStats:
     skipped: float | None = None
     """Of our sparse attention: the work that it saved, in heads."""
 
-    def add(self, errors: list[float], kept: list[int]) -> None:
-        self.heads += len(errors)
-        self.recomputed += len(errors) - len(kept)
-        self.worst = max([self.worst, *errors])
-        self.worst_kept = max([self.worst_kept, *(errors[head] for head in kept)])
+    def add(self, error: float, is_kept: bool, skipped: float) -> None:
+        self.worst = max(self.worst, error)
+        if is_kept:
+            self.worst_kept = max(self.worst_kept, error)
+            self.skipped = None if self.skipped is None else self.skipped + skipped
+        else:
+            self.recomputed += 1
 
     def clear(self) -> None:
         vars(self).update(vars(GuardStats()))
 
     @property
+    def exact(self) -> int:
+        return self.recomputed + self.remembered
+
+    @property
     def advice(self) -> list[str]:
-        wasteful = self.recomputed > WASTEFUL_SHARE * self.heads
-        return (
-            ["With so many heads computed twice, attention in mode exact is likely to be faster."] if wasteful else []
-        )
+        if self.exact <= WASTEFUL_SHARE * self.heads:
+            return []
+        return ["With so many heads falling back, attention in mode exact is likely to be faster."]
 
     def as_dict(self) -> dict[str, float]:
-        counts = {"heads": self.heads, "recomputed": self.recomputed, "worst_kept": self.worst_kept}
+        counts = {name: getattr(self, name) for name in ("heads", "recomputed", "remembered", "worst_kept")}
         return counts if self.skipped is None else counts | {"skipped": self.skipped / max(1, self.heads)}
 
     def describe(self) -> str:
         worst = f"{self.worst:.3f}" if math.isfinite(self.worst) else "NaN or infinity"
-        text = f"Guard: worst error {worst}. {self.recomputed / self.heads:.1%} of the heads fell back to exact"
-        text += f" ({self.recomputed} of {self.heads})."
-        if 0 < self.recomputed < self.heads:
+        text = f"Guard: worst error {worst}. {self.exact / self.heads:.1%} of the heads fell back to exact"
+        text += f" ({self.exact} of {self.heads})."
+        if self.remembered:
+            text += f" {self.recomputed} were computed twice, and the others were known from an earlier step."
+        if 0 < self.exact < self.heads:
             text += f" The worst error that was kept is {self.worst_kept:.3f}."
         if self.skipped is not None:
             text += f" {self.skipped / self.heads:.0%} of the work was skipped."
         return text
 
 
+class Attempt(NamedTuple):
+    """A result that is yet to be checked."""
+
+    out: Tensor
+    exact: ExactRows
+    """Rows that had no part in making it."""
+    skipped: Callable[[], list[float]] | None = None
+    """Gives each head's share of the work that was saved."""
+
+
+Attempter = Callable[[Tensor, Tensor, Tensor, int, AttentionContext], Attempt]
+
+
 @dataclass(frozen=True)
 class Guard:
+    """It judges each head alone, so the result does not depend on which heads come in one call."""
+
     backend: Attention
     reference: LseKernel
     """Exact, for the sample."""
@@ -81,77 +103,51 @@ class Guard:
     stats: GuardStats
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, heads: int, context: AttentionContext) -> Tensor:
-        exact = self.exact_rows(q, k, v, heads, context, with_lse=context.lse is not None)
-        return self.checked(functools.partial(self.backend, q, k, v, heads, context), exact, q, k, v, heads, context)[0]
+        return self.around(self._dense_attempt, q, k, v, heads, context)
 
-    def exact_rows(
-        self, q: Tensor, k: Tensor, v: Tensor, heads: int, context: AttentionContext, with_lse: bool
-    ) -> ExactRows:
-        rows = sample_rows(len(q), q.device, context)
-        lse = {"lse": q.new_empty(heads, len(rows), dtype=torch.float32)} if with_lse else {}
-        return ExactRows(rows, queries := q[rows], self.reference(queries, k, v, heads, **lse), lse.get("lse"))
-
-    def checked(
-        self,
-        attend: Callable[[], Tensor],
-        exact: ExactRows,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        heads: int,
-        context: AttentionContext,
-    ) -> tuple[Tensor, list[int]]:
-        """The result, and the heads in it that are still `attend`'s."""
-        out = attend()
-        errors = _errors(out, exact, heads, context.lse)
-        kept = [head for head, error in enumerate(errors) if error <= self.tolerance]
-        # Where most heads fail, the others have probably passed by the luck of the sample.
-        kept = kept if 2 * len(kept) >= heads else []
-        self.stats.add(errors, kept)
-        if not kept:
+    def around(
+        self, attempt: Attempter, q: Tensor, k: Tensor, v: Tensor, heads: int, context: AttentionContext
+    ) -> Tensor:
+        """Checks the attempt. The heads that fail, or that have failed in an earlier step, get exact attention."""
+        known = context.known_to_fail(heads)
+        self.stats.heads += heads
+        self.stats.remembered += len(known)
+        if len(known) < heads:
+            out, exact, skipped = attempt(q, k, v, heads, context)
+            context.before_waiting()
+            errors = head_errors(out, exact, context.output_of(out, heads), context.lse, CHECK_MARGIN)
+            failed = [*known, *self._failing(errors, skipped() if skipped else [0.0] * heads, context)]
+            if len(failed) < heads:
+                return self._with_exact(failed, out, q, k, v, heads, context)
             del out
-            return self.fallback(q, k, v, heads, **context.lse_argument(heads)), kept
+        return self.fallback(q, k, v, heads, **context.lse_argument(heads))
+
+    def exact_rows(self, q: Tensor, k: Tensor, v: Tensor, heads: int, rows: Tensor, with_lse: bool) -> ExactRows:
+        lse = {"lse": q.new_empty(heads, len(rows), dtype=torch.float32)} if with_lse else {}
+        queries = q[rows]
+        return ExactRows(rows, queries, self.reference(queries, k, v, heads, **lse), lse.get("lse"))
+
+    def _dense_attempt(self, q: Tensor, k: Tensor, v: Tensor, heads: int, context: AttentionContext) -> Attempt:
+        exact = self.exact_rows(q, k, v, heads, sample_rows(len(q), q.device, context), context.lse is not None)
+        return Attempt(self.backend(q, k, v, heads, context), exact)
+
+    def _failing(self, errors: list[float], skipped: list[float], context: AttentionContext) -> list[int]:
+        """Notes the outcome of each head that was attempted, and gives those that failed."""
+        known = context.known_to_fail(len(errors))
+        attempted = [head for head in range(len(errors)) if head not in known]
+        for head in attempted:
+            is_kept = errors[head] <= self.tolerance
+            self.stats.add(errors[head], is_kept, skipped[head])
+            # A sparse attempt that fails has cost little, and the next step chooses its blocks anew.
+            context.failed.note(context.first_head + head, not is_kept and skipped[head] < CHEAP_ATTEMPT)
+        return [head for head in attempted if errors[head] > self.tolerance]
+
+    def _with_exact(
+        self, failed: list[int], out: Tensor, q: Tensor, k: Tensor, v: Tensor, heads: int, context: AttentionContext
+    ) -> Tensor:
+        """Overwrites those heads one by one, since cuDNN builds a plan for each new number of heads."""
         size = q.shape[1] // heads
-        # One by one, since cuDNN builds a plan for each new number of heads.
-        for head in set(range(heads)).difference(kept):
-            part = slice(head * size, (head + 1) * size)
-            out[:, part] = self.fallback(
-                q[:, part], k[:, part], v[:, part], 1, **context.skipping(head).lse_argument(1)
-            )
-        return out, kept
-
-
-def _errors(out: Tensor, exact: ExactRows, heads: int, lse: Tensor | None) -> list[float]:
-    """Each head's relative error on the sample. Infinite for a head with NaN or infinity in any row."""
-    expected = exact.out.float()
-    # Zero for a finite column, and NaN for any other: one pass over the result, with no copy.
-    poison = out.sum(0, dtype=torch.float32) * 0
-    squares = torch.stack([out[exact.rows] - expected + poison, expected]).square_()
-    squares = squares.unflatten(-1, (heads, -1))
-    if lse is not None and exact.lse is not None:
-        missed = lse[:heads, exact.rows] - exact.lse + lse[:heads].sum(1, keepdim=True) * 0
-        squares[0].addcmul_(squares[1], (LSE_WEIGHT * missed.T[..., None]).square())
-    sums = squares.sum((1, 3))
-    if sums.is_cuda:  # waiting inside the copy would block the driver for the thread that streams weights
-        torch.cuda.current_stream(sums.device).synchronize()
-    wrong, whole = sums.tolist()
-    errors = (math.sqrt(a / max(b, 1e-38)) for a, b in zip(wrong, whole, strict=True))
-    return [math.inf if math.isnan(error) else error for error in errors]
-
-
-def sample_rows(tokens: int, device: torch.device, context: AttentionContext) -> Tensor:
-    """The last rows, and one from each equal stretch before them, at a place that moves with block and step."""
-    samples = _samples(tokens, device)
-    return samples[(context.block + TIMESTEP_STRIDE * round(context.timestep)) % len(samples)]
-
-
-@functools.lru_cache(maxsize=16)
-def _samples(tokens: int, device: torch.device) -> Tensor:
-    """[SAMPLES, SAMPLE_ROWS]."""
-    if tokens <= SAMPLE_ROWS:
-        return lasting(torch.arange(tokens)[None], device)
-    count = SAMPLE_ROWS - LAST_ROWS
-    edges = torch.arange(count + 1) * (tokens - LAST_ROWS) // count
-    places = ((torch.arange(SAMPLES)[:, None] + torch.arange(count)).double() * GOLDEN).frac()
-    spread = edges[:-1] + (places * edges.diff()).long()
-    return lasting(torch.cat([spread, torch.arange(tokens - LAST_ROWS, tokens).expand(SAMPLES, -1)], 1), device)
+        for head in failed:
+            part, lse = slice(head * size, (head + 1) * size), context.skipping(head).lse_argument(1)
+            out[:, part] = self.fallback(q[:, part], k[:, part], v[:, part], 1, **lse)
+        return out

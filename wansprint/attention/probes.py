@@ -13,8 +13,9 @@ from ..util.errors import WanSprintError
 from ..util.quality import relative_error
 from .backends import AttentionSpec, Backend, Kind
 from .context import AttentionContext
-from .guard import LSE_WEIGHT, Guard
-from .sparse import choose_lists
+from .guard import Guard
+from .measure import LSE_WEIGHT
+from .sparse import SparseAttention
 
 PROBE_HEADS = 3
 # No multiple of a tile, and so short that keys of padding would take a tenth of the softmax if they were not masked.
@@ -50,23 +51,22 @@ def probe(backend: Backend, spec: AttentionSpec, backward: bool = False) -> Prob
 
 
 def probe_sparse(backend: Backend, guard: Guard, spec: AttentionSpec, check_cancel: Callable[[], None]) -> ProbeResult:
-    """Of the choice of blocks, and of the kernel's sparse form. The guard only gives the exact rows."""
+    """Of the choice of blocks, and of the kernel's sparse form. The guard only gives exact attention."""
     key, error = (backend, spec, Kind.SPARSE), partial(_sparse_error, backend, guard, spec)
     selector.build_ahead({key: error} if backend.arithmetic else {}, check_cancel)
     return selector.probe(key, spec.device, error, WORST_ERROR[Kind.SPARSE])
 
 
 def _sparse_error(backend: Backend, guard: Guard, spec: AttentionSpec) -> float:
-    generator, context = torch.Generator().manual_seed(0), AttentionContext()
+    generator = torch.Generator().manual_seed(0)
     q, k, v, kinds = torch.randn(4, SPARSE_TOKENS, PROBE_HEADS * spec.head_size, generator=generator, device="cpu")
     kinds = kinds[torch.randint(KINDS, [SPARSE_TOKENS], generator=generator, device="cpu")]
     q, k, v = (t.to(spec.device, spec.dtype) for t in (kinds + q / 2, kinds + k / 2, v))
-    exact = guard.exact_rows(q, k, v, PROBE_HEADS, context, with_lse=True)
-    lists = choose_lists(q, k, v, exact, context.layout, backend.block_rows, SPARSE_BUDGET, 0.0)
-    if not all(lists.skipped()):
-        raise WanSprintError("it finds nothing to skip where there is much")
     lse = torch.full((PROBE_HEADS, SPARSE_TOKENS), math.nan, device=spec.device)
-    actual = backend.attend(q, k, v, PROBE_HEADS, lse=lse, lists=lists)
+    sparse = SparseAttention(backend, guard, rounding=0)
+    actual, _, skipped = sparse.attempt(SPARSE_BUDGET, q, k, v, PROBE_HEADS, AttentionContext(lse=lse))
+    if not (skipped and all(skipped())):
+        raise WanSprintError("it finds nothing to skip where there is much")
     return _distance(actual, lse, *_by_definition(*(t.to("cpu", torch.float32) for t in (q, k, v))))
 
 

@@ -1,13 +1,15 @@
 """From a recipe and a model's sizes to blocks that run."""
 
 import logging
+import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import psutil
 import torch
+from torch import Tensor
 
 from ..attention.backends import Attention, AttentionSpec, Backend, ignoring_context
 from ..attention.choice import AttentionPlan, choose_attention, fastest_kernels, working_kernels
@@ -18,7 +20,9 @@ from ..compile.spec import GraphSpec
 from ..kernels import kitchen
 from ..kernels.sdpa import on_kernels
 from ..kernels.select import BlockWork, selector
+from ..util.codes import Code
 from ..util.devices import default_dtype
+from ..wan.block import Weights
 from ..wan.config import WanConfig
 from ..weights.convert import FlatWeights
 from ..weights.matmul_choice import choose_matmul
@@ -26,7 +30,7 @@ from .host import Host
 from .memory import BlockMemory
 from .recipe import Recipe
 from .reporter import DETAIL, Reporter, Topic
-from .runner import BlockRunner, chunk_tokens
+from .runner import BlockRunner, ModelCall, chunk_tokens
 from .specs import BlockSpecs, block_specs, meta_weights
 
 # What the compiling processes take from the card, together.
@@ -61,6 +65,7 @@ class Engine:
     attention_backend: Backend | None = None
     """What the recipe's mode came to."""
     _attentions: dict[AttentionSpec, Attention] = field(default_factory=dict)
+    _in_16_bits: dict[BlockKind, BlockRunner] = field(default_factory=dict)
 
     @property
     def work(self) -> BlockWork:
@@ -79,6 +84,50 @@ class Engine:
             plan = self.recipe.attention
             self._attentions[spec] = self._guarded_attention(plan, spec) if plan else self._plain_attention(spec)
         return self._attentions[spec]
+
+    def runner(self, specs: BlockSpecs, split: bool, needs_lse: bool, is_compiled: bool) -> BlockRunner:
+        """Makes a runner for blocks of those graphs."""
+        place = _attention_spec(self, specs, needs_lse)
+        if is_compiled:
+            graphs = {spec.name: self.compiled.graphs[spec] for spec in specs.needed(split)}
+        else:
+            block = replace(specs.config, kitchen_steps=kitchen.working_steps(self.device, self.dtype))
+            specs = BlockSpecs(*(replace(spec, config=block) for spec in specs))
+            graphs = {spec.name: spec.eager for spec in specs.needed(split)}
+        return BlockRunner(
+            specs=specs,
+            graphs=graphs,
+            self_attention=self.attention(place),
+            attention_spec=place,
+            kernels=fastest_kernels(place),
+            memory=BlockMemory.of(self.config, specs.config, self.dtype, is_compiled),
+            host=self.host,
+            reporter=self.reporter,
+            chunk=chunk_tokens(self.device, is_compiled, specs.config.kernel),
+        )
+
+    def run_in_16_bits(
+        self, kind: BlockKind, call: ModelCall, block: int, weights: Callable[[], Weights], *inputs: Tensor, **more: Any
+    ) -> Tensor:
+        """Runs a block that was out of line in 8 bits, as it will for the rest of the sampling.
+
+        `weights` brings them from the source, unquantized. The code is not compiled, which would stop the job for long.
+        """
+        assert call.sampling is not None
+        if block not in call.sampling.kept_blocks:
+            call.sampling.kept_blocks.add(block)
+            text = f"{self.block_name(block)} loses too much in 8 bits, so it runs in 16 for this video."
+            self.reporter.warn(Topic.QUANTIZE, Code.BLOCK_IN_16_BITS, f"{text} With keep_blocks that is faster.")
+        if kind not in self._in_16_bits:
+            [specs] = _specs(self.recipe, self.config, self.dtype, [BlockKind(quantized=False)], None).values()
+            needs_lse = self.runners[kind].attention_spec.needs_lse
+            self._in_16_bits[kind] = self.runner(specs, kind.split, needs_lse, is_compiled=False)
+        size = sum(map(math.prod, self.config.block_shapes.values())) * self.dtype.itemsize
+        with_weights = replace(call, reserved=lambda: call.reserved() + size)
+        return self._in_16_bits[kind].run(with_weights, block, weights, *inputs, **more)
+
+    def block_name(self, block: int) -> str:
+        return f"Block {block}" if block < self.config.blocks else f"VACE's block {block - self.config.blocks}"
 
     def moved(self, device: torch.device) -> "Engine":
         """For the same weights on another device, which may multiply them with another kernel."""
@@ -143,33 +192,13 @@ def build(
     if not specs:
         return engine
 
-    places = {
-        kind: AttentionSpec(device, specs[kind].config.attention_dtype(dtype), config.head_size, needs_lse)
-        for kind in specs
-    }
     # Before the compile, since a mode that cannot run should not fail only after a minute.
-    attentions = {kind: engine.attention(places[kind]) for kind in specs}
-    needed = {kind: specs[kind].needed(kind.split) for kind in specs}
-    engine.compiled = _compile(engine, [*more_graphs, *chain.from_iterable(needed.values())])
-    is_compiled = engine.compiled.backend is not None
-    steps = () if is_compiled else kitchen.working_steps(device, dtype)
+    for each in specs.values():
+        engine.attention(_attention_spec(engine, each, needs_lse))
+    needed = (specs[kind].needed(kind.split) for kind in specs)
+    engine.compiled = _compile(engine, [*more_graphs, *chain.from_iterable(needed)])
     for kind in specs:
-        graphs = {spec.name: engine.compiled.graphs[spec] for spec in needed[kind]}
-        if steps:
-            block = replace(specs[kind].config, kitchen_steps=steps)
-            specs[kind] = BlockSpecs(*(replace(spec, config=block) for spec in specs[kind]))
-            graphs = {spec.name: spec.eager for spec in specs[kind].needed(kind.split)}
-        runner = BlockRunner(
-            specs=specs[kind],
-            graphs=graphs,
-            self_attention=attentions[kind],
-            attention_spec=places[kind],
-            kernels=fastest_kernels(places[kind]),
-            memory=BlockMemory.of(config, specs[kind].config, dtype, is_compiled),
-            host=engine.host,
-            reporter=engine.reporter,
-            chunk=chunk_tokens(device, is_compiled, specs[kind].config.kernel),
-        )
+        runner = engine.runner(specs[kind], kind.split, needs_lse, engine.compiled.backend is not None)
         engine.runners[kind] = recipe.execution.schedule(runner) if recipe.execution else runner
     return engine
 
@@ -194,6 +223,10 @@ def compile_early(
         needed = [*more_graphs, *(spec for kind in specs for spec in specs[kind].needed(kind.split))]
         kernels = working_kernels(AttentionSpec(device, dtype, config.head_size))
         start_compiling(needed, recipe.compilation, device, kernels, is_wanted)
+
+
+def _attention_spec(engine: Engine, specs: BlockSpecs, needs_lse: bool) -> AttentionSpec:
+    return AttentionSpec(engine.device, specs.config.attention_dtype(engine.dtype), engine.config.head_size, needs_lse)
 
 
 def _specs(

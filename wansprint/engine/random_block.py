@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..wan.block import rotations
 from ..wan.config import WanConfig
+from ..weights.centres import CONTEXT_BIASES, TIME_BIAS
 from ..weights.convert import WeightSpec
 from .builder import BlockKind, Engine
 
@@ -25,7 +26,10 @@ def random_weights(config: WanConfig, dtype: torch.dtype) -> dict[str, Tensor]:
 def converted(weights: dict[str, Tensor], engine: Engine, kind: BlockKind) -> dict[str, Tensor]:
     """On the engine's device, as that kind of block takes them."""
     flat = engine.flat_weights(kind)
-    return flat.unpack(flat.pack("", (WeightSpec(name, t, t.dtype) for name, t in weights.items()), engine.device))
+    outside = dict.fromkeys(CONTEXT_BIASES.values(), torch.zeros(engine.config.width))
+    outside[TIME_BIAS] = torch.zeros(6 * engine.config.width)
+    sources = {name: WeightSpec(name, t, t.dtype) for name, t in (weights | outside).items()}
+    return flat.unpack(flat.pack("", sources, engine.device))
 
 
 def random_inputs(

@@ -4,7 +4,7 @@ import logging
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cache, partial
 from time import perf_counter
 from typing import NamedTuple
 
@@ -17,14 +17,18 @@ from ..attention.context import NO_LAYOUT, AttentionContext, TokenLayout
 from ..compile.graphs import PackageError
 from ..compile.spec import Graph
 from ..kernels.matmul import MatmulKernel
+from ..kernels.quantize import NVFP4, weight_in
 from ..kernels.sdpa import LseKernel, on_kernels, preferring
 from ..util.codes import Code
 from ..util.errors import size_text
 from ..util.switches import torch_defaults
 from ..wan.block import Weights, layer_input, layer_output
+from .block_check import WORST_ERROR, OutOfLine, block_error
 from .host import Host
 from .memory import BlockMemory, Split
+from .output_layer import contexts_by_sample
 from .reporter import Reporter, Topic
+from .sampling import SamplingState
 from .specs import TOKENS, BlockSpecs
 from .ulysses import Ranks, Ulysses
 
@@ -67,6 +71,8 @@ class ModelCall:
     """Gives the bytes that are free now, and that streaming will take."""
     splits: dict[object, list[Split]] = field(default_factory=dict)
     """The one in use, and then the leaner ones. A host may keep these for a whole sampling."""
+    sampling: SamplingState | None = None
+    """Without it, no block is checked and no head is remembered."""
     block_began: float = -math.inf
 
     @property
@@ -85,7 +91,12 @@ class ModelCall:
 
     def context(self, block: int) -> AttentionContext:
         is_control = self.video_blocks is not None and block >= self.video_blocks
-        return AttentionContext(self.layout.all_given() if is_control else self.layout, self.timestep, block)
+        context = AttentionContext(self.layout.all_given() if is_control else self.layout, self.timestep, block)
+        if self.sampling is None:
+            return context
+        failed = self.sampling.failed_heads[block]
+        failed.begin_call(self.timestep)
+        return replace(context, failed=failed)
 
 
 class HostAttention(NamedTuple):
@@ -144,7 +155,11 @@ class BlockRunner:
         *inputs: Tensor,
         host_attention: HostAttention | None = None,
     ) -> Tensor:
-        """As `__call__`, split to fit what is free at the first block. If memory runs out, a leaner split follows."""
+        """As `__call__`, split to fit what is free at the first block. If memory runs out, a leaner split follows.
+
+        Raises:
+            OutOfLine: If a sampling's first call of an 8-bit block finds that it has to run in 16 bits.
+        """
         batch, tokens, _ = x.shape
         if (key := (self.memory, batch, tokens)) not in call.splits:
             call.splits[key] = self._fitting(call, batch, tokens)
@@ -152,8 +167,7 @@ class BlockRunner:
         while True:
             runner = self._with_split(call, splits[0], pause)
             try:
-                context = call.context(block)
-                return runner(get_weights(), x, *inputs, rows=call.rows, context=context, host_attention=host_attention)
+                return runner._checked_call(call, block, get_weights(), x, *inputs, host_attention=host_attention)
             except (torch.OutOfMemoryError, PackageError) as error:
                 cause = "Memory ran out" if isinstance(error, torch.OutOfMemoryError) else "The compiled code failed"
                 if call.ranks:  # the others have gone on to their next exchange
@@ -183,9 +197,11 @@ class BlockRunner:
         rows = _rows(x, e) if rows is None else rows
         chunks = partial(in_chunks, len(rows), self.chunk, pause=self.pause)
         grouped = partial(in_groups, self.self_attention, self.group, self.pause)
+        output_weight = partial(weight_in, weights, "self_attn.o")
+        samples = contexts_by_sample(context, output_weight, weights["modulation"], self.heads, x, e)
 
         def attend(q: Tensor, k: Tensor, v: Tensor, heads: int, lse: Tensor | None = None) -> Tensor:
-            return grouped(q, k, v, heads, replace(context, lse=lse))
+            return grouped(q, k, v, heads, replace(next(samples), lse=lse))
 
         def before(x: Tensor, e: Tensor, freqs: Tensor) -> Tensors:
             return chunks(lambda part: self.graphs["before"](weights, x[part], e, rows[part], freqs[part]))
@@ -195,7 +211,7 @@ class BlockRunner:
 
         def whole(x: Tensor, e: Tensor, freqs: Tensor, *contexts: Tensor) -> Tensors:
             q, k, v = before(x, e, freqs)
-            y = grouped(q, k, v, self.heads, context, out=q)
+            y = grouped(q, k, v, self.heads, next(samples), out=q)
             del q, k, v
             return after(x, y, e, *contexts)
 
@@ -223,6 +239,38 @@ class BlockRunner:
             else:
                 x = cross_attention(*by_sample(middle, x, self_attention(attend, *by_sample(before, x, e, freqs)), e))
             return by_sample(feed, x, e)[0]
+
+    def _checked_call(
+        self,
+        call: ModelCall,
+        block: int,
+        weights: Weights,
+        x: Tensor,
+        e: Tensor,
+        *inputs: Tensor,
+        host_attention: HostAttention | None,
+    ) -> Tensor:
+        context, sampling, dtype = call.context(block), call.sampling, self.specs.config.weight_dtype
+        rows = _rows(x, e) if call.rows is None else call.rows
+        run = partial(self, weights, x, e, *inputs, rows=rows, context=context, host_attention=host_attention)
+        # A layer in NVFP4 is the file's own choice, and its error would hide the others'.
+        if (
+            not (sampling and dtype)
+            or block in sampling.block_errors
+            or any(w.dtype == NVFP4 for w in weights.values())
+        ):
+            return run()
+        # The check takes the CPU far longer to launch than the card to run, so it starts behind attention if it can.
+        start_check = cache(partial(block_error, self.specs.config, weights, context, rows, x, e, *inputs))
+        with preferring(self.kernels):
+            result = run(context=replace(context, before_waiting=start_check))
+            error = start_check()()
+        if call.ranks:  # they have to agree, since the format sets the dtype that they exchange
+            error = float(call.ranks.gather(torch.full((1, 1), error, device=x.device), call.ranks.size).max())
+        sampling.block_errors[block] = error
+        if error > WORST_ERROR[dtype]:
+            raise OutOfLine
+        return result
 
     def _with_split(self, call: ModelCall, split: Split, pause: Pause) -> "BlockRunner":
         if call.ranks is None:

@@ -10,10 +10,19 @@ from torch import Tensor
 
 from ..compile.spec import Axis, GraphSpec, Input
 from ..kernels import kitchen
-from ..kernels.quantize import FP8, NVFP4, QuantizedWeight, from_rotated, scale_count, stored_shape, token_rotation
+from ..kernels.matmul import dequantized
+from ..kernels.quantize import (
+    FP8,
+    NVFP4,
+    empty_weight,
+    named_parts,
+    token_rotation,
+    weight_in,
+)
 from ..wan import block
-from ..wan.block import BlockConfig, Weights, scale_name, with_rotation
+from ..wan.block import BlockConfig, Weights, with_rotation
 from ..wan.config import WanConfig
+from ..weights.centres import UNCENTRED
 
 BATCH = Axis("batch", 4096, exported=2, checked=(1, 3))
 FRAMES = Axis("frames", 4096, exported=3, checked=(2, 1))
@@ -54,19 +63,22 @@ def meta_weights(
     """What a block holds, on meta. Its norms, biases and modulation are in `small_dtype`, by default `dtype`."""
     weights = {}
     for name, shape in config.block_shapes.items():
-        is_linear = len(shape) == 2
-        own_dtype = block_config.weight_dtype if is_linear else small_dtype
-        own_dtype = NVFP4 if name.removesuffix(".weight") in nvfp4_layers else own_dtype or dtype
-        weights[name] = torch.empty(stored_shape(shape, own_dtype), dtype=own_dtype, device="meta")
-        if is_linear and block_config.weight_dtype:
-            weights[scale_name(name)] = torch.empty(
-                scale_count(shape, own_dtype == torch.int8), 1, dtype=torch.float32, device="meta"
-            )
+        layer = name.removesuffix(".weight")
+        if len(shape) != 2:
+            weights[name] = torch.empty(shape, dtype=small_dtype or dtype, device="meta")
+            continue
+        own_dtype = NVFP4 if layer in nvfp4_layers else block_config.weight_dtype or dtype
+        is_8_bit = own_dtype in (FP8, torch.int8)
+        weights |= named_parts(
+            layer,
+            empty_weight(shape, own_dtype, "meta", own_dtype == torch.int8, is_8_bit and layer != UNCENTRED, is_8_bit),
+        )
     return weights
 
 
 def block_specs(config: BlockConfig, weights: Weights, dtype: torch.dtype) -> BlockSpecs:
     """For a block whose weights have these shapes and dtypes."""
+    weights = {name: t for name, t in weights.items() if not name.endswith(".sample")}  # no graph reads those
     weights = with_rotation(weights, torch.device("meta"), dtype)
     width = weights["modulation"].shape[-1]
     x = Input("x", dtype, (TOKENS, width))
@@ -114,11 +126,13 @@ def _example(wanted: Input, sizes: Mapping[str, int], device: torch.device) -> T
         return token_rotation(device, wanted.dtype)
     if wanted.name == "rows":
         return torch.randint(sizes[TIMESTEPS.name], shape, dtype=wanted.dtype, device=device)
+    if wanted.name.endswith((".centre", ".offset")):  # an offset has to fit its weight and centre
+        return torch.zeros(shape, dtype=wanted.dtype, device=device)
     if wanted.dtype == NVFP4:
         dense = torch.randn(shape[0], shape[1] * 16 // 9, device=device)
         return kitchen.to_nvfp4(dense, scale=torch.ones((), device=device)).qdata
     values = torch.randn(shape, device=device)
-    if wanted.name.endswith(".scale"):
+    if wanted.name.endswith((".scale", ".factors")):
         values = 0.01 + 0.005 * values.abs()
     elif wanted.dtype == torch.int8:
         values = (values * 32).round().clamp(-127, 127)
@@ -138,7 +152,6 @@ class Dequantized(UserDict[str, Tensor]):
 
     def __getitem__(self, name: str) -> Tensor:
         stored = self.data[name]
-        weight = QuantizedWeight(stored, self.data[scale_name(name)] if stored.itemsize == 1 else None)
-        if stored.dtype == torch.int8:
-            return from_rotated(weight)
-        return kitchen.from_nvfp4(weight) if stored.dtype == NVFP4 else weight.dense(torch.float32)
+        return (
+            dequantized(weight_in(self.data, name.removesuffix(".weight"))) if stored.itemsize == 1 else stored.float()
+        )

@@ -37,10 +37,11 @@ class BlockLists(NamedTuple):
     rows: int
     """Queries in a block."""
 
-    def skipped(self) -> list[float]:
-        """Each head's share of the dense work. The stand-ins count as work."""
+    def skipped(self, exact_rows: int = 0) -> list[float]:
+        """Gives each head's share of the dense work. The stand-ins count as work, and so do rows that are redone."""
         tiles, stand_ins = self.tiles.shape[-1], self.ranks.shape[-1] // POOL
-        return [max(0, tiles - count - stand_ins) / tiles for count in self.counts.tolist()]
+        redone = exact_rows / self.query_order.shape[1]
+        return [max(0, (tiles - count - stand_ins) / tiles - redone) for count in self.counts.tolist()]
 
     def octaves(self, head: int) -> Tensor:
         """[blocks, tiles and then stand-in tiles]: what each key's logit gains. Minus infinity leaves it out."""

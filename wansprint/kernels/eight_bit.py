@@ -1,13 +1,15 @@
 """WanSprint's 8-bit attention in plain PyTorch: the reference for the kernels, and the CPU's path.
 
-Subtracting the mean of K, and rotating Q and K by one orthogonal matrix, leave the softmax as it is. Together they
-spread outliers over all channels, which is what lets INT8 carry QKᵀ. The mean of V is subtracted and added back.
+Subtracting the mean of K, moving a scale between a channel of Q and of K, and rotating both by one orthogonal matrix
+leave the softmax as it is. Together they spread outliers over all channels, which is what lets INT8 carry QKᵀ.
+The mean of V is subtracted and added back.
 Each tile of keys has its own scales, and its probabilities are taken against its own maximum, so that 8 bits have to
 span only one tile. With `BlockLists`, the means of the keys and values that are skipped follow as more tiles.
 """
 
 import functools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -26,6 +28,8 @@ SMALLEST_PEAK = 2.0**-16
 # The rotation's entries are ±1, so it makes each product HEAD_SIZE times too large. Logits are in octaves, for exp2.
 LOGIT_SCALE = math.log2(math.e) / HEAD_SIZE**1.5
 SCORES_AT_ONCE = 1 << 24
+# So many tokens tell the sizes of the channels. A rare token may be far larger, so a factor stays within 2^±4.
+BALANCED_TOKENS, MOST_BALANCE = 128, 4
 
 
 @dataclass(frozen=True)
@@ -70,6 +74,15 @@ def spread_of(v: Tensor, mean: Tensor) -> Tensor:
     return squares.addcmul_(mean, mean, value=-0.9999).sqrt_().clamp_min_(SMALLEST_PEAK)
 
 
+def balance(q: Tensor, k: Tensor) -> Tensor:
+    """Gives the powers of two [C] that make each channel of Q, times them, as large as that of K, divided by them."""
+    q, k = (x[:: len(x) // BALANCED_TOKENS | 1].float() for x in (q, k))
+    sizes = torch.stack([k.var(0, correction=0), q.square().mean(0)]).clamp_min_(SMALLEST_PEAK**2).log2_()
+    exponents = (sizes[0] - sizes[1]).div_(4).view(-1, HEAD_SIZE)
+    exponents -= exponents.mean(1, keepdim=True)
+    return exponents.nan_to_num_(0).clamp_(-MOST_BALANCE, MOST_BALANCE).round_().exp2_().flatten()
+
+
 def reference_attention(
     q: Tensor,
     k: Tensor,
@@ -79,11 +92,17 @@ def reference_attention(
     lse: Tensor | None = None,
     run: int = TILE,
     lists: BlockLists | None = None,
+    unwanted: Sequence[int] = (),
 ) -> Tensor:
-    """q [L, C], k and v [S, C] -> [L, C]. A kernel may take probabilities against the maximum of a shorter `run`."""
+    """q [L, C], k and v [S, C] -> [L, C]. The heads that are `unwanted` are not computed.
+
+    A kernel may take probabilities against the maximum of a shorter `run`.
+    """
     check_head_size(q.shape[1], heads)
-    by_head = enumerate(zip(*(t.split(HEAD_SIZE, dim=1) for t in (q, k, v)), strict=True))
-    outs, log_sums = zip(*(_head(variant, run, lists, head, *qkv) for head, qkv in by_head), strict=True)
+    by_head = enumerate(zip(*(t.split(HEAD_SIZE, dim=-1) for t in (q, k, v, balance(q, k))), strict=True))
+    nothing = q.new_zeros(len(q), HEAD_SIZE), q.new_zeros(len(q))
+    results = (nothing if head in unwanted else _head(variant, run, lists, head, *qkv) for head, qkv in by_head)
+    outs, log_sums = zip(*results, strict=True)
     if lse is not None:
         lse.copy_(natural_lse(torch.stack(log_sums), q, k))
     return torch.cat(outs, dim=1).to(q.dtype)
@@ -98,7 +117,7 @@ def natural_lse(log_sums: Tensor, q: Tensor, k: Tensor) -> Tensor:
 
 
 def _head(
-    variant: Variant, run: int, lists: BlockLists | None, head: int, q: Tensor, k: Tensor, v: Tensor
+    variant: Variant, run: int, lists: BlockLists | None, head: int, q: Tensor, k: Tensor, v: Tensor, factors: Tensor
 ) -> tuple[Tensor, Tensor]:
     order, v_mean = None if lists is None else lists.key_order[head], v.float().mean(0)
     spread = spread_of(v, v_mean) if variant.by_channel else 1
@@ -107,8 +126,8 @@ def _head(
         blocks = torch.zeros(len(q), dtype=torch.long, device=q.device)
     else:
         octaves, blocks = lists.octaves(head), lists.query_order[head].argsort() // lists.rows
-    q, q_scale = _scaled(_rotated(q), INT8_MAX)
-    k, k_scale = _scaled(_rotated(_centred_tiles(k, order)), INT8_MAX)
+    q, q_scale = _scaled(_rotated(q * factors), INT8_MAX)
+    k, k_scale = _scaled(_rotated(_centred_tiles(k, order) / factors), INT8_MAX)
     v, v_scale = _scaled(_centred_tiles(v, order) / spread, variant.largest_value)
     q, k, v = q.round(), k.round().view(-1, run, HEAD_SIZE), _rounded(v, variant).view(-1, run, HEAD_SIZE)
     k_scale, v_scale = (scale.repeat_interleave(TILE // run, 0) for scale in (k_scale, v_scale))

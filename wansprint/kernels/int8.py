@@ -15,8 +15,9 @@ DTYPES = {str(dtype): dtype for dtype in (torch.float16, torch.bfloat16, torch.f
 TILES = {str(tile): tile for tile in (*tiles.MATMUL_TILES, tiles.HOPPER_MATMUL_TILE)}
 
 
-def reference_tokens(x: Tensor, factors: Tensor, gelu: bool) -> QuantizedWeight:
-    return rotated_rows((F.gelu(x.float(), approximate="tanh") if gelu else x) * factors)
+def reference_tokens(x: Tensor, factors: Tensor, gelu: bool, centre: Tensor | None = None) -> QuantizedWeight:
+    x = F.gelu(x.float(), approximate="tanh") if gelu else x.float()
+    return rotated_rows((x if centre is None else x - centre) * factors)
 
 
 def reference_linear(x: QuantizedWeight, weight: QuantizedWeight, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
@@ -26,21 +27,21 @@ def reference_linear(x: QuantizedWeight, weight: QuantizedWeight, bias: Tensor |
 
 
 @torch.library.custom_op("wansprint::int8_tokens", mutates_args=())
-def _tokens(x: Tensor, factors: Tensor, gelu: bool) -> tuple[Tensor, Tensor]:
-    """x [tokens, K], after GELU if asked for, times the factors, rotated and rounded. And its scales."""
+def _tokens(x: Tensor, factors: Tensor, gelu: bool, centre: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Gives x [tokens, K], after GELU if asked for, centred, times the factors, rotated and rounded. And its scales."""
     if x.is_cuda:
         from .triton.quantize import quantize_tokens
 
-        (qdata, scale), launch = quantize_tokens(x, factors, gelu)
+        tokens, launch = quantize_tokens(x, factors, gelu, centre)
         launch.run(x.device)
     else:
-        qdata, scale = reference_tokens(x.contiguous(), factors, gelu)
-    assert scale is not None
-    return qdata, scale
+        tokens = reference_tokens(x.contiguous(), factors, gelu, centre)
+    assert tokens.scale is not None
+    return tokens.qdata, tokens.scale
 
 
 @_tokens.register_fake
-def _(x: Tensor, factors: Tensor, gelu: bool) -> tuple[Tensor, Tensor]:
+def _(x: Tensor, factors: Tensor, gelu: bool, centre: Tensor | None) -> tuple[Tensor, Tensor]:
     return x.new_empty(x.shape, dtype=torch.int8), x.new_empty(x.shape[0], 1, dtype=torch.float32)
 
 

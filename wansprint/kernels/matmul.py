@@ -14,7 +14,17 @@ from torch import Tensor
 
 from ..util.tracing import for_compiler
 from . import int8, kitchen, tiles
-from .quantize import FP8, GELU_FACTORS, INT8_MAX, NVFP4, SMALLEST_PEAK, QuantizedWeight, quantize_rows, rotated
+from .quantize import (
+    FP8,
+    GELU_FACTORS,
+    INT8_MAX,
+    NVFP4,
+    SMALLEST_PEAK,
+    QuantizedWeight,
+    quantize_rows,
+    rotated,
+    rotated_weight,
+)
 
 INT_MM_ROWS = 17
 # Short of each format's largest value, by what two roundings in bf16 may add.
@@ -31,6 +41,8 @@ class Tokens(NamedTuple):
     scale: Tensor | None = None
     needs_gelu: bool = False
     """The kernel is to apply that first."""
+    unrounded: Tensor | None = None
+    """The input as it came, where a block is watched."""
 
 
 @dataclass(frozen=True)
@@ -51,17 +63,12 @@ class MatmulKernel:
     """Otherwise it expands its operands first, which saves memory and no time."""
     least_rows: int = 1
     stock_format: bool = False
-    """Weights must be as in ComfyUI's files: FP8 with one scale for all rows, or INT8 with factors of 1."""
+    """As in ComfyUI's files, FP8 must have one scale for all rows, and INT8 that has no centre factors of 1."""
     in_triton: bool = False
 
     @property
     def format(self) -> str:
         return FORMAT_NAMES[self.dtype]
-
-    @property
-    def has_factors(self) -> bool:
-        """Then each layer takes its input in a form of its own."""
-        return self.dtype == torch.int8 and not self.stock_format
 
     @property
     def alignment(self) -> int:
@@ -93,10 +100,10 @@ def _expanded(x: Tensor, weight: Tensor, dtype: torch.dtype) -> tuple[Tensor, in
 
 def _own(name: str, text: str, tile: str, native: bool = True) -> MatmulKernel:
     def quantize(x: Tensor, weight: QuantizedWeight, dtype: torch.dtype, after_gelu: bool) -> Tokens:
-        return Tokens(*torch.ops.wansprint.int8_tokens(x.to(dtype), weight.factors, after_gelu))
+        return Tokens(*torch.ops.wansprint.int8_tokens(x.to(dtype), weight.factors, after_gelu, weight.centre))
 
     def multiply(x: Tokens, weight: QuantizedWeight, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
-        return torch.ops.wansprint.int8_linear(x.values, x.scale, *weight, bias, str(dtype), tile)
+        return torch.ops.wansprint.int8_linear(x.values, x.scale, weight.qdata, weight.scale, bias, str(dtype), tile)
 
     return MatmulKernel(name, torch.int8, text, None, quantize, multiply, native, in_triton=native)
 
@@ -105,16 +112,33 @@ def _in_tiles(tile: tiles.MatmulTile) -> MatmulKernel:
     return _own(f"triton_{tile}", f"WanSprint's kernel in tiles of {tile}", str(tile))
 
 
-def _convrot_tokens(x: Tensor, _: QuantizedWeight, dtype: torch.dtype, after_gelu: bool) -> Tokens:
-    return Tokens(x.to(dtype), None, after_gelu)
+def _prepared(x: Tensor, weight: QuantizedWeight, after_gelu: bool) -> Tensor:
+    """Applies GELU, the weight's centre and INT8's factors. Run eagerly, the last two take one pass."""
+    x = gelu(x) if after_gelu else x
+    if weight.factors is None:
+        return x if weight.centre is None else x - weight.centre.to(x.dtype)
+    factors = weight.factors.to(x.dtype)
+    return x * factors if weight.centre is None else torch.addcmul(-weight.centre.to(x.dtype) * factors, x, factors)
 
 
-def _convrot(x: Tokens, weight: QuantizedWeight, bias: Tensor | None, _: torch.dtype) -> Tensor:
-    return torch.ops.wansprint.convrot_linear(x.values, *weight, bias, x.needs_gelu)
+def _convrot_tokens(x: Tensor, weight: QuantizedWeight, dtype: torch.dtype, after_gelu: bool) -> Tokens:
+    """Without a centre the factors are 1, and GELU is left to the kernel."""
+    if weight.centre is None:
+        return Tokens(x.to(dtype), None, after_gelu)
+    return Tokens(_prepared(x, weight, after_gelu).to(dtype))
 
 
-def _fp8_tokens(x: Tensor, _: QuantizedWeight, dtype: torch.dtype, after_gelu: bool) -> Tokens:
-    return Tokens(*kitchen.fp8_tokens((gelu(x) if after_gelu else x).to(dtype)))
+def _convrot(x: Tokens, weight: QuantizedWeight, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+    bias = None if bias is None else bias.to(dtype)
+    return torch.ops.wansprint.convrot_linear(x.values, weight.qdata, weight.scale, bias, x.needs_gelu)
+
+
+def _fp8_tokens(x: Tensor, weight: QuantizedWeight, dtype: torch.dtype, after_gelu: bool) -> Tokens:
+    return _as_tokens(kitchen.fp8_tokens(_prepared(x, weight, after_gelu).to(dtype)))
+
+
+def _as_tokens(rows: QuantizedWeight) -> Tokens:
+    return Tokens(rows.qdata, rows.scale)
 
 
 def _by_tensor(x: Tokens, weight: QuantizedWeight, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
@@ -129,7 +153,7 @@ def _nvfp4_tokens(x: Tensor, _: QuantizedWeight, dtype: torch.dtype, after_gelu:
 
 
 def _nvfp4(x: Tokens, weight: QuantizedWeight, bias: Tensor | None, _: torch.dtype) -> Tensor:
-    return torch.ops.wansprint.nvfp4_linear(x.values, x.scale, *weight, bias)
+    return torch.ops.wansprint.nvfp4_linear(x.values, x.scale, weight.qdata, weight.scale, bias)
 
 
 HOPPER_INT8 = _own("hopper_int8", "WanSprint's Hopper kernel", int8.HOPPER)
@@ -169,6 +193,15 @@ def own_layers() -> list[object]:
     return [getattr(torch.ops.wansprint, f"{name}_linear") for name in ("int8", "convrot", "nvfp4")]
 
 
+def dequantized(weight: QuantizedWeight, step: int = 1) -> Tensor:
+    """Gives every `step`-th row of a weight in any of our formats, in fp32."""
+    if weight.qdata.dtype == NVFP4:
+        return kitchen.from_nvfp4(weight)[::step]
+    scale = None if weight.scale is None else weight.scale[::step]
+    rows = QuantizedWeight(weight.qdata[::step], scale).dense(torch.float32)
+    return rows if weight.factors is None else rotated_weight(rows).mul_(weight.factors)
+
+
 def gelu(x: Tensor) -> Tensor:
     if not for_compiler():
         return F.gelu(x, approximate="tanh")
@@ -189,11 +222,12 @@ def quantize_tokens(
         return kernel.quantize(x, weight, dtype, after_gelu)
     if kernel.dtype == FP8 and for_compiler():
         # The scale comes from a bound on GELU, which spares computing it once more only to find each row's largest.
-        return Tokens(*(quantize_rows(gelu(x), x.clamp_min(LOWEST_GELU)) if after_gelu else quantize_rows(x)))
-    x, factor = gelu(x) if after_gelu else x, 1.0
+        bound = x.clamp_min(LOWEST_GELU) if after_gelu else None
+        return _as_tokens(quantize_rows(_prepared(x.float(), weight, after_gelu), bound))
+    x, factor = _prepared(x, weight, after_gelu), 1.0
     if kernel.dtype == torch.int8:
         assert rotation is not None
-        x, factor = rotated(x * weight.factors.to(x.dtype), rotation)
+        x, factor = rotated(x, rotation)
     if for_compiler():
         scale = x.abs().amax(-1, keepdim=True).float().clamp_min(SMALLEST_PEAK) / INT8_MAX
         x = x.float() * (1 / scale)
@@ -206,7 +240,8 @@ def quantize_tokens(
 
 def linear(kernel: MatmulKernel, x: Tokens, weight: QuantizedWeight, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
     """`x @ weight.T + bias`, in `dtype`. For a compiler it may be in fp32."""
-    weight = weight.without_factors if kernel.dtype == torch.int8 else weight
+    if weight.offset is not None:
+        bias = weight.offset if bias is None else weight.offset + bias
     if kernel.scaled_multiply:
         return kernel.scaled_multiply(x, weight, bias, dtype)
     assert kernel.multiply is not None and x.scale is not None and weight.scale is not None

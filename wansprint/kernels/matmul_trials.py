@@ -11,7 +11,18 @@ from ..util.libraries import torchao
 from ..util.quality import relative_error
 from . import kitchen
 from .matmul import MatmulKernel, linear, quantize_tokens
-from .quantize import FP8, NVFP4, QuantizedWeight, quantize_rows, rotated, to_rotated, token_rotation, with_factors
+from .quantize import (
+    CHANNEL_DTYPE,
+    FP8,
+    NVFP4,
+    QuantizedWeight,
+    checked_rows,
+    quantize_rows,
+    to_rotated,
+    token_rotation,
+    with_centre,
+    with_sample,
+)
 from .select import BlockWork, Run, selector
 
 # Above these a kernel is broken, not merely lossy.
@@ -22,11 +33,15 @@ DISTINCT_ROWS = 128
 TIMING_VRAM = 2 << 30
 
 
-def weight_for(kernel: MatmulKernel, weight: Tensor) -> QuantizedWeight:
-    """In the kernel's format, rounded to nearest."""
-    if kernel.dtype != FP8:
-        return kitchen.to_nvfp4(weight) if kernel.dtype == NVFP4 else to_rotated(weight, kernel.has_factors)
-    return quantize_rows(weight, weight.abs().amax().expand(len(weight), 1) if kernel.stock_format else None)
+def weight_for(kernel: MatmulKernel, weight: Tensor, centre: Tensor | None = None) -> QuantizedWeight:
+    """Gives it in the kernel's format, rounded to nearest."""
+    if kernel.dtype == NVFP4:
+        return kitchen.to_nvfp4(weight)
+    if kernel.dtype == FP8:
+        rounded = quantize_rows(weight, weight.abs().amax().expand(len(weight), 1) if kernel.stock_format else None)
+    else:
+        rounded = to_rotated(weight, centre is not None or not kernel.stock_format)
+    return with_sample(with_centre(rounded, centre, weight), checked_rows(weight))
 
 
 def failures(
@@ -57,8 +72,10 @@ def why_not(kernel: MatmulKernel, device: torch.device, dtype: torch.dtype) -> s
 def _error(kernel: MatmulKernel, device: torch.device, dtype: torch.dtype) -> float:
     """Of a small matmul, with an odd number of tokens."""
     x, weight = torch.randn(2, 128, 256, generator=torch.Generator().manual_seed(0))
-    x, bias = x[:49], 8 * x[-1, :128]
-    y = _layer(kernel, weight_for(kernel, weight.to(device)), bias.to(device, dtype), False, x.to(device, dtype))
+    x, bias, centre = x[:49], 8 * x[-1, :128], (x[-2] / 2).to(device, CHANNEL_DTYPE)
+    y = _layer(
+        kernel, weight_for(kernel, weight.to(device), centre), bias.to(device, dtype), False, x.to(device, dtype)
+    )
     return relative_error(y.cpu(), x @ weight.t() + bias)
 
 
@@ -73,7 +90,8 @@ def matmul_seconds(
 ) -> dict[str, float] | None:
     """What all of a block's matmuls take on each kernel, by name, from three of its layers. Only a GPU is timed.
 
-    With `fused`, a compiler will merge the steps around a kernel into their neighbours.
+    Each layer is timed with its quantizing. With `fused`, a compiler will merge the scaling of a kernel's sums into the
+    step that follows, so that is left out.
     """
     if device.type != "cuda":
         return None
@@ -90,7 +108,7 @@ def matmul_seconds(
                 weights[kernel.dtype] = [_timed_weight(kernel, normal, *shape) for shape in shapes]
 
         def run(kernel: MatmulKernel) -> None:
-            layer = _fused_layer if fused and kernel.multiply else _layer
+            layer = _unscaled_layer if fused and kernel.multiply else _layer
             for number, (weight, (rows, columns)) in enumerate(zip(weights[kernel.dtype], shapes, strict=True)):
                 layer(kernel, weight, inputs[rows][0], number == 2, inputs[columns])
 
@@ -106,9 +124,9 @@ def _timed_weight(kernel: MatmulKernel, normal: Callable[..., Tensor], rows: int
     """Real values, since a card that multiplies zeros draws less power and runs faster."""
     if kernel.dtype == NVFP4:
         return weight_for(kernel, normal(rows, columns, dtype=torch.bfloat16) / 64)
-    some = weight_for(kernel, normal(DISTINCT_ROWS, columns) / 64).without_factors
-    whole = QuantizedWeight(*(t.repeat(-(-rows // DISTINCT_ROWS), 1)[:rows] for t in some if t is not None))
-    return with_factors(whole, None) if kernel.dtype == torch.int8 else whole
+    some = weight_for(kernel, normal(DISTINCT_ROWS, columns) / 64)
+    qdata, scale = (t.repeat(-(-rows // DISTINCT_ROWS), 1)[:rows] for t in some[:2] if t is not None)
+    return some._replace(qdata=qdata, scale=scale)
 
 
 def _layer(kernel: MatmulKernel, weight: QuantizedWeight, bias: Tensor, after_gelu: bool, x: Tensor) -> Tensor:
@@ -116,8 +134,7 @@ def _layer(kernel: MatmulKernel, weight: QuantizedWeight, bias: Tensor, after_ge
     return linear(kernel, tokens, weight, bias, x.dtype)
 
 
-def _fused_layer(kernel: MatmulKernel, weight: QuantizedWeight, _: Tensor, __: bool, x: Tensor) -> Tensor:
-    """A cast stands for the one pass that a compiler makes of the steps around the kernel."""
+def _unscaled_layer(kernel: MatmulKernel, weight: QuantizedWeight, _: Tensor, after_gelu: bool, x: Tensor) -> Tensor:
     assert kernel.multiply is not None
-    rounded = x if kernel.dtype == FP8 else rotated(x, 256 * token_rotation(x.device, x.dtype))[0]
-    return kernel.multiply(rounded.to(kernel.dtype), weight.qdata, x.dtype)[0]
+    tokens = quantize_tokens(kernel, x, weight, x.dtype, token_rotation(x.device, x.dtype), after_gelu)
+    return kernel.multiply(tokens.values, weight.qdata, x.dtype)[0]

@@ -5,11 +5,11 @@ multiplied by a Hadamard matrix, in the weights and in the activations alike, wh
 The matrix is that of ComfyUI's ConvRot files, whose weights are thus ready as they are.
 
 The rounding noise then grows with the length of a token times that of a weight's row. So before the rotation each
-column of a weight is divided by a factor, and that channel of the tokens is multiplied by it.
+column of a weight is divided by its length, and that channel of the tokens is multiplied by it, as in SmoothQuant.
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -26,6 +26,7 @@ SMALLEST_PEAK = 1e-12
 FP8_DTYPES = (FP8, torch.float8_e5m2)
 NVFP4 = torch.uint8
 """What holds that format. A row of 16 n weights takes 9 n bytes, with the scales of its blocks."""
+SCALED = (FP8, torch.int8, NVFP4)
 
 GROUP, SHORT_GROUP = 256, 64
 INT8_MAX = 127
@@ -39,31 +40,29 @@ SMALL_CHANGE = 0.03
 OFF_GRID_MAX = 116.5
 # fp32 has 23 bits of mantissa and e4m3 has 3.
 DROPPED_BITS = 20
-SAMPLED_ROWS = 64
-ROWS_FOR_FACTORS, SMALLEST_FACTOR = 512, 1 / 16
+SAMPLED_ROWS, CHECKED_ROWS = 64, 16
+ROWS_FOR_FACTORS, SMALLEST_FACTOR = 512, 2.0**-10
+CHANNEL_DTYPE = torch.bfloat16
+"""Of factors and centres. Its values are exact in fp16 too, so tokens get the very ones that a weight was made for."""
 
 
 class QuantizedWeight(NamedTuple):
-    """8-bit values [rows, columns] with scales [rows, 1], or plain values with no scale. A weight's scales are fp32.
-
-    In a rotated weight the factors of its columns follow them, in the same tensor.
-    """
+    """8-bit values [rows, columns] with scales [rows, 1], or plain values with no scale. A weight's scales are fp32."""
 
     qdata: Tensor
     scale: Tensor | None = None
+    factors: Tensor | None = None
+    """[columns], of a rotated weight. Its columns were divided by them, and the tokens are multiplied by them."""
+    centre: Tensor | None = None
+    """[columns]. It is subtracted from the tokens before they are rounded."""
+    offset: Tensor | None = None
+    """fp32 [rows]: the unrounded weight times the centre, which is added to the bias."""
+    sample: Tensor | None = None
+    """fp16 [CHECKED_ROWS, columns]: the `checked_rows` of the unrounded weight, to measure the layer against."""
 
     @property
     def nbytes(self) -> int:
         return sum(tensor.nbytes for tensor in self if tensor is not None)
-
-    @property
-    def without_factors(self) -> "QuantizedWeight":
-        return QuantizedWeight(self.qdata, None if self.scale is None else self.scale[: self.qdata.shape[0]])
-
-    @property
-    def factors(self) -> Tensor:
-        assert self.scale is not None
-        return self.scale[self.qdata.shape[0] :, 0]
 
     def dense(self, dtype: torch.dtype) -> Tensor:
         values = self.qdata.to(dtype)
@@ -71,12 +70,40 @@ class QuantizedWeight(NamedTuple):
         return values if self.scale is None else values.mul_(self.scale)
 
 
+PARTS = ("weight", *QuantizedWeight._fields[1:])
+"""What a layer's tensors are called among a block's weights."""
+
+
+def named_parts(layer: str, weight: QuantizedWeight) -> dict[str, Tensor]:
+    return {f"{layer}.{part}": tensor for part, tensor in zip(PARTS, weight, strict=True) if tensor is not None}
+
+
+def weight_in(weights: Mapping[str, Tensor], layer: str) -> QuantizedWeight:
+    return QuantizedWeight(weights[f"{layer}.weight"], *(weights.get(f"{layer}.{part}") for part in PARTS[1:]))
+
+
+def empty_weight(
+    shape: Sequence[int],
+    dtype: torch.dtype,
+    device: torch.device | str,
+    is_rotated: bool,
+    is_centred: bool,
+    is_checked: bool,
+) -> QuantizedWeight:
+    """Allocates the tensors of a weight of that shape and format."""
+    empty = functools.partial(torch.empty, dtype=torch.float32, device=device)
+    weight = QuantizedWeight(empty(stored_shape(shape, dtype), dtype=dtype))
+    if dtype in SCALED:
+        weight = weight._replace(scale=empty(shape[0], 1))
+    if is_rotated:
+        weight = weight._replace(factors=empty(shape[1], dtype=CHANNEL_DTYPE))
+    if is_centred:
+        weight = weight._replace(centre=empty(shape[1], dtype=CHANNEL_DTYPE), offset=empty(shape[0]))
+    return weight._replace(sample=empty(CHECKED_ROWS, shape[1], dtype=torch.float16)) if is_checked else weight
+
+
 def stored_shape(shape: Sequence[int], dtype: torch.dtype) -> tuple[int, ...]:
     return (shape[0], shape[1] * 9 // 16) if dtype == NVFP4 else tuple(shape)
-
-
-def scale_count(shape: Sequence[int], is_rotated: bool) -> int:
-    return shape[0] + shape[1] * is_rotated
 
 
 def quantize_rows(x: Tensor, bound: Tensor | None = None) -> QuantizedWeight:
@@ -152,16 +179,24 @@ def rotated_rows(weight: Tensor, largest: float = INT8_MAX) -> QuantizedWeight:
 
 
 def column_factors(rows: Tensor) -> Tensor:
-    """From some of a weight's rows. The root of a column's length is best where nothing is known of the tokens."""
-    lengths = torch.linalg.vector_norm(rows, dim=0).clamp_min_(SMALLEST_PEAK)
-    return (lengths / lengths.max()).sqrt_().clamp_min_(SMALLEST_FACTOR)
+    """Gives the columns' lengths in some of a weight's rows, with every row counting alike.
+
+    A scale that is moved between a channel of the tokens and its column then changes nothing that is rounded.
+    """
+    sizes = rows.abs().add_(SMALLEST_PEAK)
+    lengths = (sizes / (sizes / sizes.sum(0)).sum(1, keepdim=True)).sum(0)
+    return (lengths / lengths.max()).clamp_min_(SMALLEST_FACTOR).to(CHANNEL_DTYPE)
 
 
 def with_factors(weight: QuantizedWeight, factors: Tensor | None) -> QuantizedWeight:
     """By default of 1, as in ComfyUI's files."""
-    assert weight.scale is not None
-    factors = weight.scale.new_ones(weight.qdata.shape[1]) if factors is None else factors
-    return QuantizedWeight(weight.qdata, torch.cat([weight.scale, factors[:, None]]))
+    if factors is None:
+        factors = weight.qdata.new_ones(weight.qdata.shape[1], dtype=CHANNEL_DTYPE)
+    return weight._replace(factors=factors)
+
+
+def with_centre(weight: QuantizedWeight, centre: Tensor | None, unrounded: Tensor) -> QuantizedWeight:
+    return weight if centre is None else weight._replace(centre=centre, offset=unrounded.float() @ centre.float())
 
 
 def to_rotated(weight: Tensor, has_factors: bool = True, largest: float = INT8_MAX) -> QuantizedWeight:
@@ -169,13 +204,16 @@ def to_rotated(weight: Tensor, has_factors: bool = True, largest: float = INT8_M
     return with_factors(rotated_rows(weight if factors is None else weight / factors, largest), factors)
 
 
-def from_rotated(weight: QuantizedWeight) -> Tensor:
-    """In fp32."""
-    return rotated_weight(weight.without_factors.dense(torch.float32)).mul_(weight.factors)
-
-
 def sample_of(weight: Tensor, rows: int = SAMPLED_ROWS) -> Tensor:
     return weight[:: len(weight) // rows or 1]
+
+
+def checked_rows(tensor: Tensor) -> Tensor:
+    return sample_of(tensor, CHECKED_ROWS)[:CHECKED_ROWS]
+
+
+def with_sample(weight: QuantizedWeight, rows: Tensor) -> QuantizedWeight:
+    return weight._replace(sample=rows.to(torch.float16, memory_format=torch.contiguous_format, copy=True))
 
 
 def barely_moved(change: Tensor, before: Tensor) -> Tensor:

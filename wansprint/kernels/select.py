@@ -169,9 +169,11 @@ def fastest(seconds: Mapping[str, float]) -> str:
     return next(name for name in seconds if seconds[name] <= CLEAR_WIN * min(seconds.values()))
 
 
-def best_for_block(seconds: Mapping[str, float], grades: Mapping[str, Hashable], share: float) -> str:
+def best_for_block(
+    seconds: Mapping[str, float], grades: Mapping[str, Hashable], share: float, win: float = CLEAR_WIN
+) -> str:
     """Rivals come in order of accuracy, and equal grades are as accurate. They take `share` of a block's time."""
-    limit = min(seconds.values()) * (1 + (CLEAR_WIN - 1) / share)
+    limit = min(seconds.values()) * (1 + (win - 1) / share)
     close = {name: each for name, each in seconds.items() if each <= limit}
     return fastest({name: each for name, each in close.items() if grades[name] == grades[next(iter(close))]})
 

@@ -13,13 +13,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .block_lists import POOL, POOLS_IN_TILE, TILE, key_tiles
-from .eight_bit import HEAD_SIZE
+from .eight_bit import HEAD_SIZE, SMALLEST_PEAK
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 CLUSTERS = 64
 # Their centres are fitted to so many tokens, in so many rounds of k-means.
 FITTED_TOKENS, ROUNDS = 1024, 2
+SEEDS = 16
+"""Tokens whose like are looked for."""
 POOL_MULTIPLE = 24
 """Pools come in whole tiles and blocks, and in rows that a matmul finds aligned."""
 SMALLEST_SUM = 1 / 32
@@ -108,6 +110,25 @@ def pools(x: Tensor, y: Tensor, x_orders: Tensor, y_orders: Tensor) -> Tensor:
 
 
 @_in_triton_on_a_card
+def misfits(x: Tensor, order: Tensor, weights: Tensor) -> Tensor:
+    """Gives [2, heads, L]: each token's squared distance from its pool's mean, and minus their cosine.
+
+    `order` is one for each head. The channels count times `weights` [C].
+    """
+    ordered = _by_head(x * weights).take_along_dim(order[..., None], 1)
+    means = torch.cat([pool.mean(1, keepdim=True).expand_as(pool) for pool in ordered.split(POOL, 1)], 1)
+    both = torch.stack([(ordered - means).square().sum(2), -F.cosine_similarity(ordered, means, 2, SMALLEST_PEAK)])
+    return both.take_along_dim(order.argsort()[None], 2)
+
+
+@_in_triton_on_a_card
+def distances_from_seeds(x: Tensor, seeds: Tensor, weights: Tensor) -> Tensor:
+    """Gives [heads, L]: each token's squared distance from the nearest of its head's `seeds` [heads, SEEDS]."""
+    x = _by_head(x * weights)
+    return torch.cdist(x, x.take_along_dim(seeds[..., None], 1)).amin(2).square()
+
+
+@_in_triton_on_a_card
 def ranked_tiles(logits: Tensor, tokens: int, rows: int, kept: int) -> tuple[Tensor, Tensor]:
     """From the pools' logits [orders, heads, pools, pools], `BlockLists.tiles` and `.ranks` for blocks of `rows`.
 
@@ -122,10 +143,15 @@ def ranked_tiles(logits: Tensor, tokens: int, rows: int, kept: int) -> tuple[Ten
 
 
 @_in_triton_on_a_card
-def missed_by_stand_ins(k: Tensor, v: Tensor, orders: Tensor, exact: ExactRows, tiles: int) -> Missed:
-    """For each of the first `tiles`, which are whole."""
+def missed_by_stand_ins(
+    k: Tensor, v: Tensor, mean: Tensor, weights: Tensor, orders: Tensor, exact: ExactRows, tiles: int
+) -> Missed:
+    """For each of the first `tiles`, which are whole. V counts less its `mean` [C], and times the `weights` [C]."""
     assert exact.lse is not None
-    (q, k, v), heads = map(_by_head, (exact.q, k, v)), torch.arange(orders.shape[1], device=k.device)[:, None]
+    (q, k, v), heads = (
+        map(_by_head, (exact.q, k, (v - mean) * weights)),
+        torch.arange(orders.shape[1], device=k.device)[:, None],
+    )
     orders = orders[..., : tiles * TILE]
     logits = (q @ k[heads, orders].mT * HEAD_SIZE**-0.5 - exact.lse[..., None]).unflatten(3, (-1, POOL))
     missed = (logits.exp() - logits.mean(4, keepdim=True).exp()).flatten(3).unflatten(3, (-1, TILE)).transpose(2, 3)
@@ -137,7 +163,8 @@ def missed_by_stand_ins(k: Tensor, v: Tensor, orders: Tensor, exact: ExactRows, 
 def squared_errors(out: Tensor, missed: Missed, lists: Tensor, lse_weight: float) -> Tensor:
     """[orders, heads, rows, tiles of `missed`]: each exact row's error if its list loses its last 1, 2, ... tiles.
 
-    `lists` [orders, heads, rows, tiles] are those of each row's block. The log-sum-exp's error counts with its weight.
+    `out` is centred and weighted as V was. `lists` [orders, heads, rows, tiles] are those of each row's block. The
+    log-sum-exp's error counts with its weight.
     """
     out, lost = _by_head(out)[:, :, None], lists.flip(3)[..., : missed.values.shape[2], None].long()
     values, masses = (

@@ -57,9 +57,12 @@ class Expert:
         weights = parameters_of(stock, path)
         own = {f"{path}.{name}" for name in state.engine.config.block_shapes}
         self._fuse({name: weight for name, weight in weights.items() if name not in own})
-        specs = [self._spec(name, weight) for name, weight in weights.items() if name in own]
+        outside = parameters_of(self.model.condition_embedder, "condition_embedder")
+        specs = {name: self._spec(name, weight) for name, weight in (weights | outside).items()}
         flat = state.flat_weights[state.engine.kind(index)].pack(f"{path}.", specs, self.device)
-        block = SprintBlock(state, index, flat.to(self.device if self.move else specs[0].source.device))
+        block = SprintBlock(
+            state, index, path, flat.to(self.device if self.move else weights[f"{path}.ffn.0.weight"].device)
+        )
         return SprintVaceBlock(block, stock) if path.startswith("vace") else block
 
     def _spec(self, name: str, weight: torch.nn.Parameter) -> WeightSpec:
@@ -87,7 +90,7 @@ def quantize_layers(encoder: torch.nn.Module, device: torch.device, move: bool) 
     for done, name in enumerate(names, 1):
         layer = encoder.get_submodule(name)
         assert isinstance(layer, torch.nn.Linear)
-        [(qdata, scale)] = convert_all([WeightSpec(name, layer.weight.detach(), torch.int8)], device)
+        [(qdata, scale, *_)] = convert_all([WeightSpec(name, layer.weight.detach(), torch.int8)], device)
         assert scale is not None
         home = device if move else layer.weight.device
         # In an fp16 model transformers keeps one layer of each block in fp32, since its result would overflow.

@@ -82,9 +82,7 @@ class FusedLoras:
             selection, self._done = self.selection, None
             deltas = selection.fusion.deltas
             if stale := self._stale(selection.fusion):
-                specs = {
-                    name: replace(spec, deltas=deltas.get(name, ())) for name, spec in self._sources(model).items()
-                }
+                specs = _with_deltas(self._sources(model), selection.fusion)
                 groups = {id(group): group for module in model.modules() for group in _offload_groups(module)}
                 pinned = {weight: copy for group in groups.values() for weight, copy in group.cpu_param_dict.items()}
                 for names, module, own, values in _converted(model, specs, stale, self.device):
@@ -92,6 +90,10 @@ class FusedLoras:
                     _store(module, own, values, pinned)
                     self._fused |= {name: deltas.get(name, ()) for name in names}
             self._done = selection
+
+    def read(self) -> dict[str, WeightSpec]:
+        """Gives the model's weights from their files, with the selected LoRAs."""
+        return _with_deltas(self.source.read(), self.selection.fusion)
 
     def _stale(self, fusion: Fusion) -> set[str]:
         names = {*fusion.deltas, *self._fused}
@@ -104,6 +106,10 @@ class FusedLoras:
         return self.source.read()
 
 
+def _with_deltas(specs: Mapping[str, WeightSpec], fusion: Fusion) -> dict[str, WeightSpec]:
+    return {name: replace(spec, deltas=fusion.deltas.get(name, ())) for name, spec in specs.items()}
+
+
 def _converted(
     model: Any, specs: Mapping[str, WeightSpec], stale: set[str], device: torch.device
 ) -> Iterator[tuple[list[str], torch.nn.Module, str, Tensor]]:
@@ -114,9 +120,9 @@ def _converted(
             names = [f"{path}.{name}" for name in engine.config.block_shapes]
             if stale.intersection(names):
                 layout, stale = block.state.flat_weights[engine.kind(block.index)], stale.difference(names)
-                yield names, block, "flat", layout.pack(f"{path}.", map(specs.__getitem__, names), engine.device)
+                yield names, block, "flat", layout.pack(f"{path}.", specs, engine.device)
     for name in sorted(stale):
-        [(values, _)] = convert_all([specs[name]], device)
+        [(values, *_)] = convert_all([specs[name]], device)
         path, _, own = to_diffusers(name).rpartition(".")
         yield [name], model.get_submodule(path), own, values
 

@@ -4,6 +4,9 @@ diffusers keeps its forward loop.
 """
 
 import logging
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from threading import Thread, current_thread
 from typing import Any, NoReturn
@@ -13,17 +16,21 @@ import torch
 from diffusers import FirstBlockCacheConfig, MagCacheConfig, WanTransformer3DModel
 from diffusers.hooks._helpers import TransformerBlockMetadata, TransformerBlockRegistry
 from torch import Tensor
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from ..attention.context import TokenLayout, given_frames
+from ..engine.block_check import OutOfLine
 from ..engine.builder import Engine
 from ..engine.reporter import Topic
 from ..engine.runner import ModelCall
+from ..engine.sampling import SamplingState
 from ..engine.specs import PROMPT, TIMESTEPS
 from ..engine.ulysses import Ranks, check_shares
 from ..util.codes import Code
 from ..util.errors import WanSprintError
 from ..wan.block import rotations_of
 from ..wan.config import WanConfig
+from ..weights.convert import WeightSpec, convert_all
 
 # diffusers takes the last so many tokens for the prompt, and those before for the image.
 PROMPT_TOKENS = 512
@@ -59,10 +66,18 @@ class TransformerState:
         self.flat_weights = {kind: engine.flat_weights(kind) for kind in engine.runners}
         self._engines = {engine.device: engine}
         self._calls: WeakKeyDictionary[Thread, ModelCall] = WeakKeyDictionary()
+        self._last_calls: WeakKeyDictionary[Thread, WeakTensorKeyDictionary] = WeakKeyDictionary()
+        self.read_sources: Callable[[], dict[str, WeightSpec]] = dict
+        """Gives the model's weights from their files, with the LoRAs that are fused."""
 
-    def begin_call(self, timestep: float, given: tuple[int, ...]) -> None:
+    def begin_call(self, prompt: Tensor, timestep: float, given: tuple[int, ...]) -> None:
+        """diffusers does not tell where a sampling starts. It is the calls with one prompt at falling timesteps."""
+        last_calls = self._last_calls.setdefault(current_thread(), WeakTensorKeyDictionary())
+        last = last_calls.get(prompt)
+        sampling = last.sampling if last and timestep < last.timestep else SamplingState()
         layout = TokenLayout(given_frames=given)
-        self._calls[current_thread()] = ModelCall(layout, timestep, self.engine.config.blocks, ranks=self.ranks)
+        call = ModelCall(layout, timestep, self.engine.config.blocks, ranks=self.ranks, sampling=sampling)
+        self._calls[current_thread()] = last_calls[prompt] = call
 
     @property
     def call(self) -> ModelCall:
@@ -85,10 +100,11 @@ class TransformerState:
 class SprintBlock(torch.nn.Module):
     """It has one parameter and no layers, so each of diffusers' kinds of offload moves it whole."""
 
-    def __init__(self, state: TransformerState, index: int, flat: Tensor) -> None:
+    def __init__(self, state: TransformerState, index: int, path: str, flat: Tensor) -> None:
         super().__init__()
         self.state = state
         self.index = index
+        self.path = path
         self.flat = torch.nn.Parameter(flat, requires_grad=False)
 
     @torch.compiler.disable
@@ -108,11 +124,31 @@ class SprintBlock(torch.nn.Module):
         freqs = rotations_of(cos[..., 0::2].float(), sin[..., 1::2].float())
         if state.call.rows is not None:
             state.call.rows = state.call.rows.to(x.device)
-        kind = engine.kind(self.index)
-        weights = partial(state.flat_weights[kind].unpack, self.flat.data)
         e = e if e.ndim == 4 else e[:, None]
-        y = engine.runners[kind].run(state.call, self.index, weights, x, e, freqs, *contexts)
-        return y.to(hidden_states.dtype)
+        return self._run(engine, x, e, freqs, *contexts).to(hidden_states.dtype)
+
+    def _run(self, engine: Engine, *inputs: Tensor) -> Tensor:
+        kind, call = engine.kind(self.index), self.state.call
+        weights = partial(self.state.flat_weights[kind].unpack, self.flat.data)
+        as_converted = partial(engine.runners[kind].run, call, self.index, weights, *inputs)
+        if not (call.sampling and self.index in call.sampling.kept_blocks):
+            with suppress(OutOfLine):
+                return as_converted()
+        try:
+            sources = self.state.read_sources()
+        except WanSprintError:
+            text = f"{engine.block_name(self.index)} loses too much in 8 bits, and its 16-bit weights cannot be read."
+            advice = (
+                "Load the model again, and give optimize that block in keep_blocks, or the model's files as source."
+            )
+            engine.reporter.warn(Topic.QUANTIZE, Code.BLOCK_OUT_OF_LINE, f"{text} {advice}")
+            return as_converted()
+        return engine.run_in_16_bits(kind, call, self.index, partial(self._unquantized, engine, sources), *inputs)
+
+    def _unquantized(self, engine: Engine, sources: Mapping[str, WeightSpec]) -> dict[str, Tensor]:
+        names = engine.config.block_shapes
+        specs = [replace(sources[f"{self.path}.{name}"], dtype=engine.dtype) for name in names]
+        return {name: weight.qdata for name, weight in zip(names, convert_all(specs, engine.device), strict=True)}
 
 
 class SprintVaceBlock(torch.nn.Module):
@@ -185,10 +221,12 @@ def _before_call(
     if model.is_cache_enabled and not isinstance(model._cache_config, BLOCK_CACHES):
         way_out = "Call disable_cache(). FirstBlockCacheConfig and MagCacheConfig work."
         _refuse(f"use {type(model._cache_config).__name__}", way_out)
-    # Reading these waits for the card, so only an attention that needs them gets them.
+    # Reading these waits for the card, so only a recipe that needs them gets them.
     plan, timestep = state.engine.recipe.attention, given["timestep"]
     frames = _given_frames(state.engine.config, given) if plan and plan.mode == "sparse" else ()
-    state.begin_call(float(timestep.max()) if plan else 0.0, frames)
+    is_checked = plan or state.engine.recipe.quantization
+    state.begin_call(given["encoder_hidden_states"], float(timestep.max()) if is_checked else 0.0, frames)
+    state.read_sources = vars(model)[LORAS].read
     if (ranks := state.ranks) is None:
         return
     if model.is_cache_enabled:

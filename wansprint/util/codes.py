@@ -26,6 +26,8 @@ class Code(Enum):
 
     HEADS_RECOMPUTED = "heads_recomputed"
     MANY_HEADS_RECOMPUTED = "many_heads_recomputed"
+    BLOCK_IN_16_BITS = "block_in_16_bits"
+    BLOCK_OUT_OF_LINE = "block_out_of_line"
     INT8_NO_FASTER = "int8_no_faster"
     MEMORY_SHORT = "memory_short"
     SMALLER_PIECES = "smaller_pieces"

@@ -11,7 +11,7 @@ Weights are arguments, under the model's own names. A block's graphs take one sa
     contexts [S, C]   the prompt, and in Wan 2.1 image to video also the image's tokens
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
 
@@ -21,7 +21,7 @@ from torch import Tensor
 
 from ..kernels import kitchen
 from ..kernels.matmul import KITCHEN_NVFP4, MATMUL_KERNELS, MatmulKernel, Tokens, gelu, linear, quantize_tokens
-from ..kernels.quantize import FP8, NVFP4, QuantizedWeight, token_rotation
+from ..kernels.quantize import FP8, NVFP4, token_rotation, weight_in
 from ..kernels.sdpa import attend
 from ..util.tracing import for_compiler, part
 
@@ -37,12 +37,14 @@ class BlockConfig:
     heads: int
     eps: float
     kernel_name: str | None = None
-    """With one, each linear layer has a `.scale` beside its 8-bit weight, and its input is quantized per token.
+    """With one, each linear layer has the parts of a `QuantizedWeight`, and its input is quantized per token.
 
     INT8 also takes the weight `rotation`. A weight in NVFP4 has a kernel of its own.
     """
     kitchen_steps: tuple[str, ...] = ()
     """The element-wise steps that are comfy-kitchen's, in a block that is not compiled."""
+    watch: Callable[[str, Tensor, Tensor], None] | None = None
+    """In a quantized block that is not compiled, it gets each linear layer's name, unrounded input and result."""
 
     @property
     def kernel(self) -> MatmulKernel | None:
@@ -182,19 +184,19 @@ def _operand(
     x = x.to(dtype) if config.kernel and config.kernel.quantize and not after_gelu else x  # stored once for all layers
     for layer in layers:
         kernel = _kernel(config, w, layer)
-        if (form := layer if kernel and kernel.has_factors else kernel) not in forms:
+        # Each INT8 layer has factors of its own. Layers with one input have one centre.
+        form = layer if kernel and kernel.dtype == torch.int8 else kernel
+        if form not in forms:
             if kernel:
-                tokens = quantize_tokens(kernel, x, _weight(w, layer), dtype, w.get("rotation"), after_gelu)
+                tokens = quantize_tokens(kernel, x, weight_in(w, layer), dtype, w.get("rotation"), after_gelu)
             else:
                 tokens = Tokens((gelu(x) if after_gelu else x).to(dtype))
             # An operator's input is stored anyway, and torch 2.14's AOTInductor would never free the view.
             forms[form] = tokens if kernel and kernel.quantize else tokens._replace(values=_stored(tokens.values))
         operand[layer] = forms[form]
+        if config.watch:
+            operand[layer] = forms[form]._replace(unrounded=gelu(x) if after_gelu else x)
     return operand
-
-
-def _weight(w: Weights, layer: str) -> QuantizedWeight:
-    return QuantizedWeight(w[f"{layer}.weight"], w[f"{layer}.scale"])
 
 
 def _kernel(config: BlockConfig, w: Weights, layer: str) -> MatmulKernel | None:
@@ -209,7 +211,10 @@ def _stored(x: Tensor) -> Tensor:
 def _project(config: BlockConfig, w: Weights, layer: str, x: Operand, dtype: torch.dtype) -> Tensor:
     tokens, bias = x[layer], w.get(f"{layer}.bias")
     if kernel := _kernel(config, w, layer):
-        return linear(kernel, tokens, _weight(w, layer), bias, dtype)
+        y = linear(kernel, tokens, weight_in(w, layer), bias, dtype)
+        if config.watch and tokens.unrounded is not None:
+            config.watch(layer, tokens.unrounded, y)
+        return y
     return F.linear(tokens.values, w[f"{layer}.weight"], None if bias is None else bias.to(tokens.values.dtype))
 
 
@@ -256,10 +261,6 @@ def _norm_and_rope(config: BlockConfig, x: Tensor, weight: Tensor, freqs: Tensor
 
     rotated = turned(x * weight, freqs) + turned(partners(x) * _stored(partners(weight)), freqs.flip(-1))
     return rotated * torch.rsqrt((x * x).mean(-1, keepdim=True) + config.eps)
-
-
-def scale_name(weight: str) -> str:
-    return weight.removesuffix("weight") + "scale"
 
 
 def with_rotation(weights: Mapping[str, Tensor], device: torch.device, dtype: torch.dtype) -> dict[str, Tensor]:

@@ -79,7 +79,6 @@ def _with_one_scale(spec: WeightSpec) -> tuple[Tensor, float, float]:
         return spec.source, spec.source_scale, 0.0
     total = summed(spec)
     qdata, scale = to_fp8(spec, total.clone(), one_scale=True)
-    assert scale is not None
     error = relative_error(qdata.float().mul_(scale / spec.source_scale), total) if total.any() else 0.0
     return qdata, float(scale), error
 

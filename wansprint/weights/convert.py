@@ -2,7 +2,7 @@
 
 import zlib
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
@@ -12,34 +12,39 @@ import torch
 from torch import Tensor
 
 from ..kernels import kitchen, tiles
+from ..kernels.matmul import dequantized
 from ..kernels.quantize import (
+    CHANNEL_DTYPE,
+    CHECKED_ROWS,
     FP8,
     FP8_DTYPES,
     INT8_MAX,
     NVFP4,
     OFF_GRID_MAX,
     ROWS_FOR_FACTORS,
+    SCALED,
     QuantizedWeight,
     barely_moved,
+    checked_rows,
     column_factors,
-    from_rotated,
+    empty_weight,
     int8_rows,
     quantize_rows,
     round_on_grid,
     sample_of,
-    scale_count,
-    stored_shape,
     to_rotated,
+    weight_in,
+    with_centre,
     with_factors,
+    with_sample,
 )
 from ..kernels.select import selector
 from ..lora.delta import Delta, Method, add_all, widened
 from ..util.quality import relative_error
 from ..util.switches import multiplies_to_fp32, torch_defaults
-from ..wan.block import Weights, scale_name, with_rotation
+from ..wan.block import Weights, with_rotation
+from .centres import centres_of
 from .upload import ALIGNMENT, upload_ahead
-
-SCALED = (FP8, torch.int8, NVFP4)
 
 # A row has to fit in one program's registers.
 MOST_COLUMNS = 16_384
@@ -66,7 +71,14 @@ class WeightSpec:
     rotate: bool = False
     """For INT8 that is to be multiplied with INT8 activations."""
     stock_format: bool = False
-    """As in ComfyUI's files: FP8 gets one scale for all rows, and rotated INT8 factors of 1."""
+    """As in ComfyUI's files, FP8 gets one scale for all rows, and rotated INT8 with no centre factors of 1."""
+    rounds_input: bool = False
+    """The layer's input is rounded to 8 bits too. Its result then keeps a sample, and may have a centre."""
+    centre: Tensor | None = None
+
+    @property
+    def has_factors(self) -> bool:
+        return self.centre is not None or not self.stock_format
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -83,11 +95,13 @@ class WeightSpec:
 
     @property
     def tensors(self) -> list[Tensor]:
-        return [self.source, *(tensor for delta in self.deltas for tensor in delta.tensors)]
+        of_deltas = [tensor for delta in self.deltas for tensor in delta.tensors]
+        return [self.source, *of_deltas] if self.centre is None else [self.source, *of_deltas, self.centre]
 
     def with_tensors(self, tensors: Sequence[Tensor]) -> "WeightSpec":
         source, rest = tensors[0], iter(tensors[1:])
-        return replace(self, source=source, deltas=tuple(delta.with_tensors(rest) for delta in self.deltas))
+        deltas = tuple(delta.with_tensors(rest) for delta in self.deltas)
+        return replace(self, source=source, deltas=deltas, centre=next(rest, None))
 
 
 def convert_all(
@@ -100,6 +114,11 @@ def convert_all(
         for spec in arrived:
             result = convert(spec)
             yield _copy_into(result, results.popleft()) if results else result
+
+
+def unpatched(spec: WeightSpec, device: torch.device) -> Tensor:
+    """Gives the file's own values on the device, in fp32."""
+    return convert(replace(spec, source=spec.source.to(device), dtype=torch.float32, deltas=(), patch=None)).qdata
 
 
 def in_place_of(old: QuantizedWeight, result: QuantizedWeight) -> QuantizedWeight:
@@ -120,32 +139,44 @@ def convert(spec: WeightSpec) -> QuantizedWeight:
     source = spec.source
     if spec.is_untouched:
         if source.dtype == spec.dtype == FP8:
-            return QuantizedWeight(
-                source, torch.full((len(source), 1), spec.source_scale, dtype=torch.float32, device=source.device)
-            )
+            scale = torch.full((len(source), 1), spec.source_scale, dtype=torch.float32, device=source.device)
+            return _completed(spec, QuantizedWeight(source, scale), source, spec.source_scale)
         if spec.dtype not in SCALED and spec.source_scale == 1:
             return QuantizedWeight(source.to(spec.dtype))
     is_in_format = (spec.rotate or spec.dtype == NVFP4) and kitchen.format_of(source) == spec.dtype
     if is_in_format and not (spec.deltas or spec.patch):
-        return with_factors(kitchen.as_stored(source), None) if spec.rotate else kitchen.as_stored(source)
+        stored = with_factors(kitchen.as_stored(source), None) if spec.rotate else kitchen.as_stored(source)
+        if spec.rounds_input:
+            stored = with_sample(stored, dequantized(stored, len(source) // CHECKED_ROWS)[:CHECKED_ROWS])
+        if spec.centre is None:
+            return stored
+        # The file's weights were rounded with no centre, and are multiplied as ComfyUI does.
+        return stored._replace(centre=torch.zeros_like(spec.centre), offset=spec.centre.new_zeros(len(source)).float())
     int8_max = OFF_GRID_MAX if is_in_format else INT8_MAX
     if ((spec.dtype == FP8 and not spec.stock_format) or spec.rotate) and not spec.patch:
         if spec.decode:  # the result is new, so `summed` need not copy it
             spec = replace(spec, source=spec.decode(source), decode=Tensor.contiguous)
         if can_fuse(spec.source, spec.deltas, spec.dtype):
-            return fuse_and_round(
-                spec.source, spec.deltas, spec.source_scale, spec.dtype, spec.seed, not spec.stock_format, int8_max
-            )
+            return fuse_and_round(spec, int8_max)
     weight = summed(spec)
     if spec.dtype == FP8:
+        result = _completed(spec, QuantizedWeight(weight), weight, spec.source_scale)  # before it is overwritten
         qdata, scale = to_fp8(spec, weight, spec.stock_format)
-        return QuantizedWeight(qdata, scale if scale is None else scale.expand(len(qdata), 1).contiguous())
+        return result._replace(qdata=qdata, scale=scale.expand(len(qdata), 1).contiguous())
     weight = weight if spec.source_scale == 1 else weight.mul_(spec.source_scale)
     if spec.dtype == NVFP4:
         return kitchen.to_nvfp4(weight, spec.seed)
-    if spec.dtype == torch.int8:
-        return to_rotated(weight, not spec.stock_format, int8_max) if spec.rotate else int8_rows(weight)
-    return QuantizedWeight(weight.to(spec.dtype))
+    if spec.rotate:
+        return _completed(spec, to_rotated(weight, spec.has_factors, int8_max), weight, 1)
+    return int8_rows(weight) if spec.dtype == torch.int8 else QuantizedWeight(weight.to(spec.dtype))
+
+
+def _completed(spec: WeightSpec, result: QuantizedWeight, unrounded: Tensor, unit: float) -> QuantizedWeight:
+    """Adds the parts that come from the unrounded weight, which is given in multiples of `unit`."""
+    if spec.rounds_input:
+        result = with_sample(result, checked_rows(unrounded).float() * unit)
+    result = with_centre(result, spec.centre, unrounded)
+    return result if result.offset is None else result._replace(offset=result.offset * unit)
 
 
 def summed(spec: WeightSpec) -> Tensor:
@@ -158,25 +189,18 @@ def summed(spec: WeightSpec) -> Tensor:
     return spec.patch(weight.mul_(spec.source_scale)).div_(spec.source_scale) if spec.patch else weight
 
 
-def to_fp8(spec: WeightSpec, weight: Tensor, one_scale: bool = False) -> QuantizedWeight:
-    """`weight` is the result of `summed`, and is overwritten."""
+def to_fp8(spec: WeightSpec, weight: Tensor, one_scale: bool = False) -> tuple[Tensor, Tensor]:
+    """Gives the values and their scales. `weight` is the result of `summed`, and is overwritten."""
     rows = weight.reshape(1, -1) if one_scale else weight
-    if spec.source.dtype in FP8_DTYPES and _barely_moved(weight, spec.source):
-        qdata, scale = round_on_grid(rows, spec.seed)
-    else:
-        qdata, scale = quantize_rows(rows)
-    assert scale is not None
-    return QuantizedWeight(qdata.reshape(weight.shape), scale * spec.source_scale)
+    is_on_grid = spec.source.dtype in FP8_DTYPES and _barely_moved(weight, spec.source)
+    rounded = round_on_grid(rows, spec.seed) if is_on_grid else quantize_rows(rows)
+    assert rounded.scale is not None
+    return rounded.qdata.reshape(weight.shape), rounded.scale * spec.source_scale
 
 
 def allocated(spec: WeightSpec, device: torch.device) -> QuantizedWeight:
     """Room for its result."""
-    scale = (
-        torch.empty(scale_count(spec.shape, spec.rotate), 1, dtype=torch.float32, device=device)
-        if spec.dtype in SCALED
-        else None
-    )
-    return QuantizedWeight(torch.empty(stored_shape(spec.shape, spec.dtype), dtype=spec.dtype, device=device), scale)
+    return empty_weight(spec.shape, spec.dtype, device, spec.rotate, spec.centre is not None, spec.rounds_input)
 
 
 def _copy_into(result: QuantizedWeight, target: QuantizedWeight) -> QuantizedWeight:
@@ -197,28 +221,26 @@ def can_fuse(source: Tensor, deltas: Sequence[Delta], dtype: torch.dtype) -> boo
     return fits and not any(delta.needs_weight for delta in deltas) and why_not_fused(source.device, dtype) is None
 
 
-def fuse_and_round(
-    source: Tensor,
-    deltas: Sequence[Delta],
-    source_scale: float,
-    dtype: torch.dtype,
-    seed: int,
-    has_factors: bool = True,
-    int8_max: float = INT8_MAX,
-) -> QuantizedWeight:
+def fuse_and_round(spec: WeightSpec, int8_max: float = INT8_MAX) -> QuantizedWeight:
     """To FP8 or rotated INT8, in one Triton kernel. In PyTorch it is a dozen passes, which streaming repeats."""
     from ..kernels.triton.requantize import requantize
 
-    change, on_grid = _change(source, deltas, source_scale), None
+    source, dtype = spec.source, spec.dtype
+    change, on_grid = _change(source, spec.deltas, spec.source_scale), None
     if change is not None and source.dtype == dtype == FP8:
         on_grid = barely_moved(sample_of(change), sample_of(source).float())
     factors = None
-    if dtype == torch.int8 and has_factors:
+    if dtype == torch.int8 and spec.has_factors:
         rows = sample_of(source, ROWS_FOR_FACTORS).float()
         factors = column_factors(rows if change is None else rows + sample_of(change, ROWS_FOR_FACTORS))
-    result, launch = requantize(source, change, source_scale, dtype, on_grid, seed, factors, int8_max)
+    result, launch = requantize(
+        source, change, spec.source_scale, dtype, on_grid, spec.seed, factors, int8_max, spec.centre
+    )
     launch.run(source.device)
-    return result
+    if not spec.rounds_input:
+        return result
+    rows = checked_rows(source).float()
+    return with_sample(result, (rows if change is None else rows + checked_rows(change)) * spec.source_scale)
 
 
 def why_not_fused(device: torch.device, dtype: torch.dtype) -> str | None:
@@ -234,11 +256,14 @@ def _fused_error(device: torch.device, dtype: torch.dtype) -> float:
     weight, up, down = torch.randn(3, 256, 256, generator=torch.Generator().manual_seed(0)).to(device)
     weight = (weight * 64).to(FP8)
     factors = (up[:, :16].bfloat16(), down[:16].bfloat16())
+    centre = down[-1].to(CHANNEL_DTYPE)
     errors = []
     for strength in (0.01, 4.0):
         expected = weight.float() / 2 + 2 * strength * factors[0].float() @ factors[1].float()
-        result = fuse_and_round(weight, [Delta(factors, strength)] * 2, 0.5, dtype, seed=0)
-        errors.append(relative_error(result.dense(torch.float32) if dtype == FP8 else from_rotated(result), expected))
+        result = fuse_and_round(WeightSpec("", weight, dtype, 0.5, (Delta(factors, strength),) * 2, centre=centre))
+        assert result.offset is not None
+        errors.append(relative_error(result.offset, expected @ centre.float()))
+        errors.append(relative_error(dequantized(result), expected))
     return float(torch.tensor(errors).max())  # which keeps a NaN
 
 
@@ -268,21 +293,26 @@ class FlatWeights:
         *starts, self._size = accumulate((-(-t.nbytes // ALIGNMENT) * ALIGNMENT for t in meta.values()), initial=0)
         self._starts = dict(zip(meta, starts, strict=True))
 
-    def pack(self, prefix: str, sources: Iterable[WeightSpec], device: torch.device) -> Tensor:
-        """Converts the sources, whose names are those of the weights after `prefix`."""
+    def pack(self, prefix: str, sources: Mapping[str, WeightSpec], device: torch.device) -> Tensor:
+        """Converts the block whose names start with `prefix`. The sources also hold the biases outside the blocks."""
+        centres = {}
+        if "ffn.0.centre" in self._meta:
+            image_layers = "cross_attn.k_img.weight" in self._meta
+            centres = centres_of(prefix, lambda name: unpatched(sources[name], device), image_layers)
         specs = []
-        for source in sources:
-            dtype = self._meta[source.name.removeprefix(prefix)].dtype
-            specs.append(replace(source, dtype=dtype, rotate=dtype == torch.int8, stock_format=self._stock_format))
+        for name, like in self._meta.items():
+            if source := sources.get(prefix + name):
+                source = replace(
+                    source, dtype=like.dtype, rotate=like.dtype == torch.int8, rounds_input=like.itemsize == 1
+                )
+                specs.append(replace(source, stock_format=self._stock_format, centre=centres.get(source.name)))
         flat = torch.zeros(self._size, dtype=torch.uint8, device=device)
         views = self.unpack(flat)
         with closing(uploaded(specs, device, pinned=True)) as arrived:
             for spec in arrived:
                 name = spec.name.removeprefix(prefix)
-                qdata, scale = convert(spec)
-                views[name].copy_(qdata)
-                if scale is not None:
-                    views[scale_name(name)].copy_(scale)
+                layer = name.removesuffix(".weight")
+                _copy_into(convert(spec), QuantizedWeight(views[name]) if layer == name else weight_in(views, layer))
         return flat
 
     def unpack(self, flat: Tensor) -> dict[str, Tensor]:

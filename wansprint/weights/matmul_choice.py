@@ -14,6 +14,8 @@ from ..util.codes import Code, CodedWarning
 from ..util.errors import WanSprintError
 
 FORMATS = ("auto", "fp8", "int8")
+FORMAT_WIN = 1.1
+"""How much faster a less accurate format has to make a whole block. Noise in a timing must not change the picture."""
 
 
 @dataclass(frozen=True)
@@ -77,7 +79,10 @@ def choose_matmul(
     grades = {name: (kernel.dtype, kernel.stock_format, kernel.native) for name, kernel in working.items()}
     keeps_nvfp4 = best_for_block(seconds, grades, work.matmul_share) == KITCHEN_NVFP4.name
     others = {name: each for name, each in seconds.items() if name != KITCHEN_NVFP4.name}
-    best = working[best_for_block(others, grades, work.matmul_share)]
+    dtypes = {name: kernel.dtype for name, kernel in working.items()}
+    chosen = dtypes[best_for_block(others, dtypes, work.matmul_share, FORMAT_WIN)]
+    in_format = {name: each for name, each in others.items() if dtypes[name] == chosen}
+    best = working[best_for_block(in_format, grades, work.matmul_share)]
     if keeps_nvfp4:
         why = "auto keeps the file's NVFP4, which ComfyUI multiplies faster than any 8 bits here."
         return MatmulChoice(best, why, _timed(seconds, working), keeps_nvfp4=True)

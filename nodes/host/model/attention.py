@@ -2,6 +2,7 @@
 
 import logging
 from functools import partial
+from itertools import repeat
 from typing import Any
 
 import torch
@@ -77,8 +78,9 @@ def _attend(
     if changed or q.ndim != 3 or len({(t.shape, t.dtype) for t in (q, k, v)}) > 1:
         return stock(q, k, v, heads, *args, **kw)
     chosen = runtime.engine.attention(AttentionSpec(q.device, q.dtype, q.shape[-1] // heads))
-    context = runtime.call.context(block)
-    return by_sample(lambda q, k, v: [chosen(q, k, v, heads, context)], q, k, v)[0]
+    has_own_heads = (heads, q.shape[-1]) == (runtime.engine.config.heads, runtime.engine.config.width)
+    samples = runtime.samples if runtime.samples and has_own_heads else repeat(runtime.call.context(block))
+    return by_sample(lambda q, k, v: [chosen(q, k, v, heads, next(samples))], q, k, v)[0]
 
 
 def sample_and_report(run: WrapperExecutor, *args: Any, **kwargs: Any) -> Any:

@@ -4,6 +4,7 @@ The graphs run only what is known to be untouched. Each call looks, since patche
 """
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, ClassVar, NamedTuple
@@ -12,9 +13,12 @@ import torch
 from comfy.ldm.wan import model as wan
 from torch import Tensor
 
+from ....wansprint.engine.block_check import OutOfLine
 from ....wansprint.engine.builder import BlockKind
+from ....wansprint.engine.output_layer import contexts_by_sample
 from ....wansprint.engine.recipe import Recipe
 from ....wansprint.engine.runner import HostAttention
+from ....wansprint.kernels.quantize import QuantizedWeight
 from ....wansprint.kernels.sdpa import LseKernel
 from ....wansprint.util.switches import torch_defaults
 from ....wansprint.weights.formats import WeightFormat
@@ -53,6 +57,11 @@ class Call:
         """What it passes by name to `forward`."""
         return {"e": self.e, "freqs": self.freqs, "context": self.context, **self.settings}
 
+    @property
+    def by_timestep(self) -> Tensor:
+        """`e` as [B, T, 6, C]."""
+        return self.e if self.e.ndim == 4 else self.e[:, None]
+
     def shortened(self) -> "Call":
         """For the self-check."""
         tokens = self.x.shape[1]
@@ -83,8 +92,7 @@ class Graphs(NamedTuple):
         after_cross_attention: Callable[[Tensor], Tensor] | None = None,
     ) -> Tensor:
         block, dtype, options, context = self.block, self.dtype, call.options, call.context
-        e = call.e if call.e.ndim == 4 else call.e[:, None]
-        inputs = call.x.to(dtype), e.to(dtype), call.freqs.squeeze(2).float()
+        inputs = call.x.to(dtype), call.by_timestep.to(dtype), call.freqs.squeeze(2).float()
         if not (block.kind and block.kind.split):
             # Where `image_tokens` is None, both slices are the whole prompt. So they are in the stock block.
             parts = (context[:, call.image_tokens :], context[:, : call.image_tokens])
@@ -130,6 +138,8 @@ class Block(wan.WanAttentionBlock):
         members = {name: module for name, module in self.named_modules() if name.split(".")[0] in IN_GRAPHS}
         linears = {name: module for name, module in members.items() if isinstance(module, Linear)}
         self.runtime, self.index, self.members, self.linears = runtime, index, members, linears
+        for layer in linears.values():
+            layer.block = index
         # Whoever has replaced the block's own `forward` decides whether ours is called.
         self.snapshots = {name: Snapshot(module, OUR_STATE) for name, module in members.items()}
         self.snapshots[""] = Snapshot(self, (*OUR_STATE, *self.methods.get("", ()), "forward"))
@@ -204,7 +214,8 @@ class Block(wan.WanAttentionBlock):
         runtime = self.runtime
         runtime.call.pause()
         if self.kind is None:
-            return stock(self, call)
+            with self._known_to_attention(call):
+                return stock(self, call)
         changes = list(self.changes(call.options, code_reader(runtime.known_kernel)))
         changes += [
             Change(BlockPart.BLOCK, f"the unknown argument {name}") for name, v in unknown.items() if v is not None
@@ -217,14 +228,36 @@ class Block(wan.WanAttentionBlock):
             if (key := (self.stock, way, self.kind, parts)) not in runtime.verdicts:
                 runtime.verdicts[key] = self._self_check(call.shortened(), ours, stock, parts)
             reason = runtime.verdicts[key]
-        if reason:
-            runtime.on_stock.add(self.index)
-            say_stock(runtime, reason)
-            return stock(self, call)
-        say_split(runtime, changes)
-        runner = runtime.engine.runners[self.kind]
-        run = partial(runner.run, runtime.call, self.index, partial(self._weights, keeps_weights))
-        return ours(Graphs(self, run, runtime.dtype, parts), call)
+        with self._known_to_attention(call):
+            if reason:
+                runtime.on_stock.add(self.index)
+                say_stock(runtime, reason)
+                return stock(self, call)
+            say_split(runtime, changes)
+            return ours(Graphs(self, partial(self._run_graphs, keeps_weights), runtime.dtype, parts), call)
+
+    @contextmanager
+    def _known_to_attention(self, call: Call) -> Iterator[None]:
+        """Stock code hands attention only Q, K and V. Its guard also needs this block's output layer."""
+
+        def output_weight() -> QuantizedWeight:
+            return fetch([self.linears["self_attn.o"]], keep=True)[0]
+
+        context = self.runtime.call.context(self.index)
+        inputs = self.modulation, self.num_heads, call.x, call.by_timestep
+        self.runtime.samples = contexts_by_sample(context, output_weight, *inputs)
+        try:
+            yield
+        finally:
+            self.runtime.samples = None
+
+    def _run_graphs(self, keeps_weights: bool, *inputs: Tensor, **more: Any) -> Tensor:
+        assert self.kind is not None
+        engine, call, weights = self.runtime.engine, self.runtime.call, partial(self._weights, keeps_weights)
+        if not self.runtime.is_kept(self.index):
+            with suppress(OutOfLine):
+                return engine.runners[self.kind].run(call, self.index, weights, *inputs, **more)
+        return engine.run_in_16_bits(self.kind, call, self.index, weights, *inputs, **more)
 
     @torch_defaults()
     def _self_check(

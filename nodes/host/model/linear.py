@@ -1,6 +1,5 @@
 """The meta model's linear layer."""
 
-import math
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial, reduce
 
@@ -13,9 +12,10 @@ from torch import Tensor
 from ....wansprint.compile.spec import Graph
 from ....wansprint.engine.recipe import Recipe
 from ....wansprint.engine.runner import chunk_tokens, in_chunks
-from ....wansprint.kernels.quantize import QuantizedWeight, scale_count, stored_shape
+from ....wansprint.kernels.quantize import QuantizedWeight, empty_weight, named_parts
 from ....wansprint.wan.block import BlockConfig, matmul, with_rotation
-from ....wansprint.weights.convert import SCALED, in_place_of
+from ....wansprint.weights.centres import UNCENTRED
+from ....wansprint.weights.convert import in_place_of
 from ....wansprint.weights.formats import WeightFormat, format_of
 from ....wansprint.weights.streaming import Residency, ResidencyOption
 from .runtime import Runtime
@@ -31,6 +31,8 @@ class Linear(torch.nn.Module):
     name: str
     in_file: WeightFormat
     file_size: int
+    block: int | None = None
+    """Its index, if the layer is in one of our blocks."""
     graph: Graph | None = None
     """The compiled matmul, where a patch's code calls this layer."""
 
@@ -75,10 +77,11 @@ class Linear(torch.nn.Module):
         weight_format, packed = self.weight_format(recipe), ResidencyOption(Residency.PACKED, self.file_size)
         if weight_format is WeightFormat.PACKED:
             return [packed]
-        dtype = weight_format.dtype(dtype)
-        scales = scale_count(self.weight.shape, weight_format is WeightFormat.INT8) * (dtype in SCALED)
-        size = math.prod(stored_shape(self.weight.shape, dtype)) * dtype.itemsize
-        ready = ResidencyOption(Residency.READY, size + 4 * scales)
+        is_rotated = weight_format is WeightFormat.INT8
+        is_8_bit = weight_format in (WeightFormat.FP8, WeightFormat.INT8)
+        is_centred = is_8_bit and not self.name.endswith(UNCENTRED)
+        like = empty_weight(self.weight.shape, weight_format.dtype(dtype), "meta", is_rotated, is_centred, is_8_bit)
+        ready = ResidencyOption(Residency.READY, like.nbytes)
         return [packed, ready] if self.in_file is WeightFormat.PACKED and packed.size < ready.size else [ready]
 
     @property
@@ -156,16 +159,16 @@ class Operations(comfy.ops.manual_cast):
 def fetch(layers: Sequence[Linear], keep: bool = False) -> list[QuantizedWeight]:
     """Weights of one block, as a matmul takes them. Those that are not ready on the device are streamed."""
     runtime = layers[0].runtime
+    if runtime.is_kept(layers[0].block):
+        return list(runtime.convert((layer.key, runtime.dtype) for layer in layers))
     absent = [layer.wanted for layer in layers if layer.resident is None]
     converted = iter(runtime.prefetcher.take(absent, runtime.spec, keep) if absent else ())
     return [layer.operand(layer.resident or layer.arrive(next(converted)), runtime) for layer in layers]
 
 
 def layer_weights(names: Iterable[str], quantized: Iterable[QuantizedWeight], runtime: Runtime) -> dict[str, Tensor]:
-    """Linear layers' values and scales, under the names that the graphs read."""
-    weights = {}
-    for name, (values, scale) in zip(names, quantized, strict=True):
-        weights[f"{name}.weight"] = values
-        if scale is not None:
-            weights[f"{name}.scale"] = scale
+    """Gives the parts of linear layers' weights, under the names that the graphs read."""
+    weights: dict[str, Tensor] = {}
+    for name, weight in zip(names, quantized, strict=True):
+        weights |= named_parts(name, weight)
     return with_rotation(weights, runtime.device, runtime.dtype)

@@ -9,11 +9,12 @@ import comfy.model_management as manager
 import torch
 from torch import Tensor
 
+from ....wansprint.attention.context import AttentionContext
 from ....wansprint.attention.guard import GuardStats
 from ....wansprint.engine.builder import Engine
 from ....wansprint.engine.recipe import Recipe
 from ....wansprint.engine.runner import ModelCall
-from ....wansprint.kernels.quantize import QuantizedWeight
+from ....wansprint.kernels.quantize import FP8, QuantizedWeight
 from ....wansprint.util.devices import CancelPoint
 from ....wansprint.util.libraries import features
 from ....wansprint.weights.convert import WeightSpec, convert_all
@@ -88,6 +89,8 @@ class Runtime:
     streaming: int = 0
     """The bytes that the prefetcher holds at most."""
     call: ModelCall = field(default_factory=ModelCall)
+    samples: Iterator[AttentionContext] | None = None
+    """While one of our blocks runs: the contexts for self-attention that is called from the stock code."""
     engine: Engine = field(init=False)
     """Of a Wan model, from when it is loaded."""
     prefetcher: Prefetcher = field(init=False)
@@ -101,9 +104,12 @@ class Runtime:
         self.absent, self.arrived = absent, set()
         self.prefetcher = Prefetcher(absent, self.device, bool(absent) and self.pinned)
         pause = CancelPoint(self.device, manager.throw_exception_if_processing_interrupted)
-        self.call = ModelCall(
-            pause=pause, reserved=partial(self.prefetcher.still_needs, self.streaming if absent else 0)
-        )
+        reserved = partial(self.prefetcher.still_needs, self.streaming if absent else 0)
+        self.call = ModelCall(pause=pause, reserved=reserved, sampling=self.call.sampling)
+
+    def is_kept(self, block: int | None) -> bool:
+        """Tells whether this sampling runs that block in 16 bits, against the recipe."""
+        return self.call.sampling is not None and block in self.call.sampling.kept_blocks
 
     def begin_call(self, net: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """A hook on Wan. Reading the timestep waits for the card, and only the recipe's attention needs it."""
@@ -145,6 +151,8 @@ class Runtime:
         spec = replace(spec, source=self.packed.get(name, spec.source))
         if quantization := self.recipe.quantization:
             spec = replace(spec, rotate=dtype == torch.int8, stock_format=quantization.stock_format)
+            if dtype in (FP8, torch.int8) and quantization.covers(name):
+                spec = replace(spec, rounds_input=True, centre=self.source.centre(name, self.device))
         key = self.source.prefix + name
         return with_patches(spec, key, self.patches.get(key, ()), self.hooked.get(key, ()))
 
@@ -155,5 +163,5 @@ class Runtime:
     def read(self, name: str, dtype: torch.dtype, device: torch.device) -> Tensor:
         """A patched copy for other nodes' code, never quantized."""
         spec = self.spec(name, dtype)
-        [(values, _)] = convert_all([spec], device, pinned=False)
+        [(values, *_)] = convert_all([spec], device, pinned=False)
         return values.clone() if spec.is_untouched and device.type == "cpu" else values

@@ -14,10 +14,12 @@ from ....wansprint.kernels.quantize import FP8_DTYPES, NVFP4, from_bytes, holds_
 from ....wansprint.util.errors import WanSprintError
 from ....wansprint.util.tensor_file import read_header, read_tensors
 from ....wansprint.wan.names import BLOCK
-from ....wansprint.weights.convert import WeightSpec
+from ....wansprint.weights.centres import centres_of
+from ....wansprint.weights.convert import WeightSpec, unpatched
 from ....wansprint.weights.formats import WeightFormat
 from ....wansprint.weights.model_file import native_names
 from ....wansprint.weights.scales import SCALES, RowScales, check_not_codes, scale_of, scaled_spec, with_row_scales
+from ....wansprint.weights.streaming import group_of
 
 PREFIX = "diffusion_model."
 
@@ -32,6 +34,7 @@ class SourceWeights:
         self.patcher, self.prefix = model, prefix
         self.from_file: dict[str, WeightSpec] = {}
         """In place of the loader's, where that has dropped the file's scales."""
+        self._centres: dict[str, dict[str, Tensor]] = {}
 
     def restore_scales(self, path: Path) -> None:
         """ComfyUI reads a file's scales only beside a marker, which LightX2V's files lack.
@@ -111,6 +114,18 @@ class SourceWeights:
             if scale.numel() == 1 and scale.dtype.itemsize > 1 and (source_scale := float(scale)) > 0:
                 return self._plain_spec(name, qdata.detach(), dtype, source_scale)
         return WeightSpec(name, tensor, dtype, decode=_dequantized)
+
+    def centre(self, name: str, device: torch.device) -> Tensor | None:
+        """Gives the centre for a block's weight. It is the file's own, so no patch changes it."""
+        block = f"{group_of(name)}."
+        if block not in self._centres:
+            image_layers = self._attribute(f"{self.prefix}{block}cross_attn.k_img") is not None
+            read = partial(self._unpatched, device)
+            self._centres[block] = centres_of(block, read, image_layers)
+        return self._centres[block].get(name)
+
+    def _unpatched(self, device: torch.device, name: str) -> Tensor:
+        return unpatched(self.spec(name, torch.float32), device)
 
     def for_merging(self, name: str) -> tuple[Tensor, Callable[..., Tensor]]:
         """As a patch holds a weight: the tensor, and what turns ComfyUI's fp32 copy of it into its values."""

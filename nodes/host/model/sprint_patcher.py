@@ -9,7 +9,8 @@ from torch import Tensor
 
 from ....wansprint.compile.options import Compilation, resolve_options
 from ....wansprint.engine.metadata import Origin
-from ....wansprint.engine.reporter import Message, Topic
+from ....wansprint.engine.reporter import DETAIL, Message, Topic
+from ....wansprint.engine.sampling import SamplingState
 from ....wansprint.graph.run.lanes import lanes_on
 from ....wansprint.lora.match import crossed_lora
 from ....wansprint.lora.stack import stack_warnings
@@ -106,6 +107,7 @@ class SprintPatcher(MetaPatcher):
 
     def pre_run(self) -> None:
         super().pre_run()
+        self.runtime.call.sampling = SamplingState()
         say_other_nodes(self.model, self.options)
 
     def memory_required(self, input_shape: Sequence[int]) -> int:
@@ -114,6 +116,10 @@ class SprintPatcher(MetaPatcher):
     def cleanup(self) -> None:
         """ComfyUI calls this when a sampler ends, also by an error."""
         super().cleanup()
+        sampling, self.runtime.call.sampling = self.runtime.call.sampling, None
+        if sampling and sampling.block_errors:
+            self.reporter.say(Topic.QUANTIZE, sampling.describe_blocks(), DETAIL)
+            self.reporter.record(Topic.QUANTIZE, "blocks", sampling.as_dict())
         self.runtime.prefetcher.release()
         lanes_on(self.load_device).release()
 

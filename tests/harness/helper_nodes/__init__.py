@@ -14,7 +14,7 @@ from .cards import MultiplyAsInFile, QuantizeWithFastest
 from .files import Encode, LoadFrames, LoadGguf, LoraText, TinyTextEncoder, TinyVae, WeightDigests
 from .patches import STEPS, Patch
 from .replacements import Replace
-from .sparse import ForcedLists, LogLayouts, SolAttn
+from .sparse import Audit, ForcedLists, LogLayouts, SolAttn
 from .switches import SetSwitch
 from .vae import Noise, PatchVae, SaveFrames
 
@@ -140,6 +140,7 @@ class Helpers(ComfyExtension):
             *sources,
             *patches,
             LogLayouts,
+            Audit,
             ForcedLists,
             SolAttn,
             Report,

@@ -62,8 +62,33 @@ class ForcedLists(io.ComfyNode):
         def unheeded(errors: Callable[..., list[float]], *arguments: Any) -> list[float]:
             return [0.0 for _ in errors(*arguments)]
 
-        patches = _through("attention.sparse", "choose_lists", forced), _through("attention.guard", "_errors", unheeded)
+        patches = (
+            _through("attention.sparse", "choose_lists", forced),
+            _through("attention.guard", "head_errors", unheeded),
+        )
         return io.NodeOutput(while_sampling(model, *patches))
+
+
+class Audit(io.ComfyNode):
+    """Logs each head's error over all rows, as the guard would measure it there, after each call."""
+
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(node_id="HarnessAudit", inputs=[io.Model.Input("model")], outputs=[io.Model.Output()])
+
+    @classmethod
+    def execute(cls, model: ModelPatcher) -> io.NodeOutput:
+        guards = of_pack("attention.guard")
+        around = guards.Guard.around
+
+        def audited(guard: Any, attempt: Any, q: Tensor, k: Tensor, v: Tensor, heads: int, context: Any) -> Tensor:
+            out = around(guard, attempt, q, k, v, heads, context)
+            exact = guard.exact_rows(q, k, v, heads, torch.arange(len(q), device=q.device), with_lse=False)
+            for error in guards.head_errors(out, exact, context.output_of(out, heads), None, 0):
+                print(f"error over all rows: {error}", flush=True)
+            return out
+
+        return io.NodeOutput(while_sampling(model, patch.object(guards.Guard, "around", audited)))
 
 
 class SolAttn(io.ComfyNode):

@@ -10,12 +10,11 @@ from safetensors.torch import load_file, save_file
 
 from ..random_wan import fp8_scaled
 from ..tokenizer import train_tokenizer
-from .outliers import with_outliers
 from .scenes import PROMPTS
 from .text import WIDTH, word_vector
+from .twins import TWINS
 
 WEIGHTS = Path(__file__).with_name("weights")
-VARIANTS = ("plain", "hard")
 VAE, TEXT_ENCODER = "small_wan_vae.safetensors", "small_wan_umt5.safetensors"
 
 
@@ -27,15 +26,17 @@ def lora_name(variant: str) -> str:
     return f"small_wan_{variant}_evening.safetensors"
 
 
-def write_files(models: Path) -> None:
+def write_files(models: Path, source: Path = WEIGHTS) -> None:
+    """`source` is a folder as `scripts/train` writes it."""
     for folder in ("diffusion_models", "loras", "vae", "text_encoders"):
         (models / folder).mkdir(parents=True, exist_ok=True)
-    plain = load_file(WEIGHTS / "transformer.safetensors"), load_file(WEIGHTS / "lora.safetensors")
-    for variant, (weights, lora) in zip(VARIANTS, (plain, with_outliers(*plain)), strict=True):
+    plain = load_file(source / "transformer.safetensors"), load_file(source / "lora.safetensors")
+    for variant, derive in TWINS.items():
+        weights, lora = derive(*plain)
         save_file(weights, models / "diffusion_models" / model_name(variant))
         save_file(fp8_scaled(weights), models / "diffusion_models" / model_name(variant, "fp8_scaled"))
         save_file(lora, models / "loras" / lora_name(variant))
-    shutil.copyfile(WEIGHTS / "vae.safetensors", models / "vae" / VAE)
+    shutil.copyfile(source / "vae.safetensors", models / "vae" / VAE)
     _write_text_encoder(models / "text_encoders" / TEXT_ENCODER)
 
 

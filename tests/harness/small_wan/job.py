@@ -11,7 +11,7 @@ from .scenes import Scene
 
 
 def start_image(scene: Scene) -> str:
-    return f"small_wan_{scene.seed}_{scene.clip.width}x{scene.clip.height}x{scene.clip.length}.png"
+    return f"small_wan_{scene.style}_{scene.seed}_{scene.clip.width}x{scene.clip.height}x{scene.clip.length}.png"
 
 
 def write_start_image(scene: Scene, folder: Path) -> None:

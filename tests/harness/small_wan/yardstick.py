@@ -1,10 +1,11 @@
-"""Each setting's video against that of stock ComfyUI in 16 bits, with the first example's LoRA strengths and steps."""
+"""Each setting's video against that of stock ComfyUI in 16 bits, in the official template's two jobs."""
 
 import functools
 import re
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from ..graph import Graph, Link
 from ..server import Server
@@ -12,7 +13,8 @@ from .files import TEXT_ENCODER, VAE, lora_name, model_name
 from .job import start_image, write_start_image
 from .scenes import Scene, at_evening
 
-STRENGTHS, SHIFT, STEPS = (3.0, 1.0), 5.0, 4
+STRENGTHS, SHIFT = (3.0, 1.0), 5.0
+NEGATIVE = "the camera pans"
 
 Case = tuple[str, Scene]
 """A variant and a scene."""
@@ -25,6 +27,8 @@ class Setting:
     """With stock's LoRA loader, and none of our nodes."""
     lora: float = 1.0
     """A factor on both strengths."""
+    steps: int = 4
+    cfg: float = 1.0
     quantize: str | None = None
     keep_blocks: str = ""
     compiled: bool = True
@@ -58,6 +62,8 @@ class Setting:
             model = graph.attention(model, mode=self.attention, tolerance=self.tolerance)
         if self.kernel:
             model = graph.add("HarnessOnlyKernel", model=model, kernel=self.kernel)
+        if self.attention == "sparse" or self.quality == "fastest":
+            model = graph.add("HarnessAudit", model=model)
         if self.patch:
             model = graph.add("HarnessPatch", model=model, patch=self.patch)
         model = graph.add("ModelSamplingSD3", model=model, shift=SHIFT)
@@ -68,6 +74,8 @@ class Setting:
         return model
 
 
+SCHEDULES: dict[str, dict[str, Any]] = {"4 steps": {}, "20 steps": {"lora": 0.0, "steps": 20, "cfg": 3.5}}
+"""The template's job with the Lightx2v LoRAs and without, as changes to a setting."""
 REFERENCE = Setting(stock=True)
 LINE = "Stock, fp8_scaled file"
 SETTINGS = {
@@ -115,9 +123,13 @@ class Figures:
     """Of each case."""
     ssim: float
     fell_back: float
-    """The share of heads that the guard computed again."""
+    """The share of heads that the guard gave exact attention."""
     skipped: float
     """The share of self-attention's work."""
+    head_errors: list[float]
+    """Of sparse attention: each head's in each call, over all rows."""
+    blocks: list[dict[str, Any]]
+    """What each sampler reports of its 8-bit blocks."""
 
     @property
     def psnr(self) -> float:
@@ -137,7 +149,7 @@ def measure(server: Server, setting: Setting, cases: Sequence[Case], reference: 
             return [graph.add("HarnessLoadFrames", name=server.put_frames(frames)) for frames in true]
         variants = dict.fromkeys(variant for variant, _ in cases)
         experts = {variant: [side.model(graph, variant, strength) for strength in STRENGTHS] for variant in variants}
-        latents = [_sampled(graph, experts[variant], conditions[scene], scene.seed) for variant, scene in cases]
+        latents = [_sampled(graph, side, experts[variant], conditions[scene], scene.seed) for variant, scene in cases]
         decoder = graph.add("WanSprintVAE", vae=vae) if side.quality else vae
         return _decoded(graph, latents, decoder, cases[0][1].clip.length)
 
@@ -152,25 +164,27 @@ def measure(server: Server, setting: Setting, cases: Sequence[Case], reference: 
     return Figures(
         [each["psnr"] for each in scores],
         statistics.fmean(each["ssim"] for each in scores),
-        statistics.fmean([guard["recomputed"] / guard["heads"] for guard in guards] or [0]),
+        statistics.fmean([(guard["recomputed"] + guard["remembered"]) / guard["heads"] for guard in guards] or [0]),
         statistics.fmean(skipped or [guard.get("skipped", 0) for guard in guards] or [0]),
+        [*map(float, re.findall(r"error over all rows: (\S+)", server.log[logged:]))],
+        [each for report in reports for each in report.get("blocks", ())],
     )
 
 
 def _conditions(server: Server, graph: Graph, scene: Scene, vae: Link, encoder: Link) -> tuple[Link, ...]:
     if not (server.base / "input" / start_image(scene)).exists():
         write_start_image(scene, server.base / "input")
-    text = graph.add("CLIPTextEncode", clip=encoder, text=scene.prompt)
+    positive, negative = (graph.add("CLIPTextEncode", clip=encoder, text=text) for text in (scene.prompt, NEGATIVE))
     image = graph.add("LoadImage", image=start_image(scene))
-    inputs = {"positive": text, "negative": text, "vae": vae, "start_image": image, "batch_size": 1}
+    inputs = {"positive": positive, "negative": negative, "vae": vae, "start_image": image, "batch_size": 1}
     node, _ = graph.add("WanImageToVideo", None, **inputs, **scene.clip._asdict())
     return tuple([node, output] for output in range(3))
 
 
-def _sampled(graph: Graph, experts: list[Link], conditions: tuple[Link, ...], seed: int) -> Link:
+def _sampled(graph: Graph, side: Setting, experts: list[Link], conditions: tuple[Link, ...], seed: int) -> Link:
     *prompts, latent = conditions
-    for model, steps in zip(experts, (range(STEPS // 2), range(STEPS // 2, STEPS)), strict=True):
-        latent = graph.sampler(model, (*prompts, latent), steps, STEPS, seed)
+    for model, steps in zip(experts, (range(side.steps // 2), range(side.steps // 2, side.steps)), strict=True):
+        latent = graph.sampler(model, (*prompts, latent), steps, side.steps, seed, side.cfg)
     return latent
 
 

@@ -54,13 +54,13 @@ PACK = gl.constexpr("{ .reg .b32 t; cvt.pack.sat.u8.s32.b32 t, $4, $3, 0; cvt.pa
 
 
 def launch(operands: Operands, out: Tensor, lists: BlockLists | None = None) -> Launch:
-    q, k, v, *scales, _, log_sums = operands
+    q, k, v, *scales, _, log_sums, counts = operands
     descriptors = (
         TensorDescriptor.from_tensor(codes, [rows.value, HEAD_SIZE.value], SHARED.value)
         for codes, rows in ((q, ROWS), (k, TILE), (v, TILE))
     )
     grid = (triton.cdiv(len(out), HOPPER_ROWS), out.shape[1] // HEAD_SIZE.value)
-    arguments = (*descriptors, *scales, log_sums, out, *list_arguments(lists), len(out))
+    arguments = (*descriptors, *scales, log_sums, out, *list_arguments(lists), counts, len(out))
     return Launch(_attend, grid, arguments, {"num_warps": 4, "maxnreg": 128})
 
 
@@ -77,7 +77,7 @@ def _attend(
     order: gl.tensor | None,
     lists: gl.tensor | None,
     ranks: gl.tensor | None,
-    counts: gl.tensor | None,
+    counts: gl.tensor,
     tokens: gl.tensor,
 ) -> None:
     """GROUPS × ROWS queries of one head."""
@@ -107,7 +107,7 @@ def _attend(
 def _turns(tokens: gl.tensor, sparse: gl.tuple) -> tuple[gl.tensor, gl.tensor]:
     """How many tiles are exact, and how many there are with the stand-ins."""
     tiles = gl.cdiv(tokens, TILE)
-    exact = tiles if sparse[3] is None else gl.load(sparse[3] + gl.program_id(1))
+    exact = gl.load(sparse[3] + gl.program_id(1))
     return exact, exact + (exact < tiles) * (tiles_of_head(tokens, sparse[1]) - tiles)
 
 

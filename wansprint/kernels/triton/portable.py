@@ -139,11 +139,11 @@ def _attend(
     v_mean: tl.tensor,
     v_spread: tl.tensor,
     log_sums: tl.tensor,
+    counts: tl.tensor,
     out: tl.tensor,
     order: tl.tensor | None,
     lists: tl.tensor | None,
     ranks: tl.tensor | None,
-    counts: tl.tensor | None,
     tokens: tl.tensor,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
@@ -164,7 +164,8 @@ def _attend(
     # This gives Q's scales the layout of the scores once. Triton would otherwise convert them in each run.
     fixed = queries, tl.where(state[1] > 0, fixed[1], 0.0), fixed[2], fixed[3], tile_scales
     if lists is None:
-        for run in range(0, last):
+        # A head with a count of 1 wants only the runs of one tile.
+        for run in range(0, tl.where(tl.load(counts + head) > 1, last, last % (TILE // KEYS))):
             state = _add_keys(fixed, run, run + 1, state, None, 0, KEYS, P_OCTAVES, SHORT_SUMS)
     else:
         RUNS: tl.constexpr = TILE // KEYS

@@ -1,5 +1,6 @@
 """Centres, rotates, scales and rounds Q, K and V, in one pass over each."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -40,6 +41,8 @@ class Operands(NamedTuple):
     """The same, where the variant scales by channel."""
     log_sums: Tensor
     """[heads × padded tokens]. The attention kernel writes log2 of the sum of 2^logit here, token by token."""
+    counts: Tensor
+    """int32 [heads]: how many tiles each head attends to exactly."""
 
 
 class Pooled(NamedTuple):
@@ -51,14 +54,23 @@ class Pooled(NamedTuple):
 
 
 def prepare(
-    q: Tensor, k: Tensor, v: Tensor, heads: int, variant: eight_bit.Variant, pooled: Pooled | None = None
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    heads: int,
+    variant: eight_bit.Variant,
+    pooled: Pooled | None = None,
+    unwanted: Sequence[int] = (),
 ) -> tuple[Operands, Launch]:
-    """The operands are filled when the launch has run."""
+    """The operands are filled when the launch has run. An `unwanted` head attends to one tile, which costs no time."""
     eight_bit.check_head_size(q.shape[1], heads)
     if not q.shape == k.shape == v.shape:
         raise ValueError("Q, K and V of self-attention have one shape.")
     tiles = block_lists.key_tiles(len(q))
     sparse: tuple[Tensor | None, ...] = (None,) * 4
+    counts = q.new_full([heads], tiles, dtype=torch.int32) if pooled is None else pooled.lists.counts.clone()
+    for head in unwanted:
+        counts[head].fill_(1)
     if pooled is None:
         k_mean, v_mean = (x.mean(0, dtype=torch.float32) for x in (k, v))
     else:
@@ -76,15 +88,16 @@ def prepare(
         v_mean=v_mean,
         v_spread=eight_bit.spread_of(v, v_mean) if variant.by_channel else None,
         log_sums=q.new_empty(shape[0], dtype=torch.float32),
+        counts=counts,
     )
-    inputs = (q.contiguous(), k.contiguous(), v.contiguous(), *sparse, k_mean)
-    arguments = (*inputs, eight_bit.rotation(q.device), *operands[:-1], len(q), variant.largest_value)
+    inputs = (q.contiguous(), k.contiguous(), v.contiguous(), *sparse, k_mean, eight_bit.balance(q, k))
+    arguments = (*inputs, eight_bit.rotation(q.device), *operands[:-2], len(q), variant.largest_value)
     return operands, Launch(_prepare, (heads, tiles, 3), arguments, {"num_warps": 8})
 
 
 def list_arguments(lists: BlockLists | None) -> tuple[Tensor | None, ...]:
     """As the attention kernels take them."""
-    return (None,) * 4 if lists is None else (lists.query_order, lists.tiles, lists.ranks, lists.counts)
+    return (None,) * 3 if lists is None else (lists.query_order, lists.tiles, lists.ranks)
 
 
 @triton.jit
@@ -139,6 +152,7 @@ def _prepare(
     k_pools: tl.tensor | None,
     v_pools: tl.tensor | None,
     k_mean: tl.tensor,
+    balance: tl.tensor,
     rotation: tl.tensor,
     q_codes: tl.tensor,
     k_codes: tl.tensor,
@@ -155,13 +169,17 @@ def _prepare(
     inside = tl.arange(0, TILE)
     square = inside[:, None] * HEAD_SIZE + tl.arange(0, HEAD_SIZE)[None, :]
     target = tile * TILE * HEAD_SIZE
+    balance += tl.program_id(0) * HEAD_SIZE
     if tl.program_id(2) == 0:
-        x = tl.dot(_load(q, query_order, None, inside, tokens, None).to(tl.bfloat16), tl.load(rotation + square))
+        x = _load(q, query_order, None, inside, tokens, None) * tl.load(balance + tl.arange(0, HEAD_SIZE))[None, :]
+        x = tl.dot(x.to(tl.bfloat16), tl.load(rotation + square))
         scales = tl.maximum(tl.max(tl.abs(x), 1), SMALLEST_PEAK) / INT8_MAX
         tl.store(q_codes + target + square, to_int8(x * (1 / scales)[:, None]))
         tl.store(q_scales + tile * TILE + inside, scales * LOGIT_SCALE)
     elif tl.program_id(2) == 1:
-        x = tl.dot(_load(k, key_order, k_pools, inside, tokens, k_mean).to(tl.bfloat16), tl.load(rotation + square))
+        x = _load(k, key_order, k_pools, inside, tokens, k_mean)
+        x *= (1 / tl.load(balance + tl.arange(0, HEAD_SIZE)))[None, :]
+        x = tl.dot(x.to(tl.bfloat16), tl.load(rotation + square))
         scale = tl.maximum(tl.max(tl.max(tl.abs(x), 1)), SMALLEST_PEAK) / INT8_MAX
         tl.store(k_codes + target + square, to_int8(x * (1 / scale)))
         tl.store(tile_scales + 2 * tile, scale)

@@ -17,13 +17,19 @@ INT8_MAX, SMALLEST_PEAK = tl.constexpr(quantize.INT8_MAX), tl.constexpr(quantize
 GELU_LINEAR, GELU_CUBIC = (tl.constexpr(-math.log2(math.e) * factor) for factor in quantize.GELU_FACTORS)
 
 
-def quantize_tokens(x: Tensor, factors: Tensor, gelu: bool) -> tuple[QuantizedWeight, Launch]:
+def quantize_tokens(
+    x: Tensor, factors: Tensor, gelu: bool, centre: Tensor | None = None
+) -> tuple[QuantizedWeight, Launch]:
     """The result is filled when the launch has run."""
     rows, columns = x.shape
     result = QuantizedWeight(x.new_empty(x.shape, dtype=torch.int8), x.new_empty(rows, 1, dtype=torch.float32))
-    length = padded_length(columns)
-    arguments = (x.contiguous(), factors.contiguous(), *result, columns, length, quantize.group_size(columns), gelu)
-    return result, Launch(_quantize, (rows,), arguments, {"num_warps": max(1, length // (2048 if gelu else 4096))})
+    # Triton takes powers of two. As one piece, the 14B model's 5120 columns would cost as much as 8192.
+    first = padded_length(columns // 2 + 1)
+    second = padded_length(columns - first) if columns > first else 0
+    tensors = x.contiguous(), centre, factors.contiguous(), result.qdata, result.scale
+    arguments = (*tensors, columns, first, second, quantize.group_size(columns), gelu)
+    warps = max(1, padded_length(columns) // (2048 if gelu else 4096))
+    return result, Launch(_quantize, (rows,), arguments, {"num_warps": warps})
 
 
 def padded_length(columns: int) -> int:
@@ -70,22 +76,47 @@ def gelu_of(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _rotated_piece(
+    source: tl.tensor,
+    centre: tl.tensor | None,
+    factors: tl.tensor,
+    places: tl.tensor,
+    COLUMNS: tl.constexpr,
+    GROUP: tl.constexpr,
+    GELU: tl.constexpr,
+) -> tl.tensor:
+    """Gives those places of a row, ready to be scaled and rounded."""
+    narrow: tl.constexpr = tl.float16 if source.dtype.element_ty == tl.float16 else tl.bfloat16
+    x = tl.load(source + places, places < COLUMNS, 0.0).to(tl.float32)
+    if GELU:
+        x = gelu_of(x)
+    if centre is not None:
+        x -= tl.load(centre + places, places < COLUMNS, 0.0).to(tl.float32)
+    return rotated((x * tl.load(factors + places, places < COLUMNS, 0.0).to(tl.float32)).to(narrow), GROUP)
+
+
+@triton.jit
 def _quantize(
     source: tl.tensor,
+    centre: tl.tensor | None,
     factors: tl.tensor,
     qdata: tl.tensor,
     scales: tl.tensor,
     COLUMNS: tl.constexpr,
-    LENGTH: tl.constexpr,
+    FIRST: tl.constexpr,
+    SECOND: tl.constexpr,
     GROUP: tl.constexpr,
     GELU: tl.constexpr,
 ) -> None:
-    row, places = tl.program_id(0).to(tl.int64), tl.arange(0, LENGTH)
-    x = tl.load(source + row * COLUMNS + places, places < COLUMNS, 0.0)
-    narrow: tl.constexpr = tl.float16 if x.dtype == tl.float16 else tl.bfloat16
-    if GELU:
-        x = gelu_of(x.to(tl.float32))
-    y = rotated((x * tl.load(factors + places, places < COLUMNS, 0.0)).to(narrow), GROUP)
+    """One row, in two pieces of those lengths. The second may be empty."""
+    row, places = tl.program_id(0).to(tl.int64), tl.arange(0, FIRST)
+    source, qdata = source + row * COLUMNS, qdata + row * COLUMNS
+    y = _rotated_piece(source, centre, factors, places, COLUMNS, GROUP, GELU)
     scale = peak_of(y) / INT8_MAX
-    tl.store(qdata + row * COLUMNS + places, to_int8(y * (1 / scale)).reshape(LENGTH), places < COLUMNS)
+    if SECOND:
+        later = FIRST + tl.arange(0, SECOND)
+        rest = _rotated_piece(source, centre, factors, later, COLUMNS, GROUP, GELU)
+        scale = _larger(scale, peak_of(rest) / INT8_MAX)
+        tl.store(qdata + later, to_int8(rest * (1 / scale)).reshape(SECOND), later < COLUMNS)
+    tl.store(qdata + places, to_int8(y * (1 / scale)).reshape(FIRST), places < COLUMNS)
     tl.store(scales + row, scale)

@@ -22,15 +22,17 @@ def requantize(
     seed: int,
     factors: Tensor | None = None,
     int8_max: float = quantize.INT8_MAX,
+    centre: Tensor | None = None,
 ) -> tuple[QuantizedWeight, Launch]:
     """The result is filled when the launch has run. INT8 is rotated. `on_grid` is a bool that picks FP8's rounding."""
     rows, columns = source.shape
     scales = source.new_empty(rows, 1, dtype=torch.float32)
-    result = QuantizedWeight(source.new_empty(source.shape, dtype=dtype), scales)
+    offset = None if centre is None else scales.new_empty(rows)
+    result = QuantizedWeight(source.new_empty(source.shape, dtype=dtype), scales, None, centre, offset)
     result = quantize.with_factors(result, factors) if dtype == torch.int8 else result
     source = source.contiguous().view(torch.uint8) if source.dtype == FP8 else source.contiguous()
     length, group = padded_length(columns), quantize.group_size(columns)
-    arguments = (source, change, on_grid, *result, source_scale, float(int8_max), seed >> 1, columns, length, group)
+    arguments = (source, change, on_grid, *result[:5], source_scale, float(int8_max), seed >> 1, columns, length, group)
     return result, Launch(_requantize, (rows,), arguments, {"num_warps": max(1, min(16, length // 512))})
 
 
@@ -58,6 +60,9 @@ def _requantize(
     on_grid: tl.tensor,
     qdata: tl.tensor,
     scales: tl.tensor,
+    factors: tl.tensor | None,
+    centre: tl.tensor | None,
+    offset: tl.tensor | None,
     source_scale: tl.tensor,
     int8_max: tl.tensor,
     seed: tl.tensor,
@@ -71,8 +76,12 @@ def _requantize(
     x = _from_e4m3(x) if source.dtype.element_ty == tl.uint8 else x.to(tl.float32)
     if change is not None:
         x += tl.load(change + places, live, 0.0)
+    if centre is not None:
+        tl.store(
+            offset + tl.program_id(0), tl.sum(x * tl.load(centre + inside, live, 0.0).to(tl.float32)) * source_scale
+        )
     if qdata.dtype.element_ty == tl.int8:
-        x /= tl.load(scales + tl.num_programs(0) + inside, live, 1.0)
+        x /= tl.load(factors + inside, live, 1.0).to(tl.float32)
         peak = peak_of(x)
         y = rotated((x * (1 / peak)).to(tl.float16), GROUP)
         scale = peak_of(y) / int8_max

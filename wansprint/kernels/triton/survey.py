@@ -11,11 +11,11 @@ from .. import block_lists, survey
 from ..survey import ExactRows, Missed
 from ..tiles import HOPPER, capability
 from .launch import Launch
-from .prepare import HEAD_SIZE, POOL, TILE
+from .prepare import HEAD_SIZE, POOL, SMALLEST_PEAK, TILE
 from .quantize import INT8_MAX, to_int8
 
 CLUSTERS, FITTED_TOKENS, ROUNDS = map(tl.constexpr, (survey.CLUSTERS, survey.FITTED_TOKENS, survey.ROUNDS))
-SMALLEST_SUM = tl.constexpr(survey.SMALLEST_SUM)
+SMALLEST_SUM, SEEDS = tl.constexpr(survey.SMALLEST_SUM), tl.constexpr(survey.SEEDS)
 OCTAVES_PER_NAT, LOGIT_OCTAVES = (tl.constexpr(math.log2(math.e) * x) for x in (1, HEAD_SIZE.value**-0.5))
 RAISED = tl.constexpr(14)
 """Octaves. They keep a probability out of fp16's subnormals."""
@@ -46,6 +46,18 @@ def pools(x: Tensor, y: Tensor, x_orders: Tensor, y_orders: Tensor) -> tuple[Ten
     return means, Launch(_pool, (means.shape[3], 2 * count, heads), arguments, {"num_warps": 1})
 
 
+def misfits(x: Tensor, order: Tensor, weights: Tensor) -> tuple[Tensor, Launch]:
+    both = x.new_empty(2, *order.shape, dtype=torch.float32)
+    arguments = *(t.contiguous() for t in (x, order, weights)), both, len(x)
+    return both, Launch(_misfit, (triton.cdiv(len(x), POOL.value), len(order)), arguments, {"num_warps": 4})
+
+
+def distances_from_seeds(x: Tensor, seeds: Tensor, weights: Tensor) -> tuple[Tensor, Launch]:
+    distances = x.new_empty(len(seeds), len(x), dtype=torch.float32)
+    arguments = *(t.contiguous() for t in (x, seeds, weights)), distances, len(x)
+    return distances, Launch(_distance, (block_lists.key_tiles(len(x)), len(seeds)), arguments, {"num_warps": 8})
+
+
 def ranked_tiles(logits: Tensor, tokens: int, rows: int, kept: int) -> tuple[tuple[Tensor, Tensor], Launch]:
     count, heads, _, width = logits.shape
     blocks, tiles = triton.cdiv(tokens, rows), block_lists.key_tiles(tokens)
@@ -57,11 +69,18 @@ def ranked_tiles(logits: Tensor, tokens: int, rows: int, kept: int) -> tuple[tup
     return (lists, ranks), Launch(_rank, (blocks, count * heads), arguments, {"num_warps": warps})
 
 
-def missed_by_stand_ins(k: Tensor, v: Tensor, orders: Tensor, exact: ExactRows, tiles: int) -> tuple[Missed, Launch]:
+def missed_by_stand_ins(
+    k: Tensor, v: Tensor, mean: Tensor, weights: Tensor, orders: Tensor, exact: ExactRows, tiles: int
+) -> tuple[Missed, Launch]:
     assert exact.lse is not None
     shape = (*orders.shape[:2], tiles, len(exact.rows))
     missed = Missed(k.new_empty(*shape, HEAD_SIZE.value, dtype=torch.int8), k.new_empty(*shape, 2, dtype=torch.float32))
-    arguments = *(t.contiguous() for t in (exact.q, k, v, orders, exact.lse)), *missed, len(k), *shape[2:]
+    arguments = (
+        *(t.contiguous() for t in (exact.q, k, v, mean, weights, orders, exact.lse)),
+        *missed,
+        len(k),
+        *shape[2:],
+    )
     options = {"num_warps": 8, "num_stages": 2 if k.itemsize == 2 else 1}
     options |= {"maxnreg": 128} if capability(k.device) == HOPPER else {}  # its shared memory holds two programs
     return missed, Launch(_miss, (triton.cdiv(tiles, MISSED_TILES.value), *shape[:2]), arguments, options)
@@ -78,6 +97,17 @@ def squared_errors(out: Tensor, missed: Missed, lists: Tensor, lse_weight: float
 def _rows(x: tl.tensor, tokens: tl.tensor, head: tl.tensor, heads: tl.tensor) -> tl.tensor:
     """The addresses of those tokens of a head."""
     return x + (tokens[:, None].to(tl.int64) * heads + head) * HEAD_SIZE + tl.arange(0, HEAD_SIZE)[None, :]
+
+
+@triton.jit
+def _of_head(channels: tl.tensor, head: tl.tensor) -> tl.tensor:
+    """Loads a head's part of a vector [C], as one row."""
+    return tl.load(channels + head * HEAD_SIZE + tl.arange(0, HEAD_SIZE))[None, :]
+
+
+@triton.jit
+def _squared_lengths(rows: tl.tensor) -> tl.tensor:
+    return tl.sum(rows.to(tl.float32) * rows.to(tl.float32), 1)
 
 
 @triton.jit
@@ -161,6 +191,31 @@ def _pool(
     tl.store(means + own * HEAD_SIZE + tl.arange(0, HEAD_SIZE), mean)
 
 
+@triton.jit(do_not_specialize=["tokens"])
+def _misfit(x: tl.tensor, order: tl.tensor, weights: tl.tensor, both: tl.tensor, tokens: tl.tensor) -> None:
+    """One pool of one head."""
+    head, heads, places = tl.program_id(1), tl.num_programs(1), tl.program_id(0) * POOL + tl.arange(0, POOL)
+    first, live = head.to(tl.int64) * tokens, places < tokens
+    rows = tl.load(order + first + places, live, 0)
+    pool = tl.load(_rows(x, rows, head, heads), live[:, None], 0.0) * _of_head(weights, head)
+    mean = tl.sum(pool, 0, keep_dims=True) / tl.minimum(tokens - tl.program_id(0) * POOL, POOL)
+    squares, products, of_mean = tl.sum(pool * pool, 1), tl.sum(pool * mean, 1), tl.sum(mean * mean)
+    tl.store(both + first + rows, squares - 2 * products + of_mean, live)
+    lengths = tl.maximum(tl.sqrt(squares * of_mean), SMALLEST_PEAK * SMALLEST_PEAK)
+    tl.store(both + heads.to(tl.int64) * tokens + first + rows, -products / lengths, live)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _distance(x: tl.tensor, seeds: tl.tensor, weights: tl.tensor, distances: tl.tensor, tokens: tl.tensor) -> None:
+    """One tile of one head. The lengths are those of the rounded values, so that near tokens come out as near."""
+    head, heads, rows = tl.program_id(1), tl.num_programs(1), tl.program_id(0) * TILE + tl.arange(0, TILE)
+    seeds = tl.load(_rows(x, tl.load(seeds + head * SEEDS + tl.arange(0, SEEDS)), head, heads))
+    seeds = (seeds * _of_head(weights, head)).to(tl.bfloat16)
+    tile = (tl.load(_rows(x, rows, head, heads), rows[:, None] < tokens, 0.0) * _of_head(weights, head)).to(tl.bfloat16)
+    nearest = tl.min(_squared_lengths(seeds)[None, :] - 2 * tl.dot(tile, seeds.T), 1)
+    tl.store(distances + head.to(tl.int64) * tokens + rows, _squared_lengths(tile) + nearest, rows < tokens)
+
+
 @triton.jit(do_not_specialize=["eighth", "tiles", "kept"])
 def _rank(
     logits: tl.tensor,
@@ -197,6 +252,8 @@ def _miss(
     q: tl.tensor,
     k: tl.tensor,
     v: tl.tensor,
+    mean: tl.tensor,
+    weights: tl.tensor,
     orders: tl.tensor,
     lse: tl.tensor,
     missed: tl.tensor,
@@ -216,10 +273,11 @@ def _miss(
     for pool in range(first * POOLS, tl.minimum(first + MISSED_TILES, free) * POOLS):
         keys = tl.load(orders + own * tokens + pool * POOL + tl.arange(0, POOL))
         octaves = tl.dot(queries, _in_16_bits(tl.load(_rows(k, keys, head, heads))).T) * LOGIT_OCTAVES + offset
-        p = tl.exp2(octaves) - tl.exp2(tl.sum(octaves, 1, keep_dims=True) / POOL)
-        values = tl.dot(p.to(queries.dtype), _in_16_bits(tl.load(_rows(v, keys, head, heads))), values)
-        total += tl.sum(p, 1)
+        p = (tl.exp2(octaves) - tl.exp2(tl.sum(octaves, 1, keep_dims=True) / POOL)).to(queries.dtype)
+        values = tl.dot(p, _in_16_bits(tl.load(_rows(v, keys, head, heads))), values)
+        total += tl.sum(p.to(tl.float32), 1)  # as rounded, so that the mean of V cancels
         if pool % POOLS == POOLS - 1:
+            values = (values - total[:, None] * _of_head(mean, head)) * _of_head(weights, head)
             target = (own * free + pool // POOLS) * ROWS + rows
             scale = tl.maximum(tl.max(tl.abs(values), 1), 1e-30) / INT8_MAX
             tl.store(_rows(missed, target, 0, 1), to_int8(values * (1 / scale)[:, None]))

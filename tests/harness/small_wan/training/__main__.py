@@ -5,6 +5,7 @@ import itertools
 import random
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -12,7 +13,7 @@ import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from ...random_wan import Tensors
+from ...random_wan import TINY, Size, Tensors
 from ..scenes import CPU_CLIP, FIRST_TRAINING_SEED, GPU_CLIP, PROMPTS, Clip, Scene, at_evening
 from ..text import embedding
 from .loop import Batch, fit, mixed_precision
@@ -25,11 +26,33 @@ SECONDS = {"vae": 110.0, "transformer": 200.0, "lora": 25.0}
 CROPS = ((Clip(64, 64, 9), 16), (Clip(192, 192, 5), 4), (Clip(64, 64, 33), 4))
 LATENT_NOISE = 0.12
 """The decoder learns to bear it, and so the transformer's errors."""
-# With the batch size and the number of scenes.
-CLIPS = ((CPU_CLIP, 24, 2000), (Clip(320, 192, 33), 12, 600), (GPU_CLIP, 3, 200))
 SHIFT, EXPERT_BOUNDARY, RANK = 5.0, 0.9, 8
 
 Light = Callable[[Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class Design:
+    size: Size
+    style: str
+    clips: tuple[tuple[Clip, int, int], ...]
+    """Three, from the shortest, each with its batch size and its number of scenes."""
+
+
+DESIGNS = {
+    # As wide as the tests' random Wan, so that both use the same compiled packages.
+    "first": Design(
+        Size(TINY.width, TINY.feed_forward, blocks=6),
+        "usual",
+        ((CPU_CLIP, 24, 2000), (Clip(320, 192, 33), 12, 600), (GPU_CLIP, 3, 200)),
+    ),
+    # It shows whether the defaults hold on a model that they were not chosen on, so its weights are not kept.
+    "second": Design(
+        Size(384, 1152, blocks=8),
+        "crowded",
+        ((Clip(192, 256, 13), 16, 1600), (Clip(256, 320, 25), 6, 480), (Clip(512, 512, 37), 2, 120)),
+    ),
+}
 
 
 def daylight(frames: Tensor) -> Tensor:
@@ -40,8 +63,8 @@ def videos(scenes: list[Scene], light: Light) -> Tensor:
     return torch.stack([light(scene.frames(DEVICE)) for scene in scenes]).movedim(-1, 1)
 
 
-def train_vae(seconds: float, share: float) -> Vae:
-    scenes = [Scene(FIRST_TRAINING_SEED + i, Clip(320, 256, 33)) for i in range(max(3, int(300 * share)))]
+def train_vae(style: str, seconds: float, share: float) -> Vae:
+    scenes = [Scene(FIRST_TRAINING_SEED + i, Clip(320, 256, 33), style) for i in range(max(3, int(300 * share)))]
     pool = torch.cat([videos(scenes, daylight), videos(scenes[::3], at_evening)])
     vae = Vae({})
     vae.decode(vae.encode(pool[:1, :, :5, :16, :16]))
@@ -73,22 +96,26 @@ def encoded(vae: Vae, scenes: list[Scene], light: Light) -> Batch:
 
 @dataclass(frozen=True)
 class Dataset:
+    design: Design
     pools: list[Batch]
-    """One for each of CLIPS."""
+    """One for each of its clips."""
     prompts: Tensor
 
     @staticmethod
-    def of(vae: Vae, light: Light, share: float, seeds: Iterator[int]) -> "Dataset":
+    def of(design: Design, vae: Vae, light: Light, share: float, seeds: Iterator[int]) -> "Dataset":
         pools = []
-        for clip, size, count in CLIPS:
-            groups = ([Scene(next(seeds), clip) for _ in range(size)] for _ in range(1 + int(count * share) // size))
+        for clip, size, count in design.clips:
+            groups = (
+                [Scene(next(seeds), clip, design.style) for _ in range(size)]
+                for _ in range(1 + int(count * share) // size)
+            )
             parts = [encoded(vae, scenes, light) for scenes in groups]
             pools.append(tuple(torch.cat(column).contiguous() for column in zip(*parts, strict=True)))
-        return Dataset(pools, torch.stack([embedding(prompt)[:PROMPT_TOKENS] for prompt in PROMPTS]).to(DEVICE))
+        return Dataset(design, pools, torch.stack([embedding(prompt)[:PROMPT_TOKENS] for prompt in PROMPTS]).to(DEVICE))
 
     def batch(self, kind: int, lowest: float = 0.0, highest: float = 1.0) -> Batch:
         """Latents, image, prompt and noise levels. Those are shifted as the sampler's are, and some are its first."""
-        chosen = torch.randint(len(self.pools[kind][0]), (CLIPS[kind][1],), device=DEVICE)
+        chosen = torch.randint(len(self.pools[kind][0]), (self.design.clips[kind][1],), device=DEVICE)
         latents, image, prompt = (column[chosen] for column in self.pools[kind])
         even = (1.1 * torch.rand(len(chosen), device=DEVICE)).clamp_max(1)
         sigma = lowest + (highest - lowest) * SHIFT * even / (1 + (SHIFT - 1) * even)
@@ -106,7 +133,7 @@ def is_block_matrix(name: str, weight: Tensor) -> bool:
 
 
 def train_transformer(data: Dataset, seconds: float) -> Tensors:
-    weights = initial_weights(DEVICE)
+    weights = initial_weights(data.design.size, DEVICE)
 
     def batch(step: int, spent: float) -> Batch:
         """The long clips take three times as long a step, and join in when the short ones have taught the motion."""
@@ -160,7 +187,9 @@ def main() -> None:
     parser.add_argument("folder", type=Path, help="for the three files; a stage whose file is there is not run again")
     parser.add_argument("--seconds", type=float, nargs=3, default=list(SECONDS.values()), metavar=tuple(SECONDS))
     parser.add_argument("--scenes", type=float, default=1.0, help="a factor on the number of training scenes")
+    parser.add_argument("--design", choices=DESIGNS, default="first", help="the model's sizes and scenes")
     args = parser.parse_args()
+    design = DESIGNS[args.design]
     args.folder.mkdir(parents=True, exist_ok=True)
     torch.manual_seed(0)
     random.seed(0)
@@ -173,9 +202,10 @@ def main() -> None:
             save(train(seconds[name]), path)
         return {key: tensor.to(DEVICE, torch.float32) for key, tensor in load_file(path).items()}
 
-    vae = Vae.from_hosts(stage("vae", lambda time: train_vae(time, args.scenes).for_hosts()))
-    weights = stage("transformer", lambda time: train_transformer(Dataset.of(vae, daylight, args.scenes, seeds), time))
-    stage("lora", lambda time: train_lora(weights, Dataset.of(vae, at_evening, args.scenes / 8, seeds), time))
+    vae = Vae.from_hosts(stage("vae", lambda time: train_vae(design.style, time, args.scenes).for_hosts()))
+    data = partial(Dataset.of, design, vae, seeds=seeds)
+    weights = stage("transformer", lambda time: train_transformer(data(daylight, args.scenes), time))
+    stage("lora", lambda time: train_lora(weights, data(at_evening, args.scenes / 8), time))
 
 
 if __name__ == "__main__":

@@ -7,19 +7,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...random_wan import TINY, Size, Tensors, shapes
+from wansprint.wan.config import count_blocks
+
+from ...random_wan import Size, Tensors, shapes
 from ..text import TOKENS
 
-# As wide as the tests' random Wan, so that both use the same compiled packages.
-SIZE = Size(TINY.width, TINY.feed_forward, blocks=6)
 HEAD, EPS = 128, 1e-6
 PROMPT_TOKENS = 8
 """The last of them stands for all the padding from there on."""
 
 
-def initial_weights(device: torch.device) -> Tensors:
+def initial_weights(size: Size, device: torch.device) -> Tensors:
     weights = {}
-    for name, shape in shapes(SIZE).items():
+    for name, shape in shapes(size).items():
         if not name.endswith(".weight"):
             weights[name] = torch.zeros(shape)
         elif len(shape) == 1:
@@ -27,10 +27,10 @@ def initial_weights(device: torch.device) -> Tensors:
         else:
             small = name.endswith((".o.weight", "ffn.2.weight", "head.weight", "time_projection.1.weight"))
             weights[name] = torch.randn(shape) * (0.1 if small else 1) / math.prod(shape[1:]) ** 0.5
-    for block in (f"blocks.{i}" for i in range(SIZE.blocks)):
+    for block in (f"blocks.{i}" for i in range(size.blocks)):
         weights[f"{block}.modulation"][0, [2, 5]] = 1
         # With RoPE, equal biases give each head a liking for near tokens, which a short training is slow to find.
-        weights[f"{block}.self_attn.q.bias"] = 0.7 * torch.randn(SIZE.width)
+        weights[f"{block}.self_attn.q.bias"] = 0.7 * torch.randn(size.width)
         weights[f"{block}.self_attn.k.bias"] = weights[f"{block}.self_attn.q.bias"].clone()
     return {name: weight.to(device) for name, weight in weights.items()}
 
@@ -50,7 +50,7 @@ def velocity(w: Tensors, noisy: Tensor, image: Tensor, sigma: Tensor, prompt: Te
     context = _linear(w, "text_embedding.2", F.gelu(_linear(w, "text_embedding.0", prompt), approximate="tanh"))
     rotation = _rotation(frames, height // 2, width // 2, x.device)
     block = _compiled_block() if x.is_cuda and torch.is_grad_enabled() else _block
-    for prefix in (f"blocks.{i}." for i in range(SIZE.blocks)):
+    for prefix in (f"blocks.{i}." for i in range(count_blocks(w, "blocks"))):
         own = {name.removeprefix(prefix): weight for name, weight in w.items() if name.startswith(prefix)}
         x = block(own, x, e, rotation, context)
 
