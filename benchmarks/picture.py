@@ -1,85 +1,109 @@
-"""PSNR and SSIM of every setting against stock in 16 bits, on the small trained Wan and its variant with outliers.
+"""PSNR and SSIM of every setting against stock in 16 bits, on a small trained Wan and its twins.
 
 Prints one JSON line for each figure as it comes, then the table. It runs on the GPU if there is one.
 """
 
 import argparse
+import itertools
 import json
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 
+from harness.bare import without_libraries
 from harness.client import PromptError
 from harness.server import Server, with_optional_libraries
-from harness.small_wan.files import VARIANTS, write_files
-from harness.small_wan.scenes import CPU_CLIP, GPU_CLIP, Scene
-from harness.small_wan.yardstick import JOBS, REFERENCE, SETTINGS, Figures, measure
+from harness.small_wan.files import WEIGHTS, write_files
+from harness.small_wan.scenes import CPU_CLIP, GPU_CLIP, STYLES, Scene
+from harness.small_wan.twins import TWINS
+from harness.small_wan.yardstick import JOBS, REFERENCE, SCHEDULES, SETTINGS, Figures, measure
+from wansprint.attention.choice import SPARSE_TOLERANCE
 
 # On a GPU ComfyUI decodes in bf16, and torch rounds fp32 convolutions to TF32. Either would hide the smaller losses.
 GPU_FLAGS = ["--fp32-vae", "--use-pytorch-cross-attention"]
 NO_TF32 = {"NVIDIA_TF32_OVERRIDE": "0"}
+ON_GPU = torch.cuda.is_available()
+
+Row = tuple[str, str]
+"""A schedule and a setting."""
 
 
-def measure_variant(server: Server, variant: str, args: argparse.Namespace, scenes: list[Scene]) -> dict[str, Figures]:
-    def printed(name: str, figures: Figures) -> Figures:
-        print(
-            json.dumps({"variant": variant, "setting": name, "psnr": round(figures.psnr, 2), **asdict(figures)}),
-            flush=True,
-        )
-        return figures
+def measure_twin(server: Server, twin: str, args: argparse.Namespace) -> dict[Row, Figures]:
+    def say(row: Row, **facts: object) -> None:
+        print(json.dumps({"twin": twin, "row": row, **facts}), flush=True)
 
-    reference, rows = replace(REFERENCE, lora=args.lora), {}
-    cases = [(variant, scene) for scene in scenes]
+    rows, clip = {}, GPU_CLIP if ON_GPU else CPU_CLIP
+    cases = [(twin, Scene(seed, clip, style)) for style in args.styles for seed in range(args.scenes)]
     with server:
-        printed("Stock against the true scenes", measure(server, reference, cases, None))
-        for name in args.settings:
-            try:
-                rows[name] = printed(
-                    name, measure(server, replace((SETTINGS | JOBS)[name], lora=args.lora), cases, reference)
-                )
-            except PromptError as error:  # such as a kernel for another card
-                print(json.dumps({"variant": variant, "setting": name, "error": str(error)}), flush=True)
+        for schedule in args.schedules:
+            reference = replace(REFERENCE, **SCHEDULES[schedule])
+            say((schedule, "Stock against the true scenes"), psnr=measure(server, reference, cases, None).psnr)
+            for name in args.settings:
+                row, setting = (schedule, name), replace((SETTINGS | JOBS)[name], **SCHEDULES[schedule])
+                try:
+                    rows[row] = figures = measure(server, setting, cases, reference)
+                except PromptError as error:  # such as a kernel for another card
+                    say(row, error=str(error))
+                    continue
+                say(row, **summary(figures))
     return rows
+
+
+def summary(figures: Figures) -> dict[str, object]:
+    """Gives the figures with the long lists cut to their ends."""
+    blocks = sorted(error for sampler in figures.blocks for error in sampler["errors"].values())
+    heads = sorted(figures.head_errors)
+    return vars(figures) | {
+        "psnr": figures.psnr,
+        "blocks": {
+            "least and most": blocks[:1] + blocks[-1:],
+            "in 16 bits": sum(len(each["in_16_bits"]) for each in figures.blocks),
+        },
+        "head_errors": {
+            "count": len(heads),
+            "over": sum(error > SPARSE_TOLERANCE for error in heads),
+            "most": heads[-1:],
+        },
+    }
 
 
 def cell(figures: Figures | None) -> str:
     if figures is None:
-        return "not run | "
-    return (
-        f"{figures.psnr:.1f}" + f" ({figures.fell_back:.0%})" * (figures.fell_back > 0.005) + f" | {figures.ssim:.5f}"
-    )
+        return "not run"
+    shares = {"skipped": figures.skipped, "exact": figures.fell_back}
+    notes = [f"{share:.0%} {name}" for name, share in shares.items() if share > 0.005]
+    return f"{figures.psnr:.1f} ({', '.join(notes)})" if notes else f"{figures.psnr:.1f}"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--settings", nargs="+", choices=SETTINGS | JOBS, default=list(SETTINGS), metavar="NAME")
-    parser.add_argument("--jobs", dest="settings", action="store_const", const=list(JOBS), help="the README's rows")
-    parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=list(VARIANTS))
-    parser.add_argument("--scenes", type=int, default=8)
-    parser.add_argument("--no-lora", dest="lora", action="store_const", const=0.0, default=1.0)
+    parser.add_argument("--jobs", dest="settings", action="store_const", const=list(JOBS), help="each quality")
+    parser.add_argument("--twins", nargs="+", choices=TWINS, default=list(TWINS))
+    parser.add_argument("--schedules", nargs="+", choices=SCHEDULES, default=list(SCHEDULES))
+    parser.add_argument("--styles", nargs="+", choices=STYLES, default=["usual", "small"])
+    parser.add_argument("--scenes", type=int, default=2, help="of each style")
+    parser.add_argument("--weights", type=Path, default=WEIGHTS, help="a folder that scripts/train has written")
+    parser.add_argument("--without-triton", action="store_true")
     args = parser.parse_args()
-    on_gpu = torch.cuda.is_available()
-    scenes = [Scene(seed, GPU_CLIP if on_gpu else CPU_CLIP) for seed in range(args.scenes)]
-    print(torch.cuda.get_device_name() if on_gpu else "CPU", "torch", torch.__version__, scenes[0].clip, flush=True)
+    print(torch.cuda.get_device_name() if ON_GPU else "CPU", "torch", torch.__version__, flush=True)
 
-    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(len(VARIANTS) if on_gpu else 1) as threads:
-        write_files(models := Path(folder, "models"))
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(len(TWINS) if ON_GPU else 1) as threads:
+        write_files(models := Path(folder, "models"), args.weights)
+        libraries = without_libraries(Path(folder), ("triton",)) if args.without_triton else with_optional_libraries()
 
-        def on_own_server(variant: str) -> dict[str, Figures]:
-            flags = GPU_FLAGS if on_gpu else ["--cpu"]
-            server = Server(Path(folder, variant), models, flags, with_optional_libraries() | NO_TF32)
-            return measure_variant(server, variant, args, scenes)
+        def on_own_server(twin: str) -> dict[Row, Figures]:
+            server = Server(Path(folder, twin), models, GPU_FLAGS if ON_GPU else ["--cpu"], libraries | NO_TF32)
+            return measure_twin(server, twin, args)
 
-        columns = list(threads.map(on_own_server, args.variants))
-    print("\nIn brackets: the share of heads that the guard computed again.\n")
-    print(
-        "| |" + "".join(f" {variant}, dB | SSIM |" for variant in args.variants) + "\n|---|" + "---|---|" * len(columns)
-    )
-    for name in args.settings:
-        print(f"| {name} | {' | '.join(cell(column.get(name)) for column in columns)} |")
+        columns = list(threads.map(on_own_server, args.twins))
+    print("\nPSNR in dB, with the share of attention's work that was skipped, and of heads that fell back to exact.\n")
+    print(f"| Job | | {' | '.join(args.twins)} |\n|---|---|" + "---|" * len(columns))
+    for row in itertools.product(args.schedules, args.settings):
+        print(f"| {' | '.join([*row, *(cell(column.get(row)) for column in columns)])} |")
 
 
 if __name__ == "__main__":
