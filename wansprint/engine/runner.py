@@ -89,6 +89,10 @@ class ModelCall:
         began, self.block_began = self.block_began, perf_counter()
         return no_pause if self.block_began - began < QUICK_BLOCK else self.pause
 
+    def is_kept(self, block: int | None) -> bool:
+        """Tells whether this sampling runs that block in 16 bits, against the recipe."""
+        return self.sampling is not None and block in self.sampling.kept_blocks
+
     def context(self, block: int) -> AttentionContext:
         is_control = self.video_blocks is not None and block >= self.video_blocks
         context = AttentionContext(self.layout.all_given() if is_control else self.layout, self.timestep, block)

@@ -131,7 +131,7 @@ class SprintBlock(torch.nn.Module):
         kind, call = engine.kind(self.index), self.state.call
         weights = partial(self.state.flat_weights[kind].unpack, self.flat.data)
         as_converted = partial(engine.runners[kind].run, call, self.index, weights, *inputs)
-        if not (call.sampling and self.index in call.sampling.kept_blocks):
+        if not call.is_kept(self.index):
             with suppress(OutOfLine):
                 return as_converted()
         try:

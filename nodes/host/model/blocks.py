@@ -254,7 +254,7 @@ class Block(wan.WanAttentionBlock):
     def _run_graphs(self, keeps_weights: bool, *inputs: Tensor, **more: Any) -> Tensor:
         assert self.kind is not None
         engine, call, weights = self.runtime.engine, self.runtime.call, partial(self._weights, keeps_weights)
-        if not self.runtime.is_kept(self.index):
+        if not call.is_kept(self.index):
             with suppress(OutOfLine):
                 return engine.runners[self.kind].run(call, self.index, weights, *inputs, **more)
         return engine.run_in_16_bits(self.kind, call, self.index, weights, *inputs, **more)

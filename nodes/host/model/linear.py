@@ -159,7 +159,7 @@ class Operations(comfy.ops.manual_cast):
 def fetch(layers: Sequence[Linear], keep: bool = False) -> list[QuantizedWeight]:
     """Weights of one block, as a matmul takes them. Those that are not ready on the device are streamed."""
     runtime = layers[0].runtime
-    if runtime.is_kept(layers[0].block):
+    if runtime.call.is_kept(layers[0].block):
         return list(runtime.convert((layer.key, runtime.dtype) for layer in layers))
     absent = [layer.wanted for layer in layers if layer.resident is None]
     converted = iter(runtime.prefetcher.take(absent, runtime.spec, keep) if absent else ())

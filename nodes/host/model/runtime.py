@@ -107,10 +107,6 @@ class Runtime:
         reserved = partial(self.prefetcher.still_needs, self.streaming if absent else 0)
         self.call = ModelCall(pause=pause, reserved=reserved, sampling=self.call.sampling)
 
-    def is_kept(self, block: int | None) -> bool:
-        """Tells whether this sampling runs that block in 16 bits, against the recipe."""
-        return self.call.sampling is not None and block in self.call.sampling.kept_blocks
-
     def begin_call(self, net: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """A hook on Wan. Reading the timestep waits for the card, and only the recipe's attention needs it."""
         if self.arrived:
