@@ -133,6 +133,16 @@ def test_an_error_that_sits_in_a_few_rows_of_the_sample_counts_for_more():
     assert stats.recomputed == 1
 
 
+@pytest.mark.parametrize(("deviation", "rounds_logits", "exact"), [(16, True, 0), (256, True, 1), (256, False, 0)])
+def test_a_head_whose_rounded_logits_may_pick_other_keys_fails_though_its_sample_is_right(
+    deviation, rounds_logits, exact
+):
+    (q, k, v), stats = random(3, 3000, SIZE), GuardStats()
+    guard = Guard(lambda *arguments: attend(*arguments[:4]), attend, attend, 0.05, stats, rounds_logits)
+    guard(q * deviation, k + 100, v, 1, AttentionContext())
+    assert stats.recomputed == exact
+
+
 @pytest.mark.parametrize("stored", [QuantizedWeight, to_rotated], ids=["plain", "INT8"])
 def test_a_head_that_hardly_reaches_the_stream_costs_no_fallback(stored):
     """The first head's columns are small, and the second writes only where the gate is shut."""

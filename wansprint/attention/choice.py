@@ -192,7 +192,7 @@ def guarded(backend: Backend, spec: AttentionSpec, tolerance: float, stats: Guar
     # A kernel cannot vouch for itself. Flash splits the keys of a few queries over the card, which suits the sample.
     others = [kernel for kernel in fastest_kernels(spec) if kernel != backend.kernel]
     reference = on_kernels(sorted(others, key=lambda kernel: kernel != "flash"))
-    return Guard(backend, reference, on_kernels(others), tolerance, stats)
+    return Guard(backend, reference, on_kernels(others), tolerance, stats, backend.kind is not Kind.EXACT)
 
 
 def working_kernels(spec: AttentionSpec) -> tuple[str, ...]:

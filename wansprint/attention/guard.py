@@ -12,7 +12,7 @@ from ..kernels.sdpa import LseKernel
 from ..kernels.survey import ExactRows
 from .backends import Attention
 from .context import AttentionContext
-from .measure import head_errors, sample_rows
+from .measure import head_errors, sample_rows, sharp_heads
 
 DENSE_TOLERANCE = 0.05
 CHECK_MARGIN = 2.0
@@ -101,6 +101,7 @@ class Guard:
     """Exact, for whole heads."""
     tolerance: float
     stats: GuardStats
+    rounds_logits: bool = True
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, heads: int, context: AttentionContext) -> Tensor:
         return self.around(self._dense_attempt, q, k, v, heads, context)
@@ -115,7 +116,8 @@ class Guard:
         if len(known) < heads:
             out, exact, skipped = attempt(q, k, v, heads, context)
             context.before_waiting()
-            errors = head_errors(out, exact, context.output_of(out, heads), context.lse, CHECK_MARGIN)
+            sharp = sharp_heads(exact, k, heads) if self.rounds_logits else None
+            errors = head_errors(out, exact, context.output_of(out, heads), context.lse, CHECK_MARGIN, sharp)
             failed = [*known, *self._failing(errors, skipped() if skipped else [0.0] * heads, context)]
             if len(failed) < heads:
                 return self._with_exact(failed, out, q, k, v, heads, context)

@@ -20,12 +20,19 @@ SAMPLES, TIMESTEP_STRIDE = 256, 67
 # The most that an error of 1 in the log-sum-exp moves a mix of two unrelated results, relative to their size.
 LSE_WEIGHT = 2**0.5 / 4
 EXPONENT_BITS = 0x7F800000
+SHARPEST_LOGITS = 64.0
+"""From this deviation on, 8 bits move a logit by about 1. A few rows then pick another key, and the rest are exact."""
+UNSEEN_ROWS = 3
+"""The rule of three: a sample of n rows with no wrong one still allows 3 in n to be wrong."""
 
 
-def head_errors(out: Tensor, exact: ExactRows, layer: OutputLayer, lse: Tensor | None, margin: float) -> list[float]:
+def head_errors(
+    out: Tensor, exact: ExactRows, layer: OutputLayer, lse: Tensor | None, margin: float, sharp: Tensor | None = None
+) -> list[float]:
     """Gives each head's relative error, from its exact rows, with `margin` standard errors added for the other rows.
 
-    It is infinite for a head with NaN or infinity in any row.
+    It is infinite for a head with NaN or infinity in any row. Heads that are `sharp` are charged for wholly wrong rows
+    that the sample may have missed.
     """
     heads, expected = len(layer.matrix), exact.out.float()
     # Zero for a finite column, and NaN for any other: one pass over the result, with no copy.
@@ -39,12 +46,21 @@ def head_errors(out: Tensor, exact: ExactRows, layer: OutputLayer, lse: Tensor |
     # Both results are rounded to their dtype, constant part included. Each adds a twelfth of its step's square.
     binades = (expected.view(torch.int32) & EXPONENT_BITS).view(torch.float32)
     rounding = (_by_head(binades, heads) * layer.lengths[:, None]).square_().sum(2).mean(1)
-    margin *= math.sqrt(1 - len(exact.rows) / len(out))
-    squares = upper_bound(wrong, 1, margin).sub_(rounding, alpha=torch.finfo(out.dtype).eps ** 2 / 6).clamp_min_(0)
+    unseen = 1 - len(exact.rows) / len(out)
+    squares = upper_bound(wrong, 1, margin * math.sqrt(unseen))
+    squares.sub_(rounding, alpha=torch.finfo(out.dtype).eps ** 2 / 6).clamp_min_(0)
+    if sharp is not None:  # another key's value is off by twice the variance
+        squares.addcmul_(sharp, varying.mean(1), value=2 * unseen * UNSEEN_ROWS / len(exact.rows))
     squares /= size
     if squares.is_cuda:  # waiting inside the copy would block the driver for the thread that streams weights
         torch.cuda.current_stream(squares.device).synchronize()
     return [math.inf if math.isnan(square) else math.sqrt(square) for square in squares.tolist()]
+
+
+def sharp_heads(exact: ExactRows, k: Tensor, heads: int) -> Tensor:
+    """Tells for each head whether its logits spread so widely that rounding can change which key a row picks."""
+    queries, keys = (_by_head(rows.float(), heads) for rows in (exact.q, k[exact.rows]))
+    return (queries @ keys.mT).std(2, correction=0).mean(1) > SHARPEST_LOGITS * math.sqrt(keys.shape[2])
 
 
 def upper_bound(squares: Tensor, dim: int, margin: float) -> Tensor:
