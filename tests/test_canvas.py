@@ -208,6 +208,15 @@ def is_evening(player):
     return [red > 1.2 * green for red, green, _ in player.locator("canvas").evaluate(HALVES)]
 
 
+def expect_evening(player, halves):
+    """The picture may follow the frame's number by a moment."""
+    for _ in range(100):
+        player.page.wait_for_timeout(300)
+        if is_evening(player) == halves:
+            break
+    assert is_evening(player) == halves
+
+
 def compare_with_stock(canvas):
     canvas.command("WanSprint.CompareWithStock")
     return canvas.page.get_by_role("region", name="Compare with stock")
@@ -232,7 +241,7 @@ def test_the_compare_node_shows_its_verdict_and_a_player_whose_wipe_moves(canvas
     expect(box.locator(".warning")).to_have_text(re.compile("differ"))
     expect(box).to_contain_text(f"PSNR {figures['psnr']:.1f} dB")
     expect(box.locator("output")).to_have_text(str(figures["worst_frame"]))
-    assert is_evening(box) == [False, True]
+    expect_evening(box, [False, True])
     canvas.screenshot("compare_node" + "_vue" * vue)
 
     place = box.locator("canvas").bounding_box()
@@ -283,8 +292,7 @@ def test_compare_with_stock_shows_both_videos_and_the_speed_and_leaves_the_graph
     for frame, evening in ((0, False), (8, True), (8, True)):
         dialog.get_by_label("Frame").fill(str(frame))
         expect(dialog.locator("output")).to_have_text(str(frame))
-        canvas.page.wait_for_timeout(300)
-        assert is_evening(dialog) == [evening] * 2
+        expect_evening(dialog, [evening] * 2)
 
     def seeds(prompt):
         return sorted(prompt[node]["inputs"]["noise_seed"] for node in nodes_of(prompt, "KSampler"))

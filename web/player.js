@@ -75,7 +75,10 @@ export function player(comparison, names = ["reference", "candidate"]) {
   Object.assign(picture, { onpointerdown: dragWipe, onpointermove: dragWipe });
   Object.assign(video, {
     onloadeddata: () => showFrame(worst),
-    onseeked: draw,
+    onseeked() {
+      draw();
+      video.requestVideoFrameCallback(draw); // on a busy machine the frame arrives after its seek has ended
+    },
     onplay() {
       video.loop = true;
       play.textContent = "Pause";
