@@ -115,9 +115,10 @@ def test_diffusers_reads_a_bad_block_from_its_files_or_says_that_it_cannot(tmp_p
     wansprint.optimize(kept, keep_blocks=[1], **INT8)
     expected = steps(kept, prompt, [900, 500])
     assert relative_error(steps(found, prompt, [900, 500]), expected) < 1e-5
-    assert relative_error(steps(unread, prompt, [900, 500]), expected) > 0.03
-    said = (model.blocks[0].state.engine.reporter.warnings for model in (found, unread))
-    assert [mentions(warning, "Block 1", "cannot be read") for [warning] in said] == [False, True]
+    [warning] = found.blocks[0].state.engine.reporter.warnings
+    assert "Block 1" in warning
+    with pytest.raises(wansprint.WanSprintError, match=r"Block 1 loses too much.*cannot be read.*keep_blocks"):
+        steps(unread, prompt, [900])
     assert [report.quantize for report in reports] == ["int8"] * 2
 
 

@@ -229,13 +229,13 @@ def test_a_call_from_another_thread_does_not_disturb_a_running_one():
     assert relative_error(call(model, timesteps), call(bare(), timesteps)) < EXACT
 
 
-def test_attention_kwargs_pass_and_a_scale_that_has_no_effect_is_named(lightning, caplog):
-    pipe, reference = pipeline("t2v"), fused_by_diffusers(pipeline("t2v"), lightning, 1.0, 1.0)
-    optimize(pipe, lightning, **EAGER)
-    for scale in (1.0, 0.5):
-        inputs = {"attention_kwargs": {"scale": scale}}
-        assert relative_error(sample(pipe, **inputs), sample(reference, **inputs)) < EXACT
-        assert mentions(caplog.text, "scale", "fused LoRA") == (scale != 1)
+def test_a_model_whose_scales_diffusers_has_dropped_is_refused(models, tmp_path):
+    bare().save_config(tmp_path)
+    file = models / "diffusion_models/fp8_scaled.safetensors"
+    model = diffusers.WanTransformer3DModel.from_single_file(file, config=str(tmp_path), torch_dtype=torch.float32)
+    for source in (None, file):
+        with pytest.raises(WanSprintError, match=r"codes without their scales.*from_single_file"):
+            optimize(model, source=source, **EAGER)
 
 
 def sequentially(pipe, device):

@@ -1,12 +1,14 @@
 """Changing LoRAs after `optimize`, against a fresh `optimize` and against diffusers with PEFT."""
 
 import copy
+import random
 import shutil
 
 import diffusers
 import huggingface_hub
 import pytest
 import torch
+from cases import cases
 from pipelines import EXACT, bare, call, fused_by_diffusers, sample
 from safetensors.torch import save_file
 from test_pipeline import EAGER, EAGER_FP8, OFFLOADS, ONLY_FUSE, variant
@@ -24,6 +26,10 @@ def folder(tmp_path_factory):
     pipeline("i2v").save_pretrained(folder := tmp_path_factory.mktemp("wan") / "i2v", max_shard_size="6MB")
     for seed, name in enumerate(("kite", "rain")):
         save_file(random_wan.lightning(TINY, 20 + seed, change=0.2), folder / f"{name}.safetensors")
+    for seed, part in enumerate(("ffn", "blocks.1")):
+        lora = random_wan.lightning(TINY, 30 + seed, change=0.2)
+        name = part.replace("s.", "_")
+        save_file({key: tensor for key, tensor in lora.items() if part in key}, folder / f"{name}.safetensors")
     return folder
 
 
@@ -95,6 +101,73 @@ def test_diffusers_methods_do_what_they_do_with_peft(folder):
     for attempt in (lambda: ours.fuse_lora(), lambda: ours.transformer.set_adapter("kite")):
         with pytest.raises(WanSprintError, match=r"fused already|no adapter named kite"):
             attempt()
+
+
+def random_step(rng, names, files):
+    """Gives a call of one of diffusers' methods that is valid with these adapters, as its name and its arguments."""
+    some = rng.sample(names, rng.randint(1, len(names))) if names else []
+    new = rng.choice([name for name in "abcd" if name not in names] or [None])
+    steps = [("load_lora_weights", {"pretrained_model_name_or_path_or_dict": rng.choice(files), "adapter_name": new})]
+    steps *= 3 if new else 0
+    if names:
+        weights = [rng.choice([1.0, 0.5, -1.0]) for _ in some]
+        steps += [("set_adapters", {"adapter_names": some, "adapter_weights": weights})] * 2
+        steps += [("delete_adapters", {"adapter_names": some[:1]})] * 2
+        steps += [("disable_lora", {}), ("enable_lora", {}), ("enable_lora", {}), ("unload_lora_weights", {})]
+    return rng.choice(steps)
+
+
+@pytest.mark.parametrize("seed", cases(range(40), in_ci=[0, 1]))
+def test_a_random_walk_through_diffusers_methods_stays_with_peft(folder, seed):
+    """The files change different layers, since PEFT keeps for each layer which adapters are on."""
+    rng, ours, theirs = random.Random(seed), optimized(load(folder), None), load(folder)
+    files, walk = [folder / f"{name}.safetensors" for name in ("kite", "rain", "ffn", "block_1")], []
+    for _ in range(20):
+        names = sorted(theirs.get_list_adapters().get("transformer", []))
+        method, arguments = random_step(rng, names, files)
+        walk.append((method, *arguments.values()))
+        for pipe in (ours, theirs):
+            getattr(pipe, method)(**arguments)
+        inputs = {"attention_kwargs": {"scale": rng.choice([1.0, 1.0, 0.5])}}
+        assert relative_error(call(ours.transformer, **inputs), call(theirs.transformer, **inputs)) < EXACT, walk
+        assert ours.get_list_adapters() == theirs.get_list_adapters(), walk
+
+
+@pytest.mark.parametrize("settings", [EAGER, ONLY_FUSE], ids=["our blocks", "only fused"])
+def test_the_scale_in_attention_kwargs_holds_for_that_call(folder, settings):
+    kite = folder / "kite.safetensors"
+    ours, theirs = optimized(load(folder), (kite, (1, 0)), settings), load(folder)
+    first = sample(ours)
+    theirs.load_lora_weights(kite)
+    for scale in (0.5, 0.0):
+        inputs = {"attention_kwargs": {"scale": scale}}
+        assert relative_error(sample(ours, **inputs), sample(theirs, **inputs)) < EXACT
+    assert relative_error(sample(ours, **inputs), first) > 0.01
+    assert torch.equal(sample(ours), first)
+
+
+def test_ctrl_c_in_set_loras_leaves_the_loras_as_they_were(folder, lightx2v, monkeypatch):
+    pipe = optimized(load(folder), lightx2v)
+    before = sample(pipe)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(pipe.transformer_2.blocks[1], "get_parameter", lambda _: (_ for _ in ()).throw(KeyboardInterrupt))
+        set_loras(pipe, folder / "kite.safetensors")
+    assert torch.equal(sample(pipe), before)
+    assert pipe.get_active_adapters() == ["lightx2v"]
+
+
+@pytest.mark.parametrize("when", ["before", "after"])
+def test_a_change_that_would_undo_an_edit_of_two_rows_is_refused(folder, when):
+    model = transformer(folder)
+    if when == "after":
+        optimized(model, None, ONLY_FUSE)
+    model.blocks[1].ffn.net[2].weight.data[1:3] *= 4
+    if when == "before":
+        optimized(model, None)
+    edited = call(model)
+    with pytest.raises(WanSprintError, match=r"cannot change.*blocks.1.ffn.net.2.weight"):
+        set_loras(model, folder / "kite.safetensors")
+    assert torch.equal(call(model), edited)
 
 
 def test_optimizes_loras_stay_beside_a_requests_own_and_have_names(folder, lightx2v, caplog):

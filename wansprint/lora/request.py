@@ -3,7 +3,7 @@
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from numbers import Real
 from pathlib import Path, PurePosixPath
@@ -94,10 +94,12 @@ def fusion_for(
     expert: str | None,
     baked: Sequence[AddedLora] = (),
     model_file: str = "",
+    applies: Callable[[int, str], bool] = lambda *_: True,
 ) -> Fusion:
+    """`applies` tells whether the file at an index is to change the parameter of a name."""
     deltas: dict[str, list[Delta]] = defaultdict(list)
     loras, lines, warnings = [], [], list[CodedWarning]()
-    for lora, whole in files:
+    for index, (lora, whole) in enumerate(files):
         if not (strength := lora.strength_for(expert)):
             continue
         if (file := part_for(whole, expert)) is None:
@@ -105,7 +107,9 @@ def fusion_for(
             continue
         match = match_lora(file, shapes)
         for name, found in match.deltas.items():
-            deltas[name] += [replace(delta, strength=strength) for delta in found if delta.scale]
+            deltas[name] += [
+                replace(delta, strength=strength) for delta in found if delta.scale and applies(index, name)
+            ]
         loras.append(match.added(strength))
         lines.append(match.describe(strength, expert))
         warnings += lora_warnings(file, match, strength, expert, not isinstance(lora.strength, (tuple, list)))

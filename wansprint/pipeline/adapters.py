@@ -3,19 +3,22 @@
 import logging
 import weakref
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass
+from functools import partial, reduce
 from typing import Any
 
 from ..engine.reporter import Reporter, log_message
 from ..lora.file import config_of, lora_of
-from ..lora.request import Lora, as_loras
-from ..util.errors import WanSprintError
-from .loras import Adapter, FusedLoras, Selection, has_peft_layers, in_memory, named_adapters
+from ..lora.request import Fusion, Lora, as_loras
+from ..util.errors import WanSprintError, check_finite
+from .loras import FusedLoras, has_peft_layers, in_memory
+from .selection import Selection
 from .target import PipelineTarget
-from .transformer import LORAS, warn_of_lora_scale
+from .transformer import LORAS
 
 Names = str | Iterable[str]
+# The attribute in which a model keeps its PeftUse.
+PEFT = "wansprint_peft"
 
 
 def set_loras(pipe: Any, loras: object = None) -> list[str]:
@@ -36,11 +39,18 @@ def set_loras(pipe: Any, loras: object = None) -> list[str]:
     for name, model in target.transformers.items():
         if (fused := vars(model).get(LORAS)) is None:
             raise WanSprintError(f"{name} has not been through wansprint.optimize, which takes its first LoRAs.")
-        changes.append((model, fused.checked(model, named_adapters(files, fused.expert), True, reporter)))
-    for model, selection in changes:
-        _select(model, selection)
-    for model, _ in changes:
-        _apply(model)
+        selection = fused.selection.unloaded().with_files(files)
+        changes.append((model, selection, fused.checked(model, selection, reporter)))
+    before = [(model, _selection(model), vars(model)[LORAS].fusion) for model, _, _ in changes]
+    try:
+        for change in changes:
+            _select(*change)
+        for model, _, _ in changes:
+            _apply(model)
+    except BaseException:  # such as Ctrl-C. The next call puts the weights back.
+        for change in before:
+            _select(*change)
+        raise
     return reporter.lines
 
 
@@ -60,11 +70,12 @@ def attach_loras(target: PipelineTarget, loras: Mapping[str, FusedLoras], has_ou
     methods: Mapping[str, Callable[..., Any]] = METHODS if has_our_blocks else on_stock_blocks
     for name, model in target.transformers.items():
         if LORAS not in vars(model):
-            model.register_forward_pre_hook(_apply, prepend=True)
-            model.register_forward_pre_hook(warn_of_lora_scale, with_kwargs=True)
+            model.register_forward_pre_hook(_apply_with_scale, prepend=True, with_kwargs=True)
             model.register_state_dict_pre_hook(_apply)
         vars(model).update({key: WeakMethod(model, method) for key, method in methods.items()}, **{LORAS: loras[name]})
-        _select(model, loras[name].selection)
+        vars(model)[PEFT] = peft
+        _select(model, loras[name].selection, loras[name].fusion)
+        loras[name].note_written(model)
     if not target.is_bare:  # these two look for PEFT's layers, and call nothing on a model
         vars(target.pipe)["unfuse_lora"] = WeakMethod(target.pipe, partial(_unfuse_lora, peft))
         if has_our_blocks:
@@ -95,7 +106,7 @@ def _on_stock_blocks(peft: PeftUse, name: str, model: Any, *args: Any, **kwargs:
     getattr(type(model), name)(model, *args, **kwargs)
     if name == "fuse_lora" and has_layers:
         fused.source.outdated = "fuse_lora has changed the model since."
-    if name in ("unload_lora", "disable_lora") and fused.selection.fusion.loras:
+    if name in ("unload_lora", "disable_lora") and fused.fusion.loras:
         log_message("That was for PEFT's LoRAs. The fused ones stay, and set_loras changes them.", logging.WARNING)
 
 
@@ -109,22 +120,26 @@ def _apply(model: Any, *_: object) -> None:
     vars(model)[LORAS].apply(model)
 
 
-def _select(model: Any, selection: Selection) -> None:
-    vars(model)[LORAS].selection = selection
+def _apply_with_scale(model: Any, _: object, kwargs: dict[str, Any]) -> None:
+    """A hook before each call. `attention_kwargs` may scale every LoRA for that call."""
+    scale = 1.0 if vars(model)[PEFT].has_begun else (kwargs.get("attention_kwargs") or {}).get("scale", 1.0)
+    check_finite("The scale in attention_kwargs", scale)
+    vars(model)[LORAS].apply(model, scale)
+
+
+def _select(model: Any, selection: Selection, fusion: Fusion) -> None:
+    vars(vars(model)[LORAS]).update(selection=selection, fusion=fusion)
     if "set_adapters" in vars(model):  # a pipeline looks there for the adapters' names
         vars(model).pop("peft_config", None)
         vars(model).update({"peft_config": dict.fromkeys(selection.adapters)} if selection.adapters else {})
 
 
-def _change(model: Any, adapters: Mapping[str, Adapter] | None = None, is_enabled: bool | None = None) -> None:
-    fused = vars(model)[LORAS]
-    adapters = _adapters(model) if adapters is None else adapters
-    is_enabled = fused.selection.is_enabled if is_enabled is None else is_enabled
-    _select(model, fused.checked(model, adapters, is_enabled, Reporter(logged=True)))
+def _change(model: Any, selection: Selection) -> None:
+    _select(model, selection, vars(model)[LORAS].checked(model, selection, Reporter(logged=True)))
 
 
-def _adapters(model: Any) -> Mapping[str, Adapter]:
-    return vars(model)[LORAS].selection.adapters
+def _selection(model: Any) -> Selection:
+    return vars(model)[LORAS].selection
 
 
 def _load_lora_adapter(
@@ -136,8 +151,8 @@ def _load_lora_adapter(
     metadata: Mapping[str, Any] | None = None,
     **where: Any,
 ) -> None:
-    """As with PEFT, the new adapter is then the only active one that was loaded this way. optimize's stay on."""
-    adapters, source = _adapters(model), pretrained_model_name_or_path_or_dict
+    selection, source = _selection(model), pretrained_model_name_or_path_or_dict
+    adapters = selection.adapters
     name = adapter_name or next(name for n in range(len(adapters) + 1) if (name := f"default_{n}") not in adapters)
     if (name in adapters) != hotswap:
         raise WanSprintError(f"There is {'no' if hotswap else 'already an'} adapter named {name}.")
@@ -148,46 +163,49 @@ def _load_lora_adapter(
     else:
         inner = "/".join(filter(None, (where.get("subfolder"), where.get("weight_name"))))
         file = Lora(source, file=inner or None, revision=where.get("revision")).read()
-    file = in_memory(file)
-    if hotswap:
-        _change(model, {**adapters, name: replace(adapters[name], lora=Lora(name), file=file)})
-    else:
-        others = {key: replace(each, is_active=each.is_active and not each.is_loaded) for key, each in adapters.items()}
-        _change(model, {**others, name: Adapter(Lora(name), file, is_loaded=True)})
+    _change(model, (selection.swapped if hotswap else selection.loaded)(name, in_memory(file)))
 
 
 def _set_adapters(model: Any, adapter_names: Names, weights: Any = None) -> None:
     """A name that it lacks may be the other expert's."""
-    names = _as_list(adapter_names)
+    names, selection = _as_list(adapter_names), _selection(model)
     weights = weights if isinstance(weights, list) else [weights] * len(names)
     if len(weights) != len(names):
         raise WanSprintError(f"There are {len(names)} adapter names and {len(weights)} weights.")
-    wanted, adapters = dict(zip(names, weights, strict=True)), {}
-    for name, each in _adapters(model).items():
-        if name not in wanted and each.is_active and not each.is_loaded:
+    for name in selection.active:
+        if name not in names and not selection.adapters[name].is_loaded:
             log_message(f"set_adapters does not name {name}, and so turns it off.", logging.WARNING)
-        # With no weight, one that optimize was given keeps its strength.
-        weight = 1.0 if wanted.get(name) is None and each.is_loaded and name in wanted else wanted.get(name)
-        adapters[name] = replace(
-            each, lora=each.lora if weight is None else Lora(name, weight), is_active=name in wanted
-        )
-    _change(model, adapters)
+    # With no weight, one that optimize was given keeps its strength.
+    strengths = {
+        name: 1.0 if weight is None else weight
+        for name, weight in zip(names, weights, strict=True)
+        if name in selection.adapters and (weight is not None or selection.adapters[name].is_loaded)
+    }
+    _change(model, selection.with_strengths(strengths).only(names))
 
 
 def _set_adapter(model: Any, adapter_name: Names) -> None:
-    adapters, names = _adapters(model), _as_list(adapter_name)
-    if missing := set(names) - adapters.keys():
+    names, selection = _as_list(adapter_name), _selection(model)
+    if missing := set(names) - selection.adapters.keys():
         raise WanSprintError(f"There is no adapter named {min(missing)}.")
-    _change(model, {name: replace(each, is_active=name in names) for name, each in adapters.items()})
+    _change(model, selection.only(names))
 
 
 def _delete_adapters(model: Any, adapter_names: Names) -> None:
-    _change(model, {name: each for name, each in _adapters(model).items() if name not in _as_list(adapter_names)})
+    _change(model, reduce(Selection.without, _as_list(adapter_names), _selection(model)))
+
+
+def _enable(is_enabled: bool, model: Any) -> None:
+    _change(model, _selection(model).enabled(is_enabled))
+
+
+def _unload_lora(model: Any) -> None:
+    _change(model, _selection(model).unloaded())
 
 
 def active_adapters(pipe: Any) -> list[str]:
     models = [model for model in PipelineTarget(pipe).transformers.values() if LORAS in vars(model)]
-    return list({name: None for model in models for name, each in _adapters(model).items() if each.is_active})
+    return list(dict.fromkeys(name for model in models for name in _selection(model).active))
 
 
 def _refuse_fusing(*_: object, **__: object) -> None:
@@ -203,9 +221,9 @@ def _as_list(names: Names) -> list[str]:
 
 METHODS: dict[str, Callable[..., Any]] = {
     "load_lora_adapter": _load_lora_adapter,
-    "unload_lora": partial(_change, adapters={}, is_enabled=True),
-    **dict.fromkeys(("disable_lora", "disable_adapters"), partial(_change, is_enabled=False)),
-    **dict.fromkeys(("enable_lora", "enable_adapters"), partial(_change, is_enabled=True)),
+    "unload_lora": _unload_lora,
+    **dict.fromkeys(("disable_lora", "disable_adapters"), partial(_enable, False)),
+    **dict.fromkeys(("enable_lora", "enable_adapters"), partial(_enable, True)),
     "delete_adapters": _delete_adapters,
     "set_adapters": _set_adapters,
     "set_adapter": _set_adapter,

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,12 +12,13 @@ from ..engine.recipe import report_fusion
 from ..engine.reporter import Reporter
 from ..lora.delta import Delta
 from ..lora.file import LoraFile
-from ..lora.request import Fusion, Lora, fusion_for
+from ..lora.request import Fusion
 from ..util.errors import WanSprintError
 from ..util.switches import torch_defaults
 from ..wan.names import to_diffusers
 from ..weights.convert import WeightSpec, convert_all
-from .source import SourceFiles
+from .selection import Selection
+from .source import Digest, SourceFiles, digest_of
 from .target import block_paths, check_fusion
 from .transformer import SprintBlock
 
@@ -26,23 +27,7 @@ CONVERTING = threading.Lock()
 # What a weight has while it is being written.
 UNKNOWN = (Delta(()),)
 
-Files = Sequence[tuple[Lora, LoraFile]]
-
-
-@dataclass(frozen=True)
-class Adapter:
-    lora: Lora
-    file: LoraFile
-    is_active: bool = True
-    is_loaded: bool = False
-    """By diffusers' method, and not by ours."""
-
-
-@dataclass(frozen=True)
-class Selection:
-    adapters: Mapping[str, Adapter]
-    is_enabled: bool
-    fusion: Fusion
+Deltas = Mapping[str, Sequence[Delta]]
 
 
 class FusedLoras:
@@ -51,63 +36,83 @@ class FusedLoras:
     It holds no module, so a model is freed at once.
     """
 
-    def __init__(
-        self, source: SourceFiles, expert: str | None, device: torch.device, files: Files, fusion: Fusion
-    ) -> None:
-        """The model's weights have `fusion`, which is that of the files."""
-        self.source, self.expert, self.device = source, expert, device
-        self.selection = Selection(named_adapters(files, expert), True, fusion)
-        self._done: Selection | None = self.selection
-        self._fused = dict(fusion.deltas)
+    def __init__(self, source: SourceFiles, device: torch.device, selection: Selection) -> None:
+        """The model's weights have that selection, or are about to get it."""
+        self.source, self.device = source, device
+        self.selection, self.fusion = selection, selection.fusion()
+        self._done: tuple[Fusion, float] | None = self.fusion, 1.0
+        self._fused: dict[str, Sequence[Delta]] = dict(self.fusion.deltas)
+        self._written: dict[str, Digest] = {}
+        """Of the parameters that hold a LoRA and are not in one of our blocks, as they were left."""
 
-    def with_more(self, files: Files, device: torch.device) -> "FusedLoras":
-        """For a second `optimize`, after one that only fused."""
-        files = [*((each.lora, each.file) for each in self.selection.adapters.values()), *files]
-        return FusedLoras(self.source, self.expert, device, files, fusion_for(files, self.source.shapes, self.expert))
+    def note_written(self, model: Any) -> None:
+        """Call it once `optimize` has changed the model."""
+        self._written = {name: digest_of(home) for name in self._fused if (home := _home(model, name)) is not None}
 
-    def checked(self, model: Any, adapters: Mapping[str, Adapter], is_enabled: bool, reporter: Reporter) -> Selection:
+    def checked(self, model: Any, selection: Selection, reporter: Reporter) -> Fusion:
         """It raises all that can be known, and changes nothing."""
-        files = [(each.lora, each.file) for each in adapters.values() if each.is_active and is_enabled]
-        fusion = report_fusion(fusion_for(files, self.source.shapes, self.expert), reporter)
+        fusion = report_fusion(selection.fusion(), reporter)
         check_fusion(fusion, self.source.shapes)
-        if self._stale(fusion):
-            self._sources(model)
-        return Selection(adapters, is_enabled, fusion)
+        if stale := self._stale(fusion.deltas):
+            self._sources(model, stale)
+        return fusion
 
-    def apply(self, model: Any) -> None:
+    def apply(self, model: Any, scale: float = 1.0) -> None:
         """If it is cut short, the next call goes on, so a model never runs half changed."""
-        if self._done is self.selection:
+        if self._done and self._done[0] is self.fusion and self._done[1] == scale:
             return
         with CONVERTING, torch.inference_mode(False), torch.no_grad(), torch_defaults():
-            selection, self._done = self.selection, None
-            deltas = selection.fusion.deltas
-            if stale := self._stale(selection.fusion):
-                specs = _with_deltas(self._sources(model), selection.fusion)
+            fusion, self._done = self.fusion, None
+            deltas = {
+                name: tuple(replace(each, strength=each.strength * scale) for each in some if scale)
+                for name, some in fusion.deltas.items()
+            }
+            if stale := self._stale(deltas):
+                specs = _with_deltas(self._sources(model, stale), deltas)
                 groups = {id(group): group for module in model.modules() for group in _offload_groups(module)}
                 pinned = {weight: copy for group in groups.values() for weight, copy in group.cpu_param_dict.items()}
                 for names, module, own, values in _converted(model, specs, stale, self.device):
                     self._fused |= dict.fromkeys(names, UNKNOWN)
                     _store(module, own, values, pinned)
+                    if not isinstance(module, SprintBlock):
+                        self._written[names[0]] = digest_of(values)
                     self._fused |= {name: deltas.get(name, ()) for name in names}
-            self._done = selection
+            self._done = fusion, scale
 
     def read(self) -> dict[str, WeightSpec]:
-        """Gives the model's weights from their files, with the selected LoRAs."""
-        return _with_deltas(self.source.read(), self.selection.fusion)
+        """Gives the model's weights from their files, with the LoRAs that are fused."""
+        return _with_deltas(self.source.read(), self._fused)
 
-    def _stale(self, fusion: Fusion) -> set[str]:
-        names = {*fusion.deltas, *self._fused}
-        return {
-            name for name in names if _identity(fusion.deltas.get(name, ())) != _identity(self._fused.get(name, ()))
-        }
+    def _stale(self, deltas: Deltas) -> set[str]:
+        names = {*deltas, *self._fused}
+        return {name for name in names if _identity(deltas.get(name, ())) != _identity(self._fused.get(name, ()))}
 
-    def _sources(self, model: Any) -> dict[str, WeightSpec]:
+    def _sources(self, model: Any, stale: set[str]) -> dict[str, WeightSpec]:
+        """Refuses where converting the `stale` weights again would undo an edit."""
         _check_changeable(model, self.source.name)
-        return self.source.read()
+        specs = self.source.read()
+        for name in sorted(name for name in stale if self._fused.get(name) is not UNKNOWN):
+            home, expected = _home(model, name), self._written.get(name, self.source.digests[name])
+            if home is not None and home.dtype == expected.dtype and digest_of(home) != expected:
+                raise WanSprintError(
+                    f"The LoRAs of {self.source.name} cannot change, since that would undo an edit of "
+                    f"{to_diffusers(name)}. Save the edited model, and load it from there."
+                )
+        return specs
 
 
-def _with_deltas(specs: Mapping[str, WeightSpec], fusion: Fusion) -> dict[str, WeightSpec]:
-    return {name: replace(spec, deltas=fusion.deltas.get(name, ())) for name, spec in specs.items()}
+def _with_deltas(specs: Mapping[str, WeightSpec], deltas: Deltas) -> dict[str, WeightSpec]:
+    return {name: replace(spec, deltas=tuple(deltas.get(name, ()))) for name, spec in specs.items()}
+
+
+def _home(model: Any, name: str) -> Tensor | None:
+    """Gives a parameter's values, wherever offload keeps them, or None if it is inside one of our blocks."""
+    path, _, own = to_diffusers(name).rpartition(".")
+    try:
+        module = model.get_submodule(path)
+        return next((kept[own] for kept in _offloaded_weights(module)), module.get_parameter(own))
+    except AttributeError:
+        return None
 
 
 def _converted(
@@ -130,16 +135,6 @@ def _converted(
 def in_memory(file: LoraFile) -> LoraFile:
     """It is needed again at each later change, and a service may meanwhile write another LoRA over its file."""
     return replace(file, tensors={key: tensor.detach().to("cpu", copy=True) for key, tensor in file.tensors.items()})
-
-
-def named_adapters(files: Files, expert: str | None) -> dict[str, Adapter]:
-    """By the file's name without its ending, and a number if that is taken."""
-    adapters: dict[str, Adapter] = {}
-    for index, (lora, file) in enumerate(files):
-        name = file.name.rpartition(".")[0] or file.name
-        if lora.strength_for(expert):
-            adapters[f"{name}_{index}" if name in adapters else name] = Adapter(lora, file)
-    return adapters
 
 
 def _identity(deltas: Sequence[Delta]) -> list[object]:

@@ -23,8 +23,18 @@ from ..weights.matmul_choice import choose_matmul
 from .adapters import attach_loras
 from .convert import Expert, parameters_of, quantize_layers
 from .loras import FusedLoras, in_memory
+from .selection import Selection
 from .source import Places, SourceFiles, places_of
-from .target import MODELS, PipelineTarget, check_blocks, check_fusion, check_present, check_transformer, check_weights
+from .target import (
+    MODELS,
+    PipelineTarget,
+    check_blocks,
+    check_fusion,
+    check_present,
+    check_scaled,
+    check_transformer,
+    check_weights,
+)
 from .transformer import LORAS, NO_RANKS, TransformerState
 from .vae import speed_up_vae
 
@@ -126,15 +136,17 @@ def optimize(
         experts, fused = [], {}
         for name, model in target.transformers.items():
             check_present(model, name)
+            check_scaled(model, name)
             earlier, role = vars(model).get(LORAS), target.expert(name)
             shapes = {key: weight.shape for key, weight in parameters_of(model).items()}
             fusion = report_fusion(fusion_for(files, shapes, role), reporter)
             check_fusion(fusion, shapes)
-            if earlier and earlier.selection.fusion.loras:
-                fused[name] = earlier.with_more(files, place)
+            if earlier and earlier.fusion.loras:
+                read_from, selection = earlier.source, earlier.selection
             else:
                 places = places_of(source, model.config.get("_name_or_path"))
-                fused[name] = FusedLoras(SourceFiles(name, parameters_of(model), places), role, place, files, fusion)
+                read_from, selection = SourceFiles(name, parameters_of(model), places), Selection(shapes, role)
+            fused[name] = FusedLoras(read_from, place, selection.with_files(files))
             experts.append(Expert(name, model, fusion, place, move))
         engines = _engines(experts, settings, ranks, stats, reporter)
 

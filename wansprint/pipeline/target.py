@@ -16,8 +16,10 @@ from ..lora.request import Fusion
 from ..util.devices import device_named
 from ..util.errors import WanSprintError
 from ..wan.config import WanConfig
-from ..wan.names import to_diffusers
+from ..wan.names import from_diffusers, to_diffusers
+from ..weights.convert import WeightSpec
 from ..weights.model_file import EXPERTS
+from ..weights.scales import check_not_codes
 from .transformer import SprintBlock
 
 PLAIN_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
@@ -147,6 +149,15 @@ def check_present(model: torch.nn.Module, name: str) -> None:
     for path, weight in model.named_parameters(prefix=name):
         if weight.is_meta:
             raise WanSprintError(f"{path} is on the meta device. Load the weights first.")
+
+
+def check_scaled(model: torch.nn.Module, name: str) -> None:
+    way_out = (
+        "from_single_file drops the scales of an fp8_scaled file, so diffusers' own video is wrong too. Load the "
+        "model's 16-bit file or its diffusers folder, and let optimize quantize it."
+    )
+    for path, weight in model.named_parameters():
+        check_not_codes(WeightSpec(from_diffusers(path), weight.detach(), weight.dtype), name, way_out)
 
 
 def check_fusion(fusion: Fusion, shapes: Mapping[str, torch.Size]) -> None:

@@ -3,7 +3,6 @@
 diffusers keeps its forward loop.
 """
 
-import logging
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -36,8 +35,6 @@ from ..weights.convert import WeightSpec, convert_all
 PROMPT_TOKENS = 512
 # The attribute in which a model keeps its FusedLoras.
 LORAS = "wansprint_loras"
-
-log = logging.getLogger(__name__)
 
 ARGUMENTS = ("hidden_states", "timestep", "encoder_hidden_states", "encoder_hidden_states_image")
 # These skip whole blocks. The others work on attention layers, which our blocks do not have.
@@ -130,19 +127,16 @@ class SprintBlock(torch.nn.Module):
     def _run(self, engine: Engine, *inputs: Tensor) -> Tensor:
         kind, call = engine.kind(self.index), self.state.call
         weights = partial(self.state.flat_weights[kind].unpack, self.flat.data)
-        as_converted = partial(engine.runners[kind].run, call, self.index, weights, *inputs)
         if not call.is_kept(self.index):
             with suppress(OutOfLine):
-                return as_converted()
+                return engine.runners[kind].run(call, self.index, weights, *inputs)
         try:
             sources = self.state.read_sources()
-        except WanSprintError:
-            text = f"{engine.block_name(self.index)} loses too much in 8 bits, and its 16-bit weights cannot be read."
-            advice = (
+        except WanSprintError as error:
+            raise WanSprintError(
+                f"{engine.block_name(self.index)} loses too much in 8 bits, and its 16-bit weights cannot be read. "
                 "Load the model again, and give optimize that block in keep_blocks, or the model's files as source."
-            )
-            engine.reporter.warn(Topic.QUANTIZE, Code.BLOCK_OUT_OF_LINE, f"{text} {advice}")
-            return as_converted()
+            ) from error
         return engine.run_in_16_bits(kind, call, self.index, partial(self._unquantized, engine, sources), *inputs)
 
     def _unquantized(self, engine: Engine, sources: Mapping[str, WeightSpec]) -> dict[str, Tensor]:
@@ -202,14 +196,6 @@ def attach_hooks(model: WanTransformer3DModel, state: TransformerState) -> None:
     model.condition_embedder.register_forward_pre_hook(partial(_distinct_timesteps, state), with_kwargs=True)
     model.condition_embedder.register_forward_hook(partial(_timestep_of_each_token, state))
     model.proj_out.register_forward_hook(partial(_all_tokens, state))
-
-
-def warn_of_lora_scale(model: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    """A hook, which speaks once."""
-    has_scale = (kwargs.get("attention_kwargs") or {}).get("scale", 1) != 1
-    if has_scale and vars(model)[LORAS].selection.fusion.loras and not vars(model).get("warned_of_scale"):
-        vars(model)["warned_of_scale"] = True
-        log.warning("WanSprint: attention_kwargs' scale does not change a fused LoRA. Change the LoRA's strength.")
 
 
 def _before_call(
