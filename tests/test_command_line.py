@@ -1,5 +1,6 @@
 """The `wansprint` command. Most tests call its `main` in this process, which spares each an import of torch."""
 
+import itertools
 import json
 import os
 import re
@@ -23,6 +24,7 @@ from safetensors.torch import load_file, save_file
 from studio import compile_, fuse, mentions, quantize, through
 from test_checkpoints import FORMATS
 
+from harness import random_wan
 from harness.environment import ROOT
 from harness.graph import Graph
 from harness.tiny_pipelines import pipeline
@@ -145,7 +147,9 @@ def test_generate_from_a_hub_id_and_the_flags_that_change_the_video(wansprint, f
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
 
     def video(model, *flags):
-        result = wansprint("generate", model, *JOB, *EAGER, "--size", "64x32", "--device", "cpu", *flags)
+        given = [*JOB, "--size", "64x32", *flags]
+        settings = dict(zip(given[::2], given[1::2], strict=True))
+        result = wansprint("generate", model, *itertools.chain(*settings.items()), *EAGER, "--device", "cpu")
         assert result["fps"] == 24
         return frames_of(result["path"])
 
@@ -255,6 +259,25 @@ def test_bake_refuses_a_model_with_tensors_missing(wansprint, variants, tmp_path
     assert not list(tmp_path.glob("*wansprint*"))
 
 
+def test_bake_refuses_a_real_wans_width_with_fewer_blocks_unless_it_is_pruned(wansprint, tmp_path):
+    save_file(random_wan.model(random_wan.Size(1536, 64, 1), 0, torch.float16), path := tmp_path / "cut.safetensors")
+    assert mentions(wansprint("bake", path, status=1)["error"], "1 of the 30 blocks", "--pruned")
+    assert len(wansprint("bake", path, "--pruned", "--quantize", "none")["files"]) == 1
+
+
+def test_bake_that_is_stopped_at_the_second_expert_can_be_run_again(wansprint, folders, tmp_path, monkeypatch):
+    def stop_at_the_second(_, stage, *__):
+        if "low_noise" in stage:
+            raise KeyboardInterrupt
+
+    command = ["bake", folders / "t2v", "-o", "wan.safetensors"]
+    with monkeypatch.context() as patch:
+        patch.setattr("wansprint.cli.console.Console.progress", stop_at_the_second)
+        wansprint(*command, status=130)
+    assert list(tmp_path.iterdir()) == []
+    assert len(wansprint(*command)["files"]) == 2
+
+
 def test_bake_finds_every_variant_whole(variants):
     names = re.findall(r'(?m)^    "(\w+)": {"model_type"', (ROOT / "tests/harness/tiny_variants.py").read_text())
     files = [file for name in names if (file := variants / f"diffusion_models/{name}.safetensors").exists()]
@@ -323,6 +346,7 @@ MISTAKES = {
     "invalid choice: 'fry'": ("fry", 2),
     "no size like 832x480": ("generate t2v --prompt a --size big", 2),
     "no whole number from 1 to 1000": ("generate t2v --prompt a --steps 0", 2),
+    "--prompt: it is given twice": ("generate t2v --prompt a --prompt b", 2),
     "4n + 1, such as 81": ("generate t2v --prompt a --frames 80", 1),
     "steps of 16, such as 832x480": ("generate t2v --prompt a --size 830x480", 1),
     "Give one with --image": ("generate i2v --prompt a", 1),

@@ -2,6 +2,7 @@
 
 from argparse import Namespace
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -41,6 +42,11 @@ def run(args: Namespace, console: Console) -> CommandResult:
     checkpoints, fusions = [], []
     for model, origin, path in zip(models, origins, paths, strict=True):
         check_new(path)
+        if (count := model.config.missing_blocks) and not args.pruned:
+            raise WanSprintError(
+                f"{model.name} has {count} that a Wan of its width has, so it is not a whole model. Get a good copy, "
+                "or give --pruned if blocks were taken out on purpose."
+            )
         shapes = {name: spec.shape for name, spec in model.specs.items()}
         fusion = report_fusion(fusion_for(loras, shapes, origin.expert, origin.baked, origin.file), reporter)
         checkpoints.append(_checkpoint(model, origin, fusion, args))
@@ -48,10 +54,13 @@ def run(args: Namespace, console: Console) -> CommandResult:
     if not any(fusion.loras for fusion in fusions):
         _refuse_baking_none([lora for lora, _ in loras], origins[0], reporter.lines)
 
-    files = []
-    for checkpoint, path in zip(checkpoints, paths, strict=True):
-        with new_file(path.parent, [path.name], checkpoint.size) as target:
-            errors = checkpoint.write(target.file, device, True, partial(console.progress, f"Saving {path.name}"))
+    written, files = [], []
+    with ExitStack() as drafts:  # both experts appear together, so a run that is cut short can be repeated
+        for index, (checkpoint, path) in enumerate(zip(checkpoints, paths, strict=True)):
+            target = drafts.enter_context(new_file(path.parent, [path.name], sum(c.size for c in checkpoints[index:])))
+            progress = partial(console.progress, f"Saving {path.name}")
+            written.append((checkpoint, target, checkpoint.write(target.file, device, True, progress)))
+    for checkpoint, target, errors in written:
         lines = [f"Saved {target.path}, {size_text(checkpoint.size)}.", *([describe_errors(errors)] if errors else [])]
         reporter.say(Topic.GENERAL, "\n".join(lines))
         worst = max(errors.values(), default=None)

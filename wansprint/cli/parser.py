@@ -25,9 +25,22 @@ class UsageError(Exception):
     pass
 
 
+class StoreOnce(argparse.Action):
+    """Stores a flag's value, and refuses a second one that differs. argparse would drop the first without a word."""
+
+    given: tuple[argparse.Namespace, object] | None = None
+
+    def __call__(self, parser: Any, namespace: argparse.Namespace, value: object, flag: str | None = None) -> None:
+        if self.given and self.given[0] is namespace and self.given[1] != value:
+            raise argparse.ArgumentError(self, "it is given twice, with different values. Give it once")
+        self.given = namespace, value
+        setattr(namespace, self.dest, value)
+
+
 class Parser(argparse.ArgumentParser):
     def __init__(self, *args: Any, **settings: Any) -> None:
         super().__init__(*args, **settings)
+        self.register("action", None, StoreOnce)
         self._negative_number_matcher = re.compile(r"-\.?\d")  # or it takes -1,0 for a flag
 
     def error(self, message: str) -> NoReturn:
@@ -62,6 +75,7 @@ def _bake(command: Parser) -> None:
     command.add_argument("--quantize", choices=["fp8", "none"], default="fp8", help="default: fp8")
     _add_keep_blocks(command)
     _add_device(command, "of what is not FP8; by default as in the source")
+    command.add_argument("--pruned", action="store_true", help="the model has fewer blocks than Wan on purpose")
 
 
 def _compile(command: Parser) -> None:

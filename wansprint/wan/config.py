@@ -9,6 +9,8 @@ from ..util.errors import WanSprintError
 
 HEAD_SIZE = 128
 Shape = tuple[int, ...]
+RELEASED_BLOCKS = {1536: (30, 15), 3072: (30, 0), 5120: (40, 8)}
+"""By the width of Wan 1.3B, 5B and 14B: its blocks, and those that its VACE model adds."""
 
 
 @dataclass(frozen=True)
@@ -65,6 +67,14 @@ class WanConfig:
             )
         except (KeyError, IndexError) as missing:
             raise WanSprintError(f"{name} is not a Wan diffusion model: it lacks {missing}.") from None
+
+    @property
+    def missing_blocks(self) -> str | None:
+        """Says how many blocks it has, if the released Wan of its width has more."""
+        blocks, vace_blocks = RELEASED_BLOCKS.get(self.width, (0, 0))
+        if self.blocks < blocks:
+            return f"{self.blocks} of the {blocks} blocks"
+        return f"{self.vace_blocks} of the {vace_blocks} VACE blocks" if 0 < self.vace_blocks < vace_blocks else None
 
     @property
     def head_size(self) -> int:
