@@ -183,6 +183,10 @@ class CompareNode(io.ComfyNode):
         )
 
     @classmethod
+    def fingerprint_inputs(cls, **_: object) -> bool:
+        return comparing.is_video_wanted()
+
+    @classmethod
     @checked
     def execute(cls, reference: Tensor, candidate: Tensor, fps: float = comparing.WAN_FPS) -> io.NodeOutput:
         return comparing.compare(reference, candidate, fps)

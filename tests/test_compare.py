@@ -1,10 +1,12 @@
 """The Compare node, on a real server."""
 
 import json
+import time
 
 import av
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from harness.client import PromptError
 from harness.graph import Graph
@@ -70,6 +72,29 @@ def test_the_output_and_the_players_file_hold_both_and_their_difference(cpu):
         assert float(container.streams.video[0].average_rate) == pytest.approx(29.97, abs=0.01)
         played = torch.stack([torch.from_numpy(frame.to_ndarray(format="rgb24")) for frame in container.decode()])
     assert (played / 255 - expected).abs().max() < 0.02
+
+
+def test_the_wide_video_is_made_only_for_a_node_that_takes_it(cpu):
+    graph = prompt(cpu, VIDEO, VIDEO / 2)
+    cpu.run(graph)
+    graph.add("HarnessSaveFrames", "frames", images=["compare", 0])
+    assert load_file(cpu.run(graph).output("frames")["path"][0])["frames"].shape == (5, 80, 3 * 96, 3)
+
+
+@pytest.mark.long
+def test_it_needs_little_ram_beside_the_videos_and_can_be_cancelled_while_it_writes(cpu):
+    video = torch.rand(120, 480, 480, 3)
+    graph = prompt(cpu, video, video / 2)
+    folder = cpu.base / "temp"
+    before, files = cpu.process.memory_info(), {*folder.glob("*")}
+    prompt_id = cpu.queue(graph)
+    while {*folder.glob("*")} == files:
+        time.sleep(0.01)
+    now = cpu.process.memory_info()
+    cpu.request("/interrupt", {})
+    assert cpu.wait(prompt_id).events["execution_interrupted"]["node_id"] == "compare"
+    assert (now.rss - now.shared) - (before.rss - before.shared) < video.nbytes / 2
+    assert {*folder.glob("*")} == files
 
 
 @pytest.mark.parametrize("shape", [(1, 1, 1, 3), (2, 7, 13, 1), (1, 33, 31, 4), (1, 5, 6001, 3)], ids=str)

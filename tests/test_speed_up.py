@@ -16,6 +16,7 @@ from cases import cases
 from playwright.sync_api import expect
 from studio import attention, compile_, mentions, optimize, quantize, stock, stock_lora
 
+from harness.client import OPENER
 from harness.examples import FIRST, load_example
 from harness.graph import Graph
 from harness.tiny_files import shrink
@@ -268,3 +269,38 @@ def test_it_goes_after_a_merge_spares_other_users_of_a_loader_and_takes_many_swi
     graph.add("ModelSave", "save", model=["loader", 0], filename_prefix="m")
     [node] = cpu.request("/wansprint/speed_up", {"prompt": graph})["nodes"]
     assert (node["model"]["source"], node["model"]["others"]) == (["loader", 0], ["save"])
+
+
+def chain_of_segments(count):
+    """Each has its own two experts and VAE, and goes on from the last one's latents."""
+    graph = Graph()
+    *prompts, latent = graph.random_inputs((32, 32, 1))
+    for segment in range(count):
+        for steps, expert in ((range(2), "high"), (range(2, 4), "low")):
+            model = graph.load(f"wan_{expert}.safetensors", f"{expert} {segment}")
+            latent = graph.sampler(model, (*prompts, latent), steps, 4, seed=0)
+        vae = graph.add("VAELoader", f"vae {segment}", vae_name="tiny_vae.safetensors")
+        latent = graph.add("VAEEncode", pixels=graph.add("VAEDecode", samples=latent, vae=vae), vae=vae)
+    return graph
+
+
+def test_a_long_chain_of_segments_is_planned_up_to_the_limit(cpu):
+    nodes, notes = planned(cpu, chain_of_segments(1400))
+    assert nodes == [{"model": f"high {n}", "model_low": f"low {n}", "vae": f"vae {n}"} for n in range(1400)]
+    assert notes == []
+    with pytest.raises(urllib.error.HTTPError, match="400") as refusal:
+        planned(cpu, chain_of_segments(1500))
+    assert "10,501 nodes, and WanSprint's limit is 10,000" in refusal.value.read().decode()
+
+
+@pytest.mark.parametrize("route", ["speed_up", "compare_with_stock"])
+@pytest.mark.parametrize("depth", [900, 100_000])
+def test_deeply_nested_json_is_refused_as_bad_input(cpu, route, depth):
+    nested = "[" * depth + "]" * depth
+    body = f'{{"prompt": {{"1": {{"class_type": "WanSprintOptimize", "inputs": {{"model": {nested}}}}}}}}}'
+    try:
+        status = OPENER.open(f"{cpu.url}/wansprint/{route}", body.encode()).status
+    except urllib.error.HTTPError as error:
+        status = error.code
+        assert json.load(error)["error"]
+    assert status == 400 or (depth, status) == (900, 200)

@@ -3,6 +3,7 @@
 import json
 import logging
 import uuid
+from collections.abc import Iterator
 from dataclasses import asdict
 from fractions import Fraction
 from pathlib import Path
@@ -10,14 +11,18 @@ from typing import Any
 
 import comfy.model_management
 import folder_paths
+import torch
 import torch.nn.functional as F
 from comfy_api.latest import io
+from comfy_execution.graph_utils import ExecutionBlocker
 from torch import Tensor
 
 from ...wansprint.engine.reporter import RESULT, Level
 from ...wansprint.util.codes import Code
+from ...wansprint.util.libraries import features
 from ...wansprint.util.quality import DIFFERENCE_GAIN, score, side_by_side
 from ...wansprint.util.video import write_video
+from .prompt import current_node, links_into, running_prompt
 from .ui import status
 
 WAN_FPS, LEAST_FPS, MOST_FPS = 16.0, 1.0, 240.0
@@ -32,19 +37,47 @@ def compare(reference: Tensor, candidate: Tensor, fps: float) -> io.NodeOutput:
     scores = score(reference, candidate, manager.get_torch_device(), manager.throw_exception_if_processing_interrupted)
     verdict: tuple[str, Level] = (scores.verdict, RESULT if scores.is_close else Code.VIDEOS_DIFFER)
     ui = status.say_as_output([verdict, *((line, logging.INFO) for line in scores.describe())])
-    video = side_by_side(reference, candidate)
-    ui["comparison"] = [{**asdict(scores), **_for_player(video, min(max(fps, LEAST_FPS), MOST_FPS))}]
+    player = _for_player(reference, candidate, min(max(fps, LEAST_FPS), MOST_FPS))
+    ui["comparison"] = [{**asdict(scores), **player}]
+    video = _whole(reference, candidate) if is_video_wanted() else ExecutionBlocker("Compare's video was not wired.")
     return io.NodeOutput(video, json.dumps(asdict(scores)), ui=ui)
 
 
-def _for_player(video: Tensor, fps: float) -> dict[str, Any]:
-    frames, height, width = len(video), video.shape[1], video.shape[2] // 3
+def is_video_wanted() -> bool:
+    """Tells whether a node takes the running Compare's first output, which is three times a video's size."""
+    with features.using("Sparing Compare's RAM"):
+        prompt, own = running_prompt(), current_node()
+        return own not in prompt or any([own, 0] in links_into(prompt, node).values() for node in prompt)
+    return True
+
+
+def _frames(reference: Tensor, candidate: Tensor) -> Iterator[Tensor]:
+    for pair in zip(reference, candidate, strict=True):
+        comfy.model_management.throw_exception_if_processing_interrupted()
+        yield side_by_side(*pair)
+
+
+def _whole(reference: Tensor, candidate: Tensor) -> Tensor:
+    frames, height, width, _ = reference.shape
+    video = torch.empty(frames, height, 3 * width, 3)
+    for place, frame in zip(video, _frames(reference, candidate), strict=True):
+        place.copy_(frame)
+    return video
+
+
+def _for_player(reference: Tensor, candidate: Tensor, fps: float) -> dict[str, Any]:
+    frames, height, width, _ = reference.shape
     scale = min(1, PLAYER_WIDTH / width, PLAYER_HEIGHT / height)
     even_height, even_width = (2 * max(1, round(side * scale / 2)) for side in (height, width))  # as H.264 needs
-    if (even_height, even_width) != (height, width):
-        video = F.interpolate(video.movedim(-1, 1), (even_height, 3 * even_width), mode="area").movedim(1, -1)
+
+    def resized(frame: Tensor) -> Tensor:
+        if (even_height, even_width) == (height, width):
+            return frame
+        return F.interpolate(frame.movedim(-1, 0)[None], (even_height, 3 * even_width), mode="area")[0].movedim(0, -1)
+
     (folder := Path(folder_paths.get_temp_directory())).mkdir(parents=True, exist_ok=True)
     name, rate = f"WanSprint_compare_{uuid.uuid4().hex}.mp4", Fraction(fps).limit_denominator(1001)
-    path = write_video(video.numpy(), rate, folder, [name], PLAYER_ENCODING)
+    arrays = (resized(frame).numpy() for frame in _frames(reference, candidate))
+    path = write_video(arrays, rate, folder, [name], PLAYER_ENCODING)
     file = {"filename": path.name, "subfolder": "", "type": "temp"}
     return {"file": file, "frames": frames, "fps": float(rate), "difference_gain": DIFFERENCE_GAIN}

@@ -17,6 +17,7 @@ Link = list[Any]
 
 # What switches give, and nodes that are not installed.
 ANY_TYPE = ("*", "COMFY_MATCHTYPE_V3")
+MOST_NODES = 10_000
 
 
 def current_node() -> str:
@@ -100,6 +101,8 @@ def in_order(prompt: Any) -> list[str]:
     """For a prompt that a client sent. Each node comes after those that it depends on."""
     if not isinstance(prompt, dict):
         raise WanSprintError('Send {"prompt": ...}, with a workflow in API format.')
+    if len(prompt) > MOST_NODES:
+        raise WanSprintError(f"The workflow has {len(prompt):,} nodes, and WanSprint's limit is {MOST_NODES:,}.")
     for node, entry in prompt.items():
         if not isinstance(entry, dict) or not isinstance(entry.get("inputs"), dict):
             raise WanSprintError(f"{node} is no node with inputs. The workflow must be in API format.")

@@ -4,9 +4,14 @@ The place is right after the loader. There, one node serves every sampler and bo
 leaves the other expert's result cached, and the patches that must follow our nodes do.
 """
 
+import json
 import re
 from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cache, cached_property, reduce
+from itertools import islice
+from operator import or_
 from pathlib import Path
 from typing import Any
 
@@ -15,25 +20,13 @@ import folder_paths
 from ...wansprint.lora.match import EXPERTS, expert_of
 from ...wansprint.util.errors import WanSprintError
 from ...wansprint.util.tensor_file import read_header
-from .model.origin import MODEL_SUFFIXES
-from .prompt import (
-    ANY_TYPE,
-    Prompt,
-    in_order,
-    is_ours,
-    links_into,
-    output_types,
-    sources_of,
-    texts_in,
-    title_of,
-    type_of,
-    with_ancestors,
-)
+from .prompt import ANY_TYPE, is_ours
 from .stock_prompt import SPEED_UPS
+from .wiring import Output, Wiring, graph_of
 
 ROUTE = "/wansprint/speed_up"
 
-OPTIMIZE = "WanSprintOptimize"
+OPTIMIZE, MODELS = "WanSprintOptimize", ("model", "model_low")
 PARTS = frozenset({"WanSprintQuantize", "WanSprintCompile", "WanSprintAttention"})
 # For each output, the input that it comes from.
 TWO_EXPERTS = {OPTIMIZE: SPEED_UPS[OPTIMIZE], "WanSprintFuseLightx2v": ("model_high", "model_low")}
@@ -42,8 +35,7 @@ REFUSED = re.compile(r"MultiGPU_WorkUnits")
 WAN_NAME = re.compile(r"(?<![a-z])wan(video|(?![a-z]))", re.IGNORECASE)
 # A node that gives nothing else only passes a model on, or reads its schedule.
 NOT_SAMPLED = {"MODEL", "CLIP", "SIGMAS", *ANY_TYPE}
-
-Output = tuple[str, int]
+MOST_PATHS, MOST_CHOICES = 32, 4
 
 
 @dataclass(frozen=True)
@@ -71,202 +63,232 @@ class Place:
 
 def plan(prompt: Any) -> dict[str, Any]:
     """The `nodes` to add, each as its inputs, the `wires` that Optimize nodes lack, and `notes` on what is left."""
-    paths: dict[Output, set[ModelPath]] = {}
-    places: dict[Output, Place] = {}
-    notes: list[str] = []
-    for node in in_order(prompt):
-        inputs = {name: link for name, link in links_into(prompt, node).items() if tuple(link) in paths}
-        arriving = {name: {_taken(path, node) for path in paths[link[0], link[1]]} for name, link in inputs.items()}
-        if not is_ours(prompt[node]) and set(output_types(prompt[node].get("class_type"))) - NOT_SAMPLED:
-            for found in arriving.values():
-                notes += _add_sampler(prompt, node, found, places)
-        paths |= _passed_on(prompt, node, arriving)
-    if any(str(entry.get("class_type")).startswith("WanVideoModelLoader") for entry in prompt.values()):
+    wiring = Wiring(prompt)
+    models = ModelPaths(wiring)
+    wires, unclear = _missing_wires(wiring, models)
+    notes = [*models.notes, *unclear]
+    if any(wiring.kind(node).startswith("WanVideoModelLoader") for node in prompt):
         notes.append("WanVideoWrapper's loader has a model type of its own, which WanSprint cannot take.")
-    wires, unclear = _missing_wires(prompt, paths)
-    notes += unclear
-    if not places and not notes:
+    if not models.places and not notes:
         notes.append("No Wan model goes to a sampler here. Nodes that are bypassed or muted do not count.")
-    nodes, taken = [], set()
-    for group in _grouped(prompt, places):
-        models = zip(("model", "model_low"), group, strict=False)
-        nodes.append({name: _described(prompt, output, places[output]) for name, output in models})
-        if (vae := _vae_of(prompt, group, places)) and vae not in taken:
-            taken.add(vae)
-            earlier = with_ancestors(prompt, [node for node, _ in group])
-            place = Place(_file_of(prompt, vae[0]), prompt.keys() - earlier)
-            nodes[-1]["vae"] = _described(prompt, vae, place)
-    return {"nodes": nodes, "wires": wires, "notes": list(dict.fromkeys(notes))}
+    return {"nodes": list(Placement(wiring, models.places).nodes()), "wires": wires, "notes": [*dict.fromkeys(notes)]}
 
 
-def _taken(path: ModelPath, node: str) -> ModelPath:
-    return replace(path, first=path.first or node)
+class ModelPaths:
+    """Follows each model from its loader to its samplers, and finds the `places` that need an Optimize node."""
 
+    def __init__(self, wiring: Wiring) -> None:
+        self.wiring = wiring
+        self.paths: dict[Output, set[ModelPath]] = {}
+        self.places: dict[Output, Place] = {}
+        self.notes: list[str] = []
+        self._in_header = cache(_is_wan_by_header)
+        encoders = {node: 1 for node, entry in wiring.prompt.items() if entry["inputs"].get("type") == "wan"}
+        self._has_wans_encoder = wiring.from_before(encoders, ("CONDITIONING", "CLIP", "HOOKS"))
+        for node in wiring.order:
+            arriving = {
+                name: {replace(path, first=path.first or node) for path in self.paths[output]}
+                for name, output in wiring.inputs[node].items()
+                if output in self.paths
+            }
+            if not is_ours(wiring.prompt[node]) and set(wiring.types[node]) - NOT_SAMPLED:
+                for found in arriving.values():
+                    self._add_sampler(node, found)
+            self._pass_on(node, arriving)
 
-def _passed_on(prompt: Prompt, node: str, arriving: dict[str, set[ModelPath]]) -> dict[Output, set[ModelPath]]:
-    kind = str(prompt[node].get("class_type"))
-    types = output_types(kind) or ["*"]  # a node that is not installed may well pass the model on
-    outputs = [(node, number) for number, wire in enumerate(types) if wire in ("MODEL", *ANY_TYPE)]
-    if not arriving:
-        return {output: {ModelPath(output, output)} for output in outputs if types[output[1]] == "MODEL"}
-    passed = {}
-    for output in outputs:
-        if kind in TWO_EXPERTS:
-            found = arriving.get(TWO_EXPERTS[kind][output[1]], set())
-        else:  # a merge takes all but the weights from its first model
-            found = arriving.get("model1") or set().union(*arriving.values())
-        if COMES_FIRST.match(kind):
-            found = {replace(path, place=output, first=None) for path in found}
-        parts = PARTS if kind == OPTIMIZE else PARTS & {kind}
-        obstacle = node if REFUSED.search(kind) else None
-        passed[output] = {replace(path, parts=path.parts | parts, obstacle=path.obstacle or obstacle) for path in found}
-    return passed
+    def is_wan(self, loader: str, sampler: str | None = None) -> bool:
+        """The file tells. If it is not there yet, or is GGUF, its name does, or the text encoder of the sampler."""
+        if is_ours(self.wiring.prompt[loader]):
+            return True
+        file = self.wiring.file_of(loader)
+        if (answer := self._in_header(file)) is not None:
+            return answer
+        return bool(WAN_NAME.search(file) or (sampler and self._has_wans_encoder[sampler]))
 
-
-def _add_sampler(prompt: Prompt, node: str, paths: set[ModelPath], places: dict[Output, Place]) -> list[str]:
-    """Gives the notes for paths that are left as they are."""
-    notes = []
-    conditions = with_ancestors(prompt, [node], lambda wire: wire in ("CONDITIONING", "CLIP", "HOOKS"))
-    for path in sorted(paths, key=repr):
-        file = _file_of(prompt, path.loader[0])
-        if not _is_wan(prompt, path.loader[0], file, conditions):
-            continue
-        if path.parts == PARTS:
-            notes.append(f"{file} is sped up already.")
-        elif obstacle := path.obstacle:
-            name = f"{title_of(prompt[obstacle])} #{obstacle}"
-            notes.append(f"{file} is left as it is: WanSprint cannot be used with {name}. Bypass that, and try again.")
-        else:
-            place = places.setdefault(path.place, Place(file))
-            place.takers.add(path.first or node)
-            place.samplers.add(node)
-            place.is_needed_always &= len({other.place for other in paths}) == 1
-    return notes
-
-
-def _missing_wires(prompt: Prompt, paths: dict[Output, set[ModelPath]]) -> tuple[list[dict[str, Any]], list[str]]:
-    """Finds the inputs of Optimize nodes that are empty although their outputs are used.
-
-    Each gets the one source in its graph that fits and that nothing else takes. Where there is none, or several that
-    differ, it gets a note.
-    """
-    taken = {(link[0], link[1]) for node in prompt for link in links_into(prompt, node).values()}
-    wires, notes = [], []
-    for node in (node for node, entry in prompt.items() if entry.get("class_type") == OPTIMIZE):
-        for number, name in enumerate(SPEED_UPS[OPTIMIZE]):
-            if (node, number) not in taken or name in prompt[node]["inputs"]:
+    def _pass_on(self, node: str, arriving: dict[str, set[ModelPath]]) -> None:
+        kind = self.wiring.kind(node)
+        types = self.wiring.types[node] or ["*"]  # a node that is not installed may well pass the model on
+        for output in ((node, number) for number, wire in enumerate(types) if wire in ("MODEL", *ANY_TYPE)):
+            if not arriving:
+                if types[output[1]] == "MODEL":
+                    self.paths[output] = {ModelPath(output, output)}
                 continue
-            spare = [output for output in _sources_for(prompt, node, name, paths) if output not in taken]
-            settings = [(prompt[each].get("class_type"), prompt[each]["inputs"], slot) for each, slot in spare]
-            if spare and all(each == settings[0] for each in settings):
-                taken.add(spare[0])
-                file = _file_of(prompt, spare[0][0])
-                wires.append({"node": node, "name": name, "source": list(spare[0]), "file": file})
+            if kind in TWO_EXPERTS:
+                found = arriving.get(TWO_EXPERTS[kind][output[1]], set())
+            else:  # a merge takes all but the weights from its first model
+                found = arriving.get("model1") or set().union(*arriving.values())
+            if len(found) > MOST_PATHS:
+                name = self.wiring.name(node)
+                raise WanSprintError(
+                    f"{name} chooses among {len(found)} models, and WanSprint's limit is {MOST_PATHS}."
+                )
+            if COMES_FIRST.match(kind):
+                found = {replace(path, place=output, first=None) for path in found}
+            parts = PARTS if kind == OPTIMIZE else PARTS & {kind}
+            obstacle = node if REFUSED.search(kind) else None
+            self.paths[output] = {
+                replace(path, parts=path.parts | parts, obstacle=path.obstacle or obstacle) for path in found
+            }
+
+    def _add_sampler(self, node: str, paths: set[ModelPath]) -> None:
+        has_one_place = len({path.place for path in paths}) == 1
+        for path in sorted((path for path in paths if self.is_wan(path.loader[0], node)), key=repr):
+            file = self.wiring.file_of(path.loader[0])
+            if path.parts == PARTS:
+                self.notes.append(f"{file} is sped up already.")
+            elif path.obstacle:
+                cause = f"WanSprint cannot be used with {self.wiring.name(path.obstacle)}"
+                self.notes.append(f"{file} is left as it is: {cause}. Bypass that, and try again.")
             else:
-                choices = " or ".join(f"{_file_of(prompt, each)} (#{each})" for each, _ in spare) or "its loader"
-                notes.append(f"{title_of(prompt[node])} #{node} has nothing at its input {name}. Wire {choices} to it.")
-    return wires, notes
+                place = self.places.setdefault(path.place, Place(file))
+                place.takers.add(path.first or node)
+                place.samplers.add(node)
+                place.is_needed_always &= has_one_place
 
 
-def _sources_for(prompt: Prompt, node: str, name: str, paths: dict[Output, set[ModelPath]]) -> list[Output]:
-    """Lists the outputs in the graph of the Optimize `node` that its input `name` could take."""
-    if name == "vae":
-        types = {each: output_types(entry.get("class_type")) for each, entry in prompt.items()}
-        found = [
-            (each, wires.index("VAE")) for each, wires in types.items() if "VAE" in wires and not is_ours(prompt[each])
-        ]
-    else:
-        other_expert = EXPERTS[name == "model"]
-        files = {path.place: _file_of(prompt, path.place[0]) for some in paths.values() for path in some}
-        found = [
-            output
-            for output, file in files.items()
-            if _is_wan(prompt, output[0], file, []) and expert_of(file) != other_expert
-        ]
-    earlier = [output for output in found if node not in with_ancestors(prompt, [output[0]])]
-    return [output for output in earlier if _graph_of(output[0]) == _graph_of(node)]
-
-
-def _graph_of(node: str) -> str:
-    """Gives the id of the subgraph that holds the node. It is empty at the top level."""
-    return node.rpartition(":")[0]
-
-
-def _file_of(prompt: Prompt, loader: str) -> str:
-    """Its name may come by a wire."""
-    nodes = with_ancestors(prompt, [loader])
-    texts = (text for node in nodes for text in texts_in(prompt[node]["inputs"]))
-    return next((text for text in texts if text.lower().endswith(MODEL_SUFFIXES)), title_of(prompt[loader]))
-
-
-def _is_wan(prompt: Prompt, loader: str, file: str, conditions: list[str]) -> bool:
-    """The file tells. If it is not there yet, or is GGUF, its name does, or the text encoder of the sampler."""
-    if is_ours(prompt[loader]):
-        return True
+def _is_wan_by_header(file: str) -> bool | None:
     for folder in ("diffusion_models", "checkpoints"):
         if path := folder_paths.get_full_path(folder, file):
             try:
                 return any(key.endswith("head.modulation") for key in read_header(Path(path), file)[0])
             except WanSprintError:
                 break
-    return bool(WAN_NAME.search(file)) or any(prompt[node]["inputs"].get("type") == "wan" for node in conditions)
-
-
-def _grouped(prompt: Prompt, places: dict[Output, Place]) -> list[list[Output]]:
-    """Two models share a node, the high-noise one first, if they are in one graph and work on one latent."""
-    users = defaultdict(set)
-    for node in prompt:
-        for source in sources_of(prompt, node):
-            users[source].add(node)
-    stages, earlier = {}, {}
-    for output, place in places.items():
-        guiders = {node for node in place.samplers if "GUIDER" in output_types(prompt[node].get("class_type"))}
-        stages[output] = place.samplers.union(*(users[node] for node in guiders))
-        earlier[output] = set(with_ancestors(prompt, stages[output], lambda wire: wire in ("LATENT", *ANY_TYPE)))
-
-    def is_pair(first: Output, second: Output) -> bool:
-        experts = [expert_of(places[output].file) for output in (first, second)]
-        return (
-            bool(stages[first] & earlier[second])
-            and _graph_of(first[0]) == _graph_of(second[0])
-            and (experts[0] != experts[1] or experts[0] is None)
-            and all(places[output].is_needed_always for output in (first, second))
-            and first[0] not in with_ancestors(prompt, [second[0]])[1:]
-            and second[0] not in with_ancestors(prompt, [first[0]])[1:]
-        )
-
-    groups, waiting = [], list(places)
-    while waiting:
-        group = [waiting.pop(0)]
-        if other := next((other for other in waiting if is_pair(group[0], other)), None):
-            waiting.remove(other)
-            group.append(other)
-            if tuple(expert_of(places[output].file) for output in group) == EXPERTS[::-1]:
-                group.reverse()
-        groups.append(group)
-    return groups
-
-
-def _vae_of(prompt: Prompt, group: list[Output], places: dict[Output, Place]) -> Output | None:
-    """The one that decodes these models' latents, if it is in their graph and not sped up yet."""
-    samplers = set().union(*(places[output].samplers for output in group))
-    for node in prompt:
-        links = {type_of(prompt, link): link for link in links_into(prompt, node).values()}
-        if "VAE" in links and "IMAGE" in output_types(prompt[node].get("class_type")):
-            source, number = links["VAE"]
-            sampled = with_ancestors(prompt, [node], lambda wire: wire in ("LATENT", "GUIDER", *ANY_TYPE))
-            is_new = not any(is_ours(prompt[each]) for each in with_ancestors(prompt, [source]))
-            if samplers & {*sampled} and is_new and _graph_of(source) == _graph_of(group[0][0]):
-                return source, number
     return None
 
 
-def _described(prompt: Prompt, output: Output, place: Place) -> dict[str, Any]:
-    """`others` take this output too, and are not to get Optimize's."""
-    takers = {node for node in prompt if list(output) in links_into(prompt, node).values()}
-    return {
-        "source": list(output),
-        "file": place.file,
-        "samplers": sorted(place.samplers),
-        "others": sorted(takers - place.takers),
-    }
+def _missing_wires(wiring: Wiring, models: ModelPaths) -> tuple[list[dict[str, Any]], list[str]]:
+    """Finds the inputs of Optimize nodes that are empty although their outputs are used.
+
+    Each gets the one source in its graph that fits and that nothing else takes. Where there is none, or several that
+    differ, it gets a note.
+    """
+    empty = [
+        (node, name)
+        for node in wiring.prompt
+        if wiring.kind(node) == OPTIMIZE
+        for number, name in enumerate(SPEED_UPS[OPTIMIZE])
+        if wiring.takers[node, number] and name not in wiring.prompt[node]["inputs"]
+    ]
+    if not empty:
+        return [], []
+    bits = {node: 1 << index for index, (node, _) in enumerate(empty)}
+    comes_after, spare = wiring.from_before(bits), _spare_sources(wiring, models)
+    wires, notes, taken = [], [], set[Output]()
+    for node, name in empty:
+        kinds = spare[graph_of(node), name].values()
+        for alike in islice(kinds, MOST_CHOICES):
+            while alike and alike[-1] in taken:
+                alike.pop()
+        fitting = (
+            (o for o in reversed(alike) if o not in taken and not comes_after[o[0]] & bits[node]) for alike in kinds
+        )
+        choices = list(islice(filter(None, (next(each, None) for each in fitting)), MOST_CHOICES))
+        if len(choices) == 1:
+            taken.add(source := choices[0])
+            wires.append({"node": node, "name": name, "source": list(source), "file": wiring.file_of(source[0])})
+        else:
+            named = " or ".join(f"{wiring.file_of(each)} (#{each})" for each, _ in choices) or "its loader"
+            notes.append(f"{wiring.name(node)} has nothing at its input {name}. Wire {named} to it.")
+    return wires, notes
+
+
+def _spare_sources(wiring: Wiring, models: ModelPaths) -> dict[tuple[str, str], dict[str, list[Output]]]:
+    """Gives the outputs that nothing takes, by their graph and the input of Optimize that they fit.
+
+    Those of nodes with the same settings are listed together, the first one last.
+    """
+    vaes = (node for node, types in wiring.types.items() if "VAE" in types and not is_ours(wiring.prompt[node]))
+    found = [((node, wiring.types[node].index("VAE")), "vae") for node in vaes]
+    for output in dict.fromkeys(path.place for paths in models.paths.values() for path in paths):
+        if models.is_wan(output[0]):
+            expert = expert_of(wiring.file_of(output[0]))
+            found += [(output, name) for name, own in zip(MODELS, EXPERTS, strict=True) if expert in (own, None)]
+    spare = defaultdict[tuple[str, str], dict[str, list[Output]]](dict)
+    for (node, slot), name in found:
+        if not wiring.takers[node, slot]:
+            settings = json.dumps([wiring.kind(node), wiring.prompt[node]["inputs"], slot], sort_keys=True)
+            spare[graph_of(node), name].setdefault(settings, []).insert(0, (node, slot))
+    return spare
+
+
+class Placement:
+    """Shares out the places among new Optimize nodes. A set of places is a number with one bit for each."""
+
+    def __init__(self, wiring: Wiring, places: dict[Output, Place]) -> None:
+        self.wiring, self.places = wiring, places
+        self.bits = {output: 1 << index for index, output in enumerate(places)}
+        sources = self._marks({output: [output[0]] for output in places})
+        self.earlier, self.later = wiring.from_before(sources), wiring.from_after(sources)
+
+    def nodes(self) -> Iterator[dict[str, Any]]:
+        """Gives each new node as its inputs."""
+        taken = set()
+        for group in self._groups():
+            node = {name: self._described(out, self.places[out]) for name, out in zip(MODELS, group, strict=False)}
+            vaes = (self._vaes[output] for output in group if output in self._vaes)
+            if (vae := min(vaes, default=(0, None))[1]) and vae not in taken:
+                taken.add(vae)
+                own = sum(map(self.bits.__getitem__, group))
+                takers = {each for each in self.wiring.takers[vae] if not self.later[each] & own}
+                node["vae"] = self._described(vae, Place(self.wiring.file_of(vae[0]), takers))
+            yield node
+
+    def _groups(self) -> Iterator[list[Output]]:
+        """Two models share a node, the high-noise one first, if they are in one graph and work on one latent."""
+        outputs, stages = list(self.places), {output: self._stages(place) for output, place in self.places.items()}
+        follow = self.wiring.from_after(self._marks(stages), ("LATENT", *ANY_TYPE))
+        experts = {output: expert_of(place.file) for output, place in self.places.items()}
+        in_graph = self._marks({output: [graph_of(output[0])] for output in outputs})
+        named_as = self._marks({output: [expert] for output, expert in experts.items() if expert})
+        waiting = sum(self.bits[output] for output, place in self.places.items() if place.is_needed_always)
+        paired = set()
+        for output in (output for output in outputs if output not in paired):
+            fitting = reduce(or_, (follow[stage] for stage in stages[output])) & in_graph[graph_of(output[0])]
+            wired = self.earlier[output[0]] ^ self.later[output[0]]  # which leaves out the same node's other outputs
+            waiting &= ~self.bits[output]
+            fitting &= waiting & ~wired & ~named_as[experts[output] or ""]
+            if not (fitting and self.places[output].is_needed_always):
+                yield [output]
+                continue
+            paired.add(other := outputs[_lowest(fitting)])
+            waiting &= ~self.bits[other]
+            yield [other, output] if (experts[other], experts[output]) == EXPERTS else [output, other]
+
+    def _stages(self, place: Place) -> set[str]:
+        """Gives the nodes that sample with a model, also through a guider."""
+        outputs = ((node, slot) for node in place.samplers for slot in range(len(self.wiring.types[node])))
+        guiders = (output for output in outputs if "GUIDER" in self.wiring.types[output[0]])
+        return place.samplers.union(*(self.wiring.takers[output] for output in guiders))
+
+    @cached_property
+    def _vaes(self) -> dict[Output, tuple[int, Output]]:
+        """For each place, the first VAE in its graph that decodes its latents and is not sped up, after its rank."""
+        wiring, outputs, found = self.wiring, list(self.places), {}
+        samplers = self._marks({output: place.samplers for output, place in self.places.items()})
+        sampled = wiring.from_before(samplers, ("LATENT", "GUIDER", *ANY_TYPE))
+        is_sped_up = wiring.from_before({node: 1 for node, entry in wiring.prompt.items() if is_ours(entry)})
+        waiting = self._marks({output: [graph_of(output[0])] for output in outputs})
+        for rank, node in enumerate(wiring.prompt):
+            vae = {wiring.type_of(output): output for output in wiring.inputs[node].values()}.get("VAE")
+            if vae and "IMAGE" in wiring.types[node] and not is_sped_up[vae[0]]:
+                while served := sampled[node] & waiting[graph_of(vae[0])]:
+                    found[output := outputs[_lowest(served)]] = rank, vae
+                    waiting[graph_of(vae[0])] &= ~self.bits[output]
+        return found
+
+    def _marks(self, names: Mapping[Output, Iterable[str]]) -> defaultdict[str, int]:
+        """From some names for each place to the places for each name."""
+        marks = defaultdict[str, int](int)
+        for output, some in names.items():
+            for name in some:
+                marks[name] |= self.bits[output]
+        return marks
+
+    def _described(self, output: Output, place: Place) -> dict[str, Any]:
+        """`others` take this output too, and are not to get Optimize's."""
+        others = sorted(self.wiring.takers[output] - place.takers)
+        return {"source": list(output), "file": place.file, "samplers": sorted(place.samplers), "others": others}
+
+
+def _lowest(bits: int) -> int:
+    return (bits & -bits).bit_length() - 1

@@ -65,7 +65,7 @@ def comparison(prompt: Any) -> dict[str, Any]:
             "No video in this workflow comes from a WanSprint speed-up. Wire it to a sampler, decode the result, and "
             "save or preview it."
         )
-    needed = with_ancestors(prompt, (source for (source, _), _ in videos))
+    needed = set(with_ancestors(prompt, (source for (source, _), _ in videos)))
     sides = BothSides(prompt, {node: prompt[node] for node in order if node in needed})
     for node in order:
         if node in needed and node in doubled:
@@ -155,8 +155,8 @@ def _check_installed(prompt: Prompt) -> None:
 
 def _videos(prompt: Prompt, doubled: set[str]) -> list[tuple[Link, str]]:
     """The frames that our speed-ups have a part in, each with a node that shows them or makes a video of them."""
-    outputs = output_nodes(prompt)
-    used = with_ancestors(prompt, outputs)
+    outputs = set(output_nodes(prompt))
+    used = set(with_ancestors(prompt, outputs))
     videos: dict[tuple[str, int], str] = {}
     stills: dict[tuple[str, int], str] = {}
     for node, entry in prompt.items():

@@ -82,13 +82,9 @@ def score(
 
 
 def side_by_side(reference: Tensor, candidate: Tensor) -> Tensor:
-    """Three times as wide: the reference, the candidate, and their difference times DIFFERENCE_GAIN."""
-    frames, height, width, _ = reference.shape
-    video = torch.empty(frames, height, 3 * width, 3)
-    for out, *pair in zip(video, reference, candidate, strict=True):
-        x, y = (_as_shown(frame.cpu()) for frame in pair)
-        torch.cat([x, y, (DIFFERENCE_GAIN * (x - y).abs()).clamp_max(1)], 1, out=out)
-    return video
+    """Gives one frame three times as wide: the reference, the candidate, and their difference times DIFFERENCE_GAIN."""
+    x, y = _as_shown(reference.cpu()), _as_shown(candidate.cpu())
+    return torch.cat([x, y, (DIFFERENCE_GAIN * (x - y).abs()).clamp_max(1)], 1)
 
 
 def _check_sizes(reference: Tensor, candidate: Tensor) -> None:

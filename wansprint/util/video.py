@@ -26,16 +26,23 @@ def read_first_frame(path: Path, size: tuple[int, int]) -> Any:
 
 
 def write_video(
-    frames: Any, fps: int | Fraction, folder: Path, names: Iterable[str], encoding: Mapping[str, str] | None = None
+    frames: Iterable[Any],
+    fps: int | Fraction,
+    folder: Path,
+    names: Iterable[str],
+    encoding: Mapping[str, str] | None = None,
 ) -> Path:
-    """`frames` is an array [frames, height, width, 3] from 0 to 1. It gets the first of `names` that is free."""
+    """Each frame is an array [height, width, 3] from 0 to 1. The file gets the first of `names` that is free."""
     av, numpy = required("av"), required("numpy")
-    if not numpy.isfinite(frames).all():
-        raise WanSprintError("The video holds NaN, and was not saved. Check the LoRAs' strengths, and use bfloat16.")
     with new_file(folder, names, 0) as target, av.open(target.file, "w", format="mp4") as container:
         stream = container.add_stream("libx264", rate=fps, options={**OPTIONS, **(encoding or {})})
-        stream.height, stream.width, stream.pix_fmt = frames.shape[1], frames.shape[2], "yuv420p"
-        for frame in frames:
+        for index, frame in enumerate(frames):
+            if not numpy.isfinite(frame).all():
+                raise WanSprintError(
+                    "The video holds NaN, and was not saved. Check the LoRAs' strengths, and use bfloat16."
+                )
+            if index == 0:
+                stream.height, stream.width, stream.pix_fmt = frame.shape[0], frame.shape[1], "yuv420p"
             pixels = (frame * 255).round().astype("uint8", order="C")
             container.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, format="rgb24")))
         container.mux(stream.encode())
