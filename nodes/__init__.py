@@ -5,6 +5,7 @@ from comfy_api.latest import ComfyExtension, io
 from ..wansprint.util.libraries import features
 from .files import LoadDiffusersNode, SaveNode
 from .host import early_compile, speed_up, stock_prompt
+from .host.compat import unknown_nodes
 from .host.model import keeping
 from .host.ui import routes, status, templates
 from .lora import FuseLightx2vNode, FuseLoraNode
@@ -32,6 +33,8 @@ class WanSprint(ComfyExtension):
             early_compile.run_compiling_nodes_first()
         with features.using(keeping.FEATURE):
             keeping.keep_models()
+        with features.using(unknown_nodes.FEATURE):
+            unknown_nodes.unknown_nodes.watch()
         with features.using("Listing the examples among the templates"):
             templates.serve_examples()
         with features.using("Compare with stock"):

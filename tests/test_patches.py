@@ -35,6 +35,8 @@ def with_effect(studio, *steps, ours=OURS, **settings):
         ("WanAttentionBlock.forward", STOCK),
         ("repeat_e", STOCK),
         ("gelu", STOCK),
+        ("rms_norm", STOCK),
+        ("addcmul", STOCK),
         ("a hook on all modules", STOCK),
     ],
     ids=lambda value: "" if value in (SPLIT, STOCK) else value,
@@ -110,19 +112,10 @@ def test_an_object_patch_on_a_tensor_is_the_weight_that_loras_are_added_to(studi
     assert studio.sample([fuse("lightning"), quantize(), patch("patch tensors")]).distance(reference) < 0.05
 
 
-def test_a_change_in_place_is_named_before_our_nodes_and_works_after(cpu):
-    step = patch("hook the loader's layer")
-    assert cpu.sample([eager(), step]).distance(cpu.sample([step])) < cpu.rounding
-    video = cpu.sample([step, eager()])
-    assert mentions(video.warnings("compile"), "loader's own layers", "blocks.1.ffn.2", "HarnessPatch #")
-    with pytest.raises(PromptError, match=r"writes into the weight blocks.1.ffn.2.weight"):
-        cpu.sample([eager(), patch("write a weight")])
-
-
-def test_a_layer_of_another_nodes_own_is_said_to_miss_the_loras(cpu):
-    video = cpu.sample([*OURS, patch("replace a layer")])
-    assert sorted(video.codes) == ["patch_left_out", "stock_blocks"]
-    assert mentions(video.all_text, "blocks.1.ffn.2.weight", "No LoRA")
+def test_a_layer_of_another_nodes_own_is_refused_where_it_would_miss_a_lora(cpu):
+    assert cpu.sample([eager(), patch("replace a layer")]).codes == ["stock_blocks"]
+    with pytest.raises(PromptError, match=r"replaces the layer of blocks.1.ffn.2.weight.*cannot add a LoRA"):
+        cpu.sample([*OURS, patch("replace a layer")])
     with pytest.raises(PromptError, match=r"blocks.1.ffn.2 .* after WanSprint's nodes"):
         cpu.sample([patch("replace a layer"), *OURS])
 

@@ -92,7 +92,28 @@ def test_a_file_that_was_replaced_since_it_was_loaded_is_refused(cpu, models):
         cpu.sample([quantize()], model=model)
 
 
-def test_scales_by_block_are_refused_and_not_sent_to_the_save_node(wansprint, cpu, models):
+@pytest.mark.parametrize("has_marker", [False, True], ids=["plain", "with scaled_fp8"])
+def test_musubis_scales_for_each_64_columns_give_the_true_weights(wansprint, studio, models, has_marker):
+    folder, name = models / "diffusion_models", f"musubi {has_marker}"
+    stored, true = load_file(folder / "fp16.safetensors"), load_file(folder / "fp16.safetensors")
+    for key in [key for key, tensor in stored.items() if key.startswith("blocks") and tensor.ndim == 2]:
+        runs = stored[key].float().unflatten(1, (-1, 64))
+        scales = stored[key.removesuffix("weight") + "scale_weight"] = runs.abs().amax(2, keepdim=True) / 448
+        codes = (runs / scales).to(E4M3)
+        stored[key], true[key] = codes.flatten(1), (codes.float() * scales).flatten(1)
+    stored |= {"scaled_fp8": torch.zeros(0, dtype=E4M3)} if has_marker else {}
+    save_file(stored, folder / f"{name}.safetensors")
+    save_file(true, folder / f"true {name}.safetensors")
+    reference = studio.sample([stock_lora("lightning")], model=f"true {name}")
+    assert studio.sample([fuse("lightning")], model=name).distance(reference) < 4 * studio.rounding
+    assert studio.sample([fuse("lightning"), quantize(format="int8")], model=name).distance(reference) < 0.015
+    flags = ["--lora", models / "loras/lightning.safetensors", "--quantize", "none"]
+    output = folder / f"baked {name} {len(studio.flags)}.safetensors"
+    wansprint("bake", folder / f"{name}.safetensors", *flags, "-o", output)
+    assert studio.sample([], model=output.stem).distance(reference) < max(1e-3, 4 * studio.rounding)
+
+
+def test_scales_by_square_blocks_are_refused_and_not_sent_to_the_save_node(wansprint, cpu, models):
     stored, _ = unmarked(load_file(models / "diffusion_models/fp16.safetensors"), *KINDS["FP8"][:3])
     stored["blocks.1.ffn.0.weight_scale"] = torch.ones(4, 2)
     save_file(stored, path := models / "diffusion_models/by block.safetensors")

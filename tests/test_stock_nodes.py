@@ -4,6 +4,8 @@ import pytest
 from cases import cases
 from studio import MARGIN, attention, compile_, eager, fuse, mentions, patch, quantize, stock, stock_lora
 
+from harness.client import PromptError
+
 SKIP_LAYERS = {"double_layers": "1", "single_layers": "", "scale": 3.0, "start_percent": 0.0, "end_percent": 1.0}
 CACHE = {"reuse_threshold": 3.0, "start_percent": 0.0, "end_percent": 1.0, "verbose": False}
 WINDOWS = {"context_length": 5, "context_overlap": 0, "context_schedule": "standard_static", "context_stride": 1}
@@ -85,11 +87,11 @@ def test_a_patch_on_one_block_leaves_the_others_whole(cpu):
     assert mentions(video.text("compile"), 1, "attention", "stock code")
 
 
-def test_a_wrapper_that_holds_the_models_layers_works_after_ours_and_is_named_before(cpu):
+def test_a_wrapper_that_holds_the_models_layers_works_after_ours_and_is_refused_before(cpu):
     wrapper = patch("swap while running")
     assert cpu.sample([compile_(), wrapper]).distance(cpu.sample([wrapper])) < cpu.rounding
-    text = cpu.sample([wrapper, compile_()]).text("compile")
-    assert mentions(text, "model_function_wrapper", "original layers")
+    with pytest.raises(PromptError, match=r"model_function_wrapper is tied to the original layers"):
+        cpu.sample([wrapper, compile_()])
 
 
 def test_a_prompt_that_a_node_embeds_does_not_depend_on_what_is_loaded(studio):

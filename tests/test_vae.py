@@ -106,6 +106,7 @@ PATCHES = {
     "hook": "decoder.head.0 has a hook",
     "forward": "decoder.head.1 runs other code",
     "padding": "padding_mode circular",
+    "dilation": "resample.1 has the padding (2, 2)",
     "module": "decoder.head.1 is ReLU",
     "object patch": "decoder.head.1 is patched",
     "weight patch": "decoder.head.2.bias is patched",
@@ -123,6 +124,40 @@ def test_another_nodes_patch_keeps_its_effect_and_is_named(cpu, name):
         assert_same(cpu, ours, stock)
         assert set(ours.video.codes) == {"stock_vae"}
         assert PATCHES[name] in ours.video.warnings("fast")
+
+
+def test_pictures_that_are_no_video_are_encoded_one_by_one(cpu):
+    frames = random_frames(5, 32, 48, 3)
+    ours = round_trip(cpu, frames, [patched("not video"), fast])
+    assert_same(cpu, ours, round_trip(cpu, frames, [patched("not video")]))
+    assert (ours.video.latents.shape, ours.video.codes) == ((5, 16, 1, 4, 6), [])
+
+
+def test_another_branchs_weight_patch_does_not_reach_ours(studio):
+    frames = random_frames(5, 32, 32, 3)
+    plain = round_trip(studio, frames, [])
+    other = round_trip(studio, frames, [lambda graph, vae: graph.add("HarnessPatchSharedVae", vae=vae)])
+    assert relative_error(other.frames, plain.frames) > 0.1
+    ours = round_trip(studio, frames, [fast])
+    assert_same(studio, ours, plain)
+    assert ours.video.codes == []
+
+
+@pytest.mark.parametrize(("function", "said"), [("normalize", "normalize is replaced"), ("rearrange", "differ by")])
+def test_the_self_check_finds_a_replaced_function(cpu, function, said):
+    def replaced(function):
+        return lambda graph, vae: graph.add("HarnessReplaceInVae", vae=vae, function=function)
+
+    frames = random_frames(5, 32, 32, 3)
+    plain = round_trip(cpu, frames, [fast])
+    try:
+        ours, stock = (round_trip(cpu, frames, [replaced(function), *chain]) for chain in ([fast], []))
+    finally:
+        restored = round_trip(cpu, frames, [replaced("none"), fast])
+    assert_same(cpu, ours, stock)
+    assert relative_error(stock.frames, plain.frames) > 0.01
+    assert said in ours.video.warnings("fast")
+    assert torch.equal(restored.frames, plain.frames) and restored.video.codes == []
 
 
 def test_strict_stops_for_a_patched_vae(cpu):

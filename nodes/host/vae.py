@@ -7,8 +7,6 @@ from typing import Any
 
 import comfy.model_management as manager
 import torch
-from comfy.ldm.wan import vae as wan_2_1
-from comfy.ldm.wan import vae2_2 as wan_2_2
 from comfy.sd import VAE
 from comfy.utils import ProgressBar
 from torch import Tensor
@@ -18,16 +16,13 @@ from ...wansprint.util.codes import Code
 from ...wansprint.util.errors import WanSprintError, shape_text
 from ...wansprint.vae import network
 from ...wansprint.vae.layers import Layer, Pointwise
-from ...wansprint.vae.patches import patches_on, why_not_on
+from ...wansprint.vae.patches import why_not_on
 from ...wansprint.vae.run import VaeRun
-from .compat.stock_code import is_foreign
+from .compat.vae_changes import VERSIONS, changes_of
 from .model.comfy_host import ComfyHost
 from .model.runtime import pinned_memory
 from .prompt import current_node
 from .ui.node_reporter import NodeReporter
-
-VERSIONS = {wan_2_1.WanVAE: "Wan 2.1", wan_2_2.WanVAE: "Wan 2.2"}
-METHODS = ("encode", "decode", "encode_tiled", "decode_tiled", "process_input", "process_output")
 
 
 def speed_up_vae(vae: VAE, reporter: NodeReporter) -> tuple[VAE, str]:
@@ -47,21 +42,21 @@ class SprintVae(VAE):
     reporter: NodeReporter
 
     def encode(self, pixel_samples: Tensor) -> Tensor:
-        return self._encoded(pixel_samples) if self._is_as_built() else super().encode(pixel_samples)
+        return self._encoded(pixel_samples) if self._is_as_built(network.encoder) else super().encode(pixel_samples)
 
     def decode(self, samples_in: Tensor, vae_options: dict[str, Any] | None = None) -> Tensor:
-        if vae_options or not self._is_as_built():
+        if vae_options or not self._is_as_built(network.decoder):
             return super().decode(samples_in, vae_options or {})
         return self._decoded(samples_in)
 
     def encode_tiled(self, pixel_samples: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        if not self._is_as_built():
+        if not self._is_as_built(network.encoder):
             return super().encode_tiled(pixel_samples, *args, **kwargs)
         self._say_no_tiles()
         return self._encoded(pixel_samples)
 
     def decode_tiled(self, samples: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        if not self._is_as_built():
+        if not self._is_as_built(network.decoder):
             return super().decode_tiled(samples, *args, **kwargs)
         self._say_no_tiles()
         return self._decoded(samples)
@@ -74,8 +69,8 @@ class SprintVae(VAE):
                 f"These have the shape {shape_text(pixels.shape)}."
             )
         first = Pointwise(lambda frame: self.process_input(frame).to(self.vae_dtype))
-        layers = [first, *network.encoder(self.first_stage_model.state_dict())]
-        latents = self._run(layers, cropped if cropped.ndim == 5 else cropped[None], "Encoding")
+        videos = cropped if cropped.ndim == 5 else cropped.unsqueeze(1 if self.not_video else 0)
+        latents = self._run([first, *network.encoder(self._tensors())], videos, "Encoding")
         return latents[..., : self.latent_channels].movedim(-1, 1).contiguous()
 
     def _decoded(self, latents: Tensor) -> Tensor:
@@ -86,7 +81,7 @@ class SprintVae(VAE):
             )
         first = Pointwise(lambda frame: frame.to(self.vae_dtype))
         last = Pointwise(lambda frame: self.process_output(frame.to(self._output_dtype, copy=True)))
-        layers = [first, *network.decoder(self.first_stage_model.state_dict()), last]
+        layers = [first, *network.decoder(self._tensors()), last]
         return self._run(layers, latents.movedim(1, -1), "Decoding")
 
     def _run(self, layers: list[Layer], videos: Tensor, stage: str) -> Tensor:
@@ -111,25 +106,20 @@ class SprintVae(VAE):
         text = f"Node {current_node()} needs no tiles with this VAE, so its tile sizes are not used."
         self.reporter.show(Topic.VAE, text)
 
-    def _is_as_built(self) -> bool:
+    def _is_as_built(self, make: network.MakeLayers) -> bool:
         """Asked in each call, since other nodes patch the loader's module in place."""
         if reason := why_not_on(self.device):
             self.reporter.show(Topic.VAE, f"The VAE runs on ComfyUI's own code: {reason}.")
             return False
-        if patch := next(self._patches(), None):
-            text = f"The VAE runs on ComfyUI's own code, at its speed, since another node has changed it: {patch}."
+        if change := next(changes_of(self, make), None):
+            text = f"The VAE runs on ComfyUI's own code, at its speed, since another node has changed it: {change}."
             self.reporter.warn(Topic.VAE, Code.STOCK_VAE, f"{text} Bypass that node, and load the VAE again.")
-        return patch is None
+        return change is None
 
-    def _patches(self) -> Iterator[str]:
-        model, patcher = self.first_stage_model, self.patcher
-        if type(model) not in VERSIONS:
-            yield f"its module is {type(model).__name__}"
-        yield from (f"{key} is patched" for key in (*patcher.patches, *patcher.object_patches))
-        for name in METHODS:
-            found = (vars(self).get(name), getattr(VAE, name, None), getattr(model, name, None))
-            yield from (f"{name} runs other code" for each in found if each is not None and is_foreign(each))
-        yield from patches_on(model, is_foreign)
+    def _tensors(self) -> dict[str, Tensor]:
+        """Gives the file's own, also while another branch's patches are in the module that they share."""
+        originals = {name: backup.weight for name, backup in self.patcher.backup.items()}
+        return self.first_stage_model.state_dict() | originals
 
 
 class OnRunningNode(Reporter):

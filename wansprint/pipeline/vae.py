@@ -1,6 +1,9 @@
 """Puts our encoder and decoder behind an AutoencoderKLWan's `encode` and `decode`."""
 
+import json
 import re
+import threading
+from functools import lru_cache
 from types import MethodType
 from typing import Any
 
@@ -12,10 +15,12 @@ from torch import Tensor
 from ..engine.reporter import Reporter, Topic
 from ..util.codes import Code
 from ..util.libraries import required
-from ..vae import network
+from ..vae import network, self_check
 from ..vae.layers import Pointwise
 from ..vae.patches import patches_on, why_not_on
 from ..vae.run import VaeRun
+
+CHECKING = threading.Lock()
 
 # From diffusers' names to Wan's, in this order.
 RENAMES = {
@@ -68,13 +73,14 @@ def _wan_name(name: str, blocks: int, has_stages: bool) -> str:
 
 
 def _encode(vae: Any, x: Tensor) -> Tensor:
-    if any(side % (16 if vae.config.is_residual else 8) for side in x.shape[3:]) or _needs_stock(vae, x):
+    has_odd_size = any(side % (16 if vae.config.is_residual else 8) for side in x.shape[3:])
+    if has_odd_size or _needs_stock(vae, network.encoder, x):
         return type(vae)._encode(vae, x)
     return _run(vae, network.encoder, x, "Encoding")
 
 
 def _decode(vae: Any, z: Tensor, return_dict: bool = True) -> Any:
-    if _needs_stock(vae, z):
+    if _needs_stock(vae, network.decoder, z):
         return type(vae)._decode(vae, z, return_dict)
     frames = _run(vae, network.decoder, z, "Decoding").clamp_(-1, 1)
     return DecoderOutput(sample=frames) if return_dict else (frames,)
@@ -86,13 +92,34 @@ def _run(vae: Any, make: network.MakeLayers, x: Tensor, stage: str) -> Tensor:
     return run(x.movedim(1, -1), x.device, dtype, Reporter(), stage).videos.movedim(-1, 1).contiguous()
 
 
-def _needs_stock(vae: Any, x: Tensor) -> bool:
+def _needs_stock(vae: Any, make: network.MakeLayers, x: Tensor) -> bool:
     """Ours gives no gradients."""
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (x, *vae.parameters())):
         return True
-    if patch := why_not_on(x.device) or next(patches_on(vae, _is_foreign), None):
+    built, narrow = _twins(json.dumps(dict(vae.config)))
+    patch = why_not_on(x.device) or next(patches_on(vae, built, _is_foreign), None) or _self_check(narrow, make, x)
+    if patch:
         Reporter(logged=True).warn(Topic.VAE, Code.STOCK_VAE, f"The VAE runs on diffusers' code, since {patch}.")
     return patch is not None
+
+
+@lru_cache(maxsize=4)
+def _twins(config_as_json: str) -> tuple[Any, Any]:
+    """Gives a new VAE of those sizes without weights, and a narrow one with random weights."""
+    config = json.loads(config_as_json)
+    with torch.device("meta"):
+        built = AutoencoderKLWan.from_config(config)
+        narrow = AutoencoderKLWan.from_config(config, base_dim=self_check.WIDTH, decoder_base_dim=self_check.WIDTH)
+    return built, self_check.randomized(narrow)
+
+
+def _self_check(narrow: Any, make: network.MakeLayers, x: Tensor) -> str | None:
+    layers = make(wan_tensors(narrow))
+    with CHECKING:  # diffusers' VAE keeps its last frames in itself
+        if make is network.encoder:
+            return self_check.disagreement(narrow._encode, layers, (x.shape[1], *self_check.PIXELS))
+        layers.append(Pointwise(lambda frame: frame.clamp(-1, 1)))
+        return self_check.disagreement(lambda z: narrow._decode(z).sample, layers, (x.shape[1], *self_check.LATENTS))
 
 
 def _is_foreign(function: Any) -> bool:

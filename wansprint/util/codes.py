@@ -22,12 +22,10 @@ class Code(Enum):
     LORA_KEYS_SKIPPED = "lora_keys_skipped"
     LORA_NO_ALPHA = "lora_no_alpha"
     PATCH_LEFT_OUT = "patch_left_out"
-    PATCH_MAY_NOT_APPLY = "patch_may_not_apply"
 
     HEADS_RECOMPUTED = "heads_recomputed"
     MANY_HEADS_RECOMPUTED = "many_heads_recomputed"
     BLOCK_IN_16_BITS = "block_in_16_bits"
-    BLOCK_OUT_OF_LINE = "block_out_of_line"
     INT8_NO_FASTER = "int8_no_faster"
     MEMORY_SHORT = "memory_short"
     SMALLER_PIECES = "smaller_pieces"

@@ -7,20 +7,24 @@ import torch
 from torch import Tensor, nn
 
 METHODS = ("forward", "_conv_forward")
-TORCH_MODULES = (nn.Conv2d, nn.SiLU, nn.Dropout, nn.Upsample, nn.ZeroPad2d, nn.Sequential, nn.ModuleList)
-SETTINGS = {"padding_mode": ("zeros",), "mode": ("nearest", "nearest-exact")}
+SETTINGS = (bool, int, float, str, tuple, list, type(None))
+BOOKKEEPING = frozenset(vars(nn.Module()))
 
 
 def why_not_on(device: torch.device) -> str | None:
     return None if device.type in ("cpu", "cuda") else f"WanSprint's is untested on {device.type}"
 
 
-def patches_on(vae: nn.Module, is_foreign: Callable[[Any], bool]) -> Iterator[str]:
-    """Each in a few words. `is_foreign` tells whether a function is neither the host's nor torch's."""
-    for path, module in vae.named_modules():
-        kind = type(module)
-        if kind.__module__.startswith("torch.") and kind not in TORCH_MODULES and not path.endswith("shortcut"):
-            yield f"{path} is {kind.__name__}"
+def patches_on(vae: nn.Module, built: nn.Module, is_foreign: Callable[[Any], bool]) -> Iterator[str]:
+    """Gives each in a few words.
+
+    `built` is a new VAE of the same sizes, and `is_foreign` tells whether a function is neither the host's nor torch's.
+    """
+    modules, originals = (dict(each.named_modules(remove_duplicate=False)) for each in (vae, built))
+    yield from (f"{path} is gone" for path in originals if path not in modules)
+    for path, module in modules.items():
+        if (kind := type(module)) is not type(original := originals.get(path)):
+            yield f"{path or 'it'} is {kind.__name__}"
         for name in METHODS:
             own = getattr(kind, name, None)
             # accelerate's hook only moves tensors, and keeps what it wraps.
@@ -29,9 +33,15 @@ def patches_on(vae: nn.Module, is_foreign: Callable[[Any], bool]) -> Iterator[st
                 yield f"{path or 'it'} runs other code"
         if module._forward_hooks or module._forward_pre_hooks:
             yield f"{path or 'it'} has a hook"
-        for name, usual in SETTINGS.items() if isinstance(module, nn.Conv2d | nn.Conv3d | nn.Upsample) else ():
-            if (value := getattr(module, name, usual[0])) not in usual:
-                yield f"{path} has the {name} {value}"
+        # The VAE itself holds the host's own state, and so do ComfyUI's names.
+        for name, value in vars(original).items() if path and original is not None else ():
+            is_setting = isinstance(value, SETTINGS) and name not in BOOKKEEPING and "comfy" not in name
+            if is_setting and not _is_same(now := getattr(module, name, None), value):
+                yield f"{path} has the {name} {now}"
         for name, weight in module.named_parameters(path, recurse=False):
             if type(weight.data) is not Tensor or not weight.is_floating_point():
                 yield f"{name} is quantized"
+
+
+def _is_same(value: object, known: object) -> bool:
+    return isinstance(value, SETTINGS) and value == known

@@ -31,6 +31,11 @@ def author_of(culprit: object) -> str | None:
     return None
 
 
+def said_author(culprit: object) -> str:
+    """Gives a sentence to append, or nothing if the author is not known."""
+    return f" It comes from {author}." if culprit is not None and (author := author_of(culprit)) else ""
+
+
 def _marks(functions: list[FunctionType]) -> Iterator[CodeType | str]:
     """Another pack's code is in its node. Of ComfyUI's, it has only a name: a class's, or a patcher's method's."""
     own = [each for each in functions if is_own_module(each.__globals__.get("__name__", ""))]

@@ -3,7 +3,6 @@
 Whatever is found goes to ComfyUI's code. What cannot be found from outside is left to the self-check.
 """
 
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from enum import Enum
 from functools import cache, partial
@@ -11,10 +10,11 @@ from types import FunctionType, MethodType
 from typing import Any, NamedTuple
 
 import torch
-from comfy.model_patcher import ModelPatcher
 from torch.nn.modules import module as torch_module
+from torch.overrides import _get_current_function_mode_stack
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
-from .stock_code import functions_behind, is_foreign, is_own_module, texts_in
+from .stock_code import functions_behind, is_foreign, texts_in
 from .xformers import OVERRIDE
 
 Options = dict[str, Any]
@@ -52,10 +52,14 @@ class Snapshot:
     """A module as it was built. `state` names the attributes that are ours, and change."""
 
     def __init__(self, module: torch.nn.Module, state: Iterable[str] = ()) -> None:
-        self.kind, self.children, self.is_layer = type(module), len(module._modules), "weight" in module._parameters
+        self.kind, self.children = type(module), len(module._modules)
         self.names = {*vars(module), *state}
         names = (name for name in vars(module) if name not in ("training", *state) and not name.startswith("_"))
         self.settings = {name: vars(module)[name] for name in names if isinstance(vars(module)[name], SETTINGS)}
+
+    def differing(self, attributes: Mapping[str, object]) -> Iterator[str]:
+        """Gives the names of the settings that have other values among those attributes."""
+        return (name for name, value in self.settings.items() if not _same(attributes.get(name, value), value))
 
     def altered(self, module: torch.nn.Module) -> Iterator[object]:
         """The attributes that differ, or that hide one of the class's. Patches also keep values of their own there."""
@@ -126,35 +130,12 @@ def in_options(options: Options, read: set[str]) -> Iterator[Change]:
 
 
 def in_torch() -> Iterator[Change]:
-    """The self-check cannot find these, since the graphs' code calls them too, unless it is compiled."""
-    for name in ("gelu", "layer_norm", "linear", "rms_norm"):
-        if is_foreign(function := getattr(torch.nn.functional, name)):
-            yield Change(BlockPart.BLOCK, f"a replacement of torch's {name}", function)
+    """Gives what sees every module or operation. Compiled code would pass it by."""
     for hook in (*torch_module._global_forward_pre_hooks.values(), *torch_module._global_forward_hooks.values()):
         yield Change(BlockPart.BLOCK, "a hook on all modules", hook)
-
-
-def made_in_place(source: ModelPatcher, built: Mapping[str, Snapshot]) -> Iterator[Change]:
-    """On the loader's own modules, which ours do not call. An object patch there is some branch's, and is left out."""
-    patched, names = source.object_patches_backup, defaultdict(set)
-    for owner, _, name in (key.rpartition(".") for key in patched):
-        names[owner].add(name)
-    for path, module in source.model.named_modules():
-        is_own, like = is_own_module(type(module).__module__), built.get(path)
-        now = {name: value for name, value in vars(module).items() if name not in names.get(path, ())}
-        # Later ComfyUIs keep a file's choice of kernel in `comfy_attention`.
-        if path in patched or path.endswith("comfy_attention") or (path and like is None):
-            continue
-        methods = (value for name, value in now.items() if callable(value) and hasattr(type(module), name))
-        patches = [*hooks_of(module), *methods]
-        # A loader may bring layers of its own. So do we, and ours miss a patch on the class of stock's.
-        patches += [type(module).forward] if is_own and like and "in_features" in like.settings else []
-        culprits = [patch for patch in patches if callable(patch) and is_foreign(patch)]
-        if like and not like.is_layer:
-            culprits += [] if is_own else [module]
-            culprits += [now[name] for name, value in like.settings.items() if not _same(now.get(name, value), value)]
-        if culprits:
-            yield Change(BlockPart.BLOCK, path or "the model", culprits[0])
+    for mode in (*_get_current_function_mode_stack(), *_get_current_dispatch_mode_stack()):
+        if is_foreign(mode):
+            yield Change(BlockPart.BLOCK, f"the torch mode {type(mode).__name__}", mode)
 
 
 def _same(value: object, known: object) -> bool:

@@ -7,17 +7,24 @@ from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 import torch
-from comfy.ldm.wan.model import WanModel
 from comfy.model_base import BaseModel
 from comfy.model_patcher import ModelPatcher
 from torch import Tensor
 
 from ....wansprint.util.errors import WanSprintError
+from .authors import said_author
+from .stock_code import is_foreign, names_in, texts_in
 
+WAN = "wan2.1"
+"""What ComfyUI calls every Wan in a model's config."""
 MOVE_IT = "is tied to the original layers. Put that node after WanSprint's nodes."
 NO_CFG_SPLIT = (
     "MultiGPU CFG Split cannot be used with WanSprint's nodes, whose model is made for one device. Take one of them "
     "out. At cfg 1 it has nothing to split, and `wansprint generate` under torchrun shares one video among cards."
+)
+NO_TRAINING = (
+    "A node asks for a copy of the model with weights of its own, as Train LoRA does, and WanSprint's model has none. "
+    "Wire that node to the loader, before WanSprint's nodes."
 )
 SELECT_FIRST = "Put Select Model Device or Select CLIP Device before WanSprint's nodes, which choose kernels for it."
 
@@ -27,13 +34,17 @@ MAX_OBJECTS = 10_000
 
 def check_wrappable(model: ModelPatcher) -> None:
     """For a stock MODEL, at the first of our nodes."""
-    if "diffusion_model" in model.object_patches:
-        raise WanSprintError(f"The patch on diffusion_model {MOVE_IT}")
-    if not isinstance(model.get_model_object("diffusion_model"), WanModel):
+    for key in model.object_patches:
+        if key == "diffusion_model" or key.endswith(".__class__"):
+            raise WanSprintError(f"The patch on {key} {MOVE_IT}")
+    config = getattr(model.model, "model_config", None)
+    if config is None or config.unet_config.get("image_model") != WAN:
         raise WanSprintError(f"WanSprint needs a Wan model, and this is {type(model.model).__name__}.")
     for key in model.injections:
         raise WanSprintError(f"The patch '{key}' {MOVE_IT}")
     check_loadable(model)
+    for name, culprit in _tied_functions(model):
+        raise WanSprintError(f"Another node's {name} {MOVE_IT}{said_author(culprit)}")
 
 
 def check_loadable(model: ModelPatcher) -> None:
@@ -55,21 +66,27 @@ def rebound_patches(stock: ModelPatcher, meta_model: torch.nn.Module) -> dict[st
         patch, owner = patches[key], key.rpartition(".")[0]
         bound = isinstance(patch, MethodType) and owner in ours and patch.__self__ is originals.get(owner)
         has_weights = isinstance(patch, torch.nn.Module) and not _has_no_weights(patch)  # which ComfyUI would load
-        is_tied = not isinstance(patch, Tensor) and _reaches(patch.__func__ if bound else patch, layers, leaves=())
+        is_tied = not isinstance(patch, Tensor) and any(
+            id(each) in layers for each in _held(patch.__func__ if bound else patch)
+        )
         if owner not in ours or has_weights or is_tied:
             raise WanSprintError(f"The patch on {key} {MOVE_IT}")
         patches[key] = MethodType(patch.__func__, ours[owner]) if bound else patch
     return patches
 
 
-def tied_functions(stock: ModelPatcher) -> Iterator[str]:
-    """Wrappers and the like that hold the source's layers, as TeaCache's does. Only their authors know what for."""
+def _tied_functions(stock: ModelPatcher) -> Iterator[tuple[str, object]]:
+    """Finds wrappers and the like that hold the source's layers, as TeaCache's does, or can look them up."""
     layers = _layers(stock)
     options = {**stock.model_options, **stock.model_options.get("transformer_options", {}), "transformer_options": None}
-    for name, held in {**options, **stock.wrappers, **stock.callbacks}.items():
-        # Many a stock patch keeps its MODEL, for the sampling schedule.
-        if _reaches(held, layers, leaves=(ModelPatcher, BaseModel)):
-            yield name
+    for name, patch in (*options.items(), *stock.wrappers.items(), *stock.callbacks.items()):
+        # Many a patch keeps its MODEL, for the sampling schedule alone.
+        held = list(_held(patch, leaves=(ModelPatcher, BaseModel)))
+        functions = [each for each in held if isinstance(each, FunctionType) and is_foreign(each)]
+        has_model = any((each.model if isinstance(each, ModelPatcher) else each) is stock.model for each in held)
+        words = (word for each in functions for word in (*names_in(each.__code__), *texts_in(each.__code__)))
+        if any(id(each) in layers for each in held) or (has_model and any("diffusion_model" in w for w in words)):
+            yield str(name), next(iter(functions), None)
 
 
 def _layers(stock: ModelPatcher) -> set[int]:
@@ -87,17 +104,15 @@ def _has_no_weights(patch: object) -> bool:
     return isinstance(patch, torch.nn.Module) and next(patch.parameters(), None) is None
 
 
-def _reaches(start: object, layers: set[int], leaves: tuple[type, ...]) -> bool:
+def _held(start: object, leaves: tuple[type, ...] = ()) -> Iterator[object]:
+    """Gives it and what it refers to, the nearest first."""
     pending = deque([start])
     seen: set[int] = set()
     while pending and len(seen) < MAX_OBJECTS:
-        item = pending.popleft()
-        if id(item) in layers:
-            return True
+        yield (item := pending.popleft())
         if id(item) not in seen and not isinstance(item, (type, ModuleType, Tensor, *leaves)):
             seen.add(id(item))
             pending += _held_by(item)
-    return False
 
 
 def _held_by(item: object) -> list[object]:

@@ -1,6 +1,7 @@
 """Tells ComfyUI's own code from code that another pack has put in its place."""
 
 import functools
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from types import CodeType, FunctionType
@@ -28,6 +29,12 @@ def is_foreign(function: Any) -> bool:
     if function.__code__.co_filename != module.get("__file__") or not is_own_module(module["__name__"]):
         return True
     return hasattr(function, "__wrapped__") and is_foreign(function.__wrapped__)
+
+
+def comfyui_functions() -> list[FunctionType]:
+    """Gives the functions of all its modules. The list differs once a pack has replaced one."""
+    modules = [module for name, module in list(sys.modules.items()) if name.startswith("comfy.")]
+    return [value for module in modules for value in list(vars(module).values()) if type(value) is FunctionType]
 
 
 def functions_behind(kind: type, method: str) -> Iterator[tuple[str, Any]]:

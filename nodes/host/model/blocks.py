@@ -21,6 +21,7 @@ from ....wansprint.engine.runner import HostAttention
 from ....wansprint.kernels.quantize import QuantizedWeight
 from ....wansprint.kernels.sdpa import LseKernel
 from ....wansprint.util.switches import torch_defaults
+from ....wansprint.util.torch_code import noting_replaced, replaced_in_torch
 from ....wansprint.weights.formats import WeightFormat
 from ..compat.changes import BlockPart, Change, CodeReader, Options, Snapshot, code_reader, in_options, in_torch
 from . import self_check
@@ -225,7 +226,7 @@ class Block(wan.WanAttentionBlock):
         parts = frozenset(change.part for change in changes)
         reason = self.why_stock(changes)
         if reason is None:
-            if (key := (self.stock, way, self.kind, parts)) not in runtime.verdicts:
+            if (key := (self.stock, way, self.kind, parts, replaced_in_torch())) not in runtime.verdicts:
                 runtime.verdicts[key] = self._self_check(call.shortened(), ours, stock, parts)
             reason = runtime.verdicts[key]
         with self._known_to_attention(call):
@@ -271,7 +272,10 @@ class Block(wan.WanAttentionBlock):
         )
         graphs = Graphs(block, partial(self.runtime.engine.runners[self.kind].in_fp32(), weights), torch.float32, parts)
         exact = replace(call, options=self_check.with_exact_attention(call.options))
-        found = self_check.disagreement(call.x, partial(ours, graphs, call), partial(stock, block, exact))
+        with noting_replaced() as called:
+            found = self_check.disagreement(call.x, partial(ours, graphs, call), partial(stock, block, exact))
+        if called:  # both ways have called it, and compiled code would not
+            return Change(BlockPart.BLOCK, f"a replacement of torch's {called[0].name}", called[0].function)
         return (
             Change(BlockPart.BLOCK, f"a patch that WanSprint cannot see, or this ComfyUI ({found}),") if found else None
         )

@@ -11,7 +11,7 @@ from comfy.ldm.wan import model as wan
 from ....wansprint.engine.builder import build
 from ....wansprint.engine.reporter import Topic
 from ....wansprint.util.codes import Code
-from ..compat.changes import BlockPart, Options, code_reader, hooks_of, made_in_place
+from ..compat.changes import BlockPart, Options, code_reader, hooks_of
 from ..compat.kernels import ignores_given, known_kernel, swap_in
 from ..ui import status
 from . import slowdowns
@@ -131,8 +131,6 @@ def build_engine(meta_model: MetaModel, options: Options) -> None:
 def say_other_nodes(meta_model: MetaModel, options: Options) -> None:
     """Once every patch is in place, and before the first step."""
     runtime = meta_model.runtime
-    if lost := list(made_in_place(runtime.source.patcher, meta_model.as_built)):
-        slowdowns.say_made_in_place(runtime, lost)
     read = code_reader(runtime.known_kernel)
     changes = {block: list(block.changes(options, read)) for block in our_blocks(meta_model) if block.kind}
     if patches := [patch for block in changes for patch in _around(block)[:1]]:

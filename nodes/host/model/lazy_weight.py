@@ -3,10 +3,11 @@
 import weakref
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 from torch import Tensor
+from torch._C import _is_alias_of  # type: ignore[attr-defined]
 from torch.utils._pytree import tree_map_only
 
 from ....wansprint.util.errors import WanSprintError
@@ -21,7 +22,7 @@ DESCRIBING = {
     *("requires_grad", "requires_grad_", "grad", "grad_fn", "is_leaf", "is_quantized", "_version", "__hash__"),
 }
 OF_DEVICE = {"device", "is_cuda", "is_cpu", "is_meta"}
-WRITING = {"__set__", "__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__"}
+WRITING = {"__set__", "__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__ipow__", "__imod__"}
 
 
 class LazyWeight(torch.nn.Parameter):
@@ -45,27 +46,80 @@ class LazyWeight(torch.nn.Parameter):
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = function.__self__.__name__ if function.__name__ == "__get__" else function.__name__
-        kwargs, first = kwargs or {}, args[0] if args else None
-        if isinstance(target := kwargs.get("out", first), LazyWeight):
+        name, target = _name_of(function), args[0] if args else None
+        if isinstance(target, LazyWeight):
             if name in DESCRIBING:
                 with torch._C.DisableTorchFunctionSubclass():
-                    return function(*args, **kwargs)
+                    return function(*args, **(kwargs or {}))
             if name in OF_DEVICE:
                 device = target.runtime.device if target.runtime.is_loaded else torch.device("cpu")
                 return device if name == "device" else name == f"is_{device.type}"
             if name in ("data", "detach"):
                 return target
-            if "out" in kwargs or name in WRITING or (name.endswith("_") and not name.endswith("__")):
-                raise WanSprintError(
-                    f"Another node writes into the weight {target.key}, which a WanSprint model does not hold. "
-                    "Put that node before WanSprint's nodes."
-                )
             if name in ("data_ptr", "untyped_storage"):
                 target.kept = target.read() if target.kept is None else target.kept
                 return function(target.kept)
-        args, kwargs = tree_map_only(LazyWeight, LazyWeight.read, (args, kwargs))
-        return function(*args, **kwargs)
+        return _call_on_values(function, args, kwargs or {})
+
+
+class WeightCopy(Tensor):
+    """A lazy weight's values, or a view of them. A write would reach only this copy, so it is refused."""
+
+    original: LazyWeight
+
+    @staticmethod
+    def of(values: Tensor, original: LazyWeight) -> "WeightCopy":
+        copy = values.as_subclass(WeightCopy)
+        copy.original = original
+        return copy
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return self.clone()
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return _call_on_values(function, args, kwargs or {})
+
+
+def _name_of(function: Any) -> str:
+    return function.__self__.__name__ if function.__name__ == "__get__" else function.__name__
+
+
+def _call_on_values(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Calls it with plain tensors. Results that share their memory are guarded in turn."""
+    name, read = _name_of(function), list[tuple[Tensor, LazyWeight]]()
+    is_in_place = name in WRITING or kwargs.get("inplace") or (name.endswith("_") and not name.endswith("__"))
+    written = [args[:1] or kwargs] if is_in_place and name not in DESCRIBING else kwargs.get("out")
+    tree_map_only((LazyWeight, WeightCopy), _refuse_write, written)
+
+    def values_of(tensor: LazyWeight | WeightCopy) -> Tensor:
+        if isinstance(tensor, LazyWeight):
+            read.append((tensor.read(), tensor))
+        else:
+            read.append((tensor.as_subclass(Tensor), tensor.original))
+        return read[-1][0]
+
+    def guarded(result: Tensor) -> Tensor:
+        shared = (original for values, original in read if _is_alias_of(result, values))
+        return next((WeightCopy.of(result, original) for original in shared), result)
+
+    args, kwargs = tree_map_only((LazyWeight, WeightCopy), values_of, (args, kwargs))
+    result = function(*args, **kwargs)
+    if name in ("numpy", "__array__"):
+        result.flags.writeable = False
+    return tree_map_only(Tensor, guarded, result)
+
+
+def _refuse_write(tensor: LazyWeight | WeightCopy) -> NoReturn:
+    weight = tensor if isinstance(tensor, LazyWeight) else tensor.original
+    way_out = (
+        "It does so while sampling, so use it without WanSprint's nodes."
+        if weight.runtime.call.sampling
+        else "Put that node before WanSprint's nodes."
+    )
+    raise WanSprintError(
+        f"Another node writes into the weight {weight.key}, which a WanSprint model does not hold. {way_out}"
+    )
 
 
 def keep_in_place(module: torch.nn.Module) -> None:

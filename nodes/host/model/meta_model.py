@@ -19,7 +19,9 @@ from ....wansprint.wan.config import WanConfig
 from ....wansprint.weights.convert import convert_all
 from ..compat.changes import Snapshot
 from ..compat.compile_nodes import take_compile_request
-from ..compat.refusals import check_wrappable, rebound_patches, tied_functions
+from ..compat.loader_module import check_loader_module
+from ..compat.refusals import check_wrappable, rebound_patches
+from ..compat.unknown_nodes import unknown_nodes
 from ..ui.step_time import time_steps
 from .attention import SelfAttention
 from .building import attach_block
@@ -27,7 +29,7 @@ from .experts import check_expert
 from .keeping import note_loaders
 from .linear import Linear, Operations
 from .memory import prepare_sampling
-from .origin import ORIGIN, file_of, origin_of, patches_by_loader, texts_before, with_loras
+from .origin import ORIGIN, file_of, nodes_before, origin_of, patches_by_loader, texts_before, with_loras
 from .patch_embed import PatchEmbed
 from .patcher import RECIPE, MetaPatcher
 from .runtime import Runtime
@@ -63,6 +65,7 @@ def wrap(model: ModelPatcher, wired_to: str = "model", checks_loras: bool = True
     check_wrappable(model)
     texts = texts_before(wired_to)
     wrapped = over_meta_model(model, SprintPatcher, lambda: make_meta_model(_source_of(model, texts)))
+    check_loader_module(model, wrapped.model.as_built)
     note_loaders(wrapped.model, wired_to)
     wrapped.object_patches = rebound_patches(model, wrapped.model)
     wrapped.set_attachments(ORIGIN, origin_of(wrapped.runtime.source.patcher, texts))
@@ -79,9 +82,12 @@ def wrap(model: ModelPatcher, wired_to: str = "model", checks_loras: bool = True
         wrapped.note(Topic.GENERAL, text)
     if asks_to_compile:
         wrapped.compile_as_asked()
-    for name in tied_functions(model):
-        text = f"Another node's {name} holds the original layers, and may have no effect here."
-        wrapped.note(Topic.GENERAL, f"Warning: {text} Put that node after WanSprint's nodes.", Code.PATCH_MAY_NOT_APPLY)
+    if any("DisTorch" in str(entry.get("class_type")) for entry in nodes_before(wired_to)):
+        text = (
+            "DisTorch's allocation is not used, and not needed: WanSprint keeps on the card what fits, and streams the "
+            "rest from RAM while the card computes."
+        )
+        wrapped.note(Topic.GENERAL, text, Code.INPUT_NOT_USED)
     if checks_loras:
         wrapped.check_loras()
     return wrapped
@@ -101,6 +107,8 @@ def _source_of(model: ModelPatcher, texts: Sequence[str]) -> SourceWeights:
 
 def over_meta_model(stock: ModelPatcher, kind: type[Ours], make: Callable[[], torch.nn.Module]) -> Ours:
     """A patcher with the settings of `stock`, over the meta model of its module."""
+    check_loader_module(stock)
+    unknown_nodes.assume_one_unless_watching(stock)
     root = MetaPatcher.roots.get(id(stock.model))  # a root keeps its source alive, so the id cannot be reused
     if root is None:
         root = MetaPatcher.roots[id(stock.model)] = kind(make(), stock.load_device, stock.offload_device)
@@ -122,7 +130,9 @@ def make_meta_model(source: SourceWeights) -> BaseModel:
     net, runtime = meta_model.diffusion_model, Runtime(source, source.patcher.load_device, dtype)
     attach(meta_model, net, runtime)
 
-    meta_model.as_built = {path: Snapshot(module) for path, module in net.named_modules(prefix="diffusion_model")}
+    as_built = meta_model.as_built = {path: Snapshot(module) for path, module in meta_model.named_modules()}
+    # After each call, while the card is still busy, since a wrapper may change the loader's layers around a step.
+    net.register_forward_hook(lambda *_: check_loader_module(source.patcher, as_built))
     for module in net.modules():
         if type(module) is WanSelfAttention:
             module.__class__, module.runtime = SelfAttention, runtime

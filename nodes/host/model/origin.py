@@ -20,7 +20,7 @@ from ....wansprint.util.errors import WanSprintError
 from ....wansprint.util.libraries import features
 from ....wansprint.util.tensor_file import open_tensors, read_header
 from ..compat.patches import Patch, lora_tensors, misfits
-from ..prompt import current_node, links_into, running_prompt, texts_in, with_ancestors
+from ..prompt import Node, current_node, links_into, running_prompt, texts_in, with_ancestors
 from .source import PREFIX
 
 ORIGIN = "wansprint.origin"
@@ -29,18 +29,22 @@ MODEL_SUFFIXES = (".gguf", ".safetensors", ".sft", ".pt", ".pth", ".ckpt")
 OTHER_WIRES = ("CLIP", "CONDITIONING", "LATENT", "IMAGE", "VAE")
 
 
-def texts_before(wired_to: str | None) -> list[str]:
-    """The settings of the nodes that lead to this input of the running node, the nearest first.
+def nodes_before(wired_to: str | None) -> list[Node]:
+    """Gives the nodes that lead to this input of the running node, the nearest first.
 
-    With None, those of the running node itself and of all before it.
+    With None, it gives the running node itself and all before it.
     """
     with features.using("Naming other loaders' files"):
         prompt, node = running_prompt(), current_node()
         if wired_to is not None:
             node = links_into(prompt, node).get(wired_to, [node])[0]
-        nodes = with_ancestors(prompt, [node], lambda wire: wire not in OTHER_WIRES)
-        return [text for each in nodes for text in texts_in(prompt[each]["inputs"])]
+        return [prompt[each] for each in with_ancestors(prompt, [node], lambda wire: wire not in OTHER_WIRES)]
     return []
+
+
+def texts_before(wired_to: str | None) -> list[str]:
+    """Gives the settings of those nodes."""
+    return [text for entry in nodes_before(wired_to) for text in texts_in(entry["inputs"])]
 
 
 def origin_of(loaded: ModelPatcher, texts: Sequence[str]) -> Origin:

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from ....wansprint.compile.spec import Graph, GraphSpec
 from ....wansprint.engine.specs import patch_embed_spec
+from ....wansprint.util.torch_code import replaced_in_torch
 from ..compat.changes import ClassCode, Snapshot
 
 STOCK = comfy.ops.manual_cast.Conv3d
@@ -33,4 +34,5 @@ class PatchEmbed(STOCK):  # type: ignore[misc, valid-type]
     def _is_changed(self) -> bool:
         """A control LoRA gives it more channels. It is too small for the stock code to cost any speed."""
         patches = [*self.snapshot.altered(self), *ClassCode.of(None, STOCK, ["forward"]).replaced]
+        patches += [each for each in replaced_in_torch() if "conv" in each.name]
         return bool(patches or self.weight_function or self.bias_function) or self._spec() != self.compiled_for

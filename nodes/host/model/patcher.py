@@ -27,16 +27,17 @@ from ....wansprint.weights.streaming import Residency, keeping_rank, plan_reside
 from ....wansprint.weights.upload import upload_ahead
 from ..compat.changes import Options
 from ..compat.patches import are_same, compute_dtype, misfits, stock_skips
-from ..compat.refusals import NO_CFG_SPLIT, SELECT_FIRST, check_loadable
+from ..compat.refusals import NO_CFG_SPLIT, NO_TRAINING, SELECT_FIRST, check_loadable
 from ..compat.xformers import TOGGLE
 from ..ui.node_reporter import NodeReporter
 from . import tensors
+from .lazy_weight import WeightCopy
 from .linear import Linear
 from .runtime import Runtime
 
 RECIPE, REPORTER = "wansprint.recipe", "wansprint.reporter"
 HALF_CHANGED = uuid.uuid4()
-"""In place of the loaded patches' id while weights are converted again. If that is cut short, all is loaded anew."""
+"""In place of the loaded patches' id while weights are converted again. While it stands, all is loaded anew."""
 
 
 def _forget_own_method(model: torch.nn.Module, key: str) -> None:
@@ -111,6 +112,9 @@ class MetaPatcher(ModelPatcher):
         """For other patches ComfyUI would unload it all. `patch_model` converts only the weights that they change."""
         runtime = self.runtime
         formats = (self.recipe.quantization, compute_dtype(self), self.load_device)
+        if runtime.is_loaded and runtime.loaded_version != runtime.source.version:
+            self.model.current_weight_patches_uuid = HALF_CHANGED
+        runtime.loaded_version = runtime.source.version
         is_whole = runtime.is_loaded and self.model.current_weight_patches_uuid != HALF_CHANGED
         if is_whole and formats == (runtime.recipe.quantization, runtime.dtype, runtime.device):
             # ComfyUI then still calls `load`, and with it other nodes' callbacks.
@@ -132,6 +136,8 @@ class MetaPatcher(ModelPatcher):
         replaced = {name for name in {*before, *now} if before.get(name) is not now.get(name)}
         for name in replaced:
             self.runtime.packed.pop(name, None)
+        if self.runtime.is_loaded:
+            tensors.unpark(self.model)
         self._convert_again(replaced)
         self._follow_patches()
         self._follow_hooks()
@@ -209,6 +215,11 @@ class MetaPatcher(ModelPatcher):
         self.reporter.say(Topic.QUANTIZE, text)
         return {name: weight.qdata.cpu() for name in dtypes for weight in self.runtime.convert([(name, dtypes[name])])}
 
+    def clone(self, *args: Any, **kwargs: Any) -> Any:
+        if kwargs.get("force_deepcopy"):
+            raise WanSprintError(NO_TRAINING)
+        return super().clone(*args, **kwargs)
+
     def deepclone_multigpu(self, *args: Any, **kwargs: Any) -> ModelPatcher:
         """ComfyUI's own error would blame the loader, and Select Model Device would only log it and go on."""
         raise WanSprintError(f"A WanSprint model cannot be copied to another card. {SELECT_FIRST} {NO_CFG_SPLIT}")
@@ -219,7 +230,8 @@ class MetaPatcher(ModelPatcher):
         if name in self.object_patches or key not in self.meta_tensors():
             return found
         clean = Runtime(self.runtime.source, self.load_device, self.runtime.dtype)
-        return torch.nn.Parameter(clean.read(key, self.meta_tensors()[key].dtype, torch.device("cpu")), False)
+        lazy = self.model.lazy_weights[key]
+        return torch.nn.Parameter(WeightCopy.of(clean.read(key, lazy.dtype, torch.device("cpu")), lazy), False)
 
     def patch_weight_to_device(self, key: str, device_to: Any = None, *_: Any, **__: Any) -> Tensor:
         """It only gives the patched weight. Loading has patched the module, or will."""
@@ -257,8 +269,10 @@ class MetaPatcher(ModelPatcher):
                 text = f"{start} {len(names)} weights, such as {min(names)}. They are left out, as in stock ComfyUI."
                 self.reporter.say(Topic.FUSE, text, Code.PATCH_LEFT_OUT)
         if lost := {name for name, _ in patches}.intersection(tensors.replaced_layers(self.model, self.object_patches)):
-            text = f"Another node replaces {len(lost)} layers, such as that of {min(lost)}. No LoRA is added to those."
-            self.reporter.say(Topic.FUSE, text, Code.PATCH_LEFT_OUT)
+            raise WanSprintError(
+                f"Another node replaces the layer of {min(lost)}, and WanSprint cannot add a LoRA to that node's "
+                "layer. Use that node without WanSprint's nodes, or without LoRAs."
+            )
 
     def _follow_patches(self) -> None:
         runtime = self.runtime

@@ -23,6 +23,7 @@ from ....wansprint.weights.upload import PINNED_BYTES
 from ..compat.changes import Change, Options
 from ..compat.kernels import Swap
 from ..compat.patches import Patch, with_patches
+from ..compat.stock_code import comfyui_functions
 from ..compat.xformers import Function, Toggle, foreign_override, with_override
 from ..ui.node_reporter import NodeReporter
 from .layout import token_layout
@@ -69,11 +70,15 @@ class Runtime:
     replaced: Mapping[str, Tensor] = field(default_factory=dict)
     """Tensors that other nodes have put in place of the file's."""
     is_loaded: bool = False
+    loaded_version: int = 0
+    """The source's, when the weights were converted."""
     toggle: Toggle | None = None
     swap: Swap | None = None
     known_kernel: Function | None = None
     verdicts: dict[Hashable, Change | None] = field(default_factory=dict)
     """Of this sampling's self-checks."""
+    checked_code: Sequence[object] = ()
+    """ComfyUI's functions, as they were in those."""
     on_stock: set[int] = field(default_factory=set)
     """The blocks that a patch has sent to stock code in this sampling."""
     said: set[Hashable] = field(default_factory=set)
@@ -109,6 +114,8 @@ class Runtime:
 
     def begin_call(self, net: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """A hook on Wan. Reading the timestep waits for the card, and only the recipe's attention needs it."""
+        if (code := comfyui_functions()) != self.checked_code:
+            self.verdicts, self.checked_code = {}, code
         if self.arrived:
             self.stream([wanted for wanted in self.absent if wanted[0] not in self.arrived])
         if plan := self.recipe.attention:

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from ....wansprint.engine.reporter import Topic
 from ....wansprint.util.codes import Code
-from ..compat.authors import author_of
+from ..compat.authors import said_author
 from ..compat.changes import BlockPart, Change
 from .runtime import Runtime
 
@@ -32,21 +32,13 @@ def say_whole_blocks(runtime: Runtime, patches: Sequence[object]) -> None:
 def say_attention_not_used(runtime: Runtime, culprit: object) -> None:
     if runtime.is_news(Code.ATTENTION_NOT_USED):
         text = "Not used: another node's patch computes self-attention itself, in place of WanSprint."
-        runtime.reporter.warn(Topic.ATTENTION, Code.ATTENTION_NOT_USED, f"{text}{_from(culprit)} Keep one of the two.")
-
-
-def say_made_in_place(runtime: Runtime, changes: Sequence[Change]) -> None:
-    text = f"Warning: Another node has changed the loader's own layers, such as {changes[0].what}, and may have no"
-    text += f" effect here.{_from(changes[0].culprit)} Put that node after WanSprint's nodes."
-    runtime.reporter.warn(Topic.GENERAL, Code.PATCH_MAY_NOT_APPLY, text)
-
-
-def _from(culprit: object) -> str:
-    return f" It comes from {author}." if (author := author_of(culprit)) else ""
+        runtime.reporter.warn(
+            Topic.ATTENTION, Code.ATTENTION_NOT_USED, f"{text}{said_author(culprit)} Keep one of the two."
+        )
 
 
 def _advice(culprit: object) -> str:
     if culprit is None:
         return ""
-    start = f"{source} Bypass that node" if (source := _from(culprit)) else " Bypass the node that adds it"
+    start = f"{source} Bypass that node" if (source := said_author(culprit)) else " Bypass the node that adds it"
     return f"{start} if speed matters more than its effect."

@@ -20,6 +20,7 @@ from ....wansprint.weights.formats import WeightFormat
 from ....wansprint.weights.model_file import native_names
 from ....wansprint.weights.scales import SCALES, RowScales, check_not_codes, scale_of, scaled_spec, with_row_scales
 from ....wansprint.weights.streaming import group_of
+from ..compat.unknown_nodes import unknown_nodes
 
 PREFIX = "diffusion_model."
 
@@ -34,7 +35,12 @@ class SourceWeights:
         self.patcher, self.prefix = model, prefix
         self.from_file: dict[str, WeightSpec] = {}
         """In place of the loader's, where that has dropped the file's scales."""
-        self._centres: dict[str, dict[str, Tensor]] = {}
+        self._centres: dict[str, tuple[int, dict[str, Tensor]]] = {}
+
+    @property
+    def version(self) -> int:
+        """It changes whenever another node may have changed the weights in place."""
+        return unknown_nodes.version_of(self.patcher.model)
 
     def restore_scales(self, path: Path) -> None:
         """ComfyUI reads a file's scales only beside a marker, which LightX2V's files lack.
@@ -101,28 +107,30 @@ class SourceWeights:
     def spec(self, name: str, dtype: torch.dtype, tensor: Tensor | None = None) -> WeightSpec:
         """With no patch yet. `tensor` stands in for the file's."""
         if tensor is None and (stored := self.from_file.get(name)):
-            spec = self._plain_spec(name, stored.source, dtype, stored.source_scale)
-            return with_row_scales(spec, stored.decode.scales) if isinstance(stored.decode, RowScales) else spec
+            return self._scaled_spec(stored, dtype)
         tensor = self.tensor(name) if tensor is None else tensor
         if hasattr(tensor, "tensor_type"):
             return self._gguf_spec(name, tensor, dtype)
         if not isinstance(tensor, QuantizedTensor):
-            return self._plain_spec(name, tensor.detach(), dtype, 1.0)
+            return self._plain_spec(name, tensor.as_subclass(Tensor).detach(), dtype, 1.0)
         qdata, params = tensor._qdata, tensor._params
-        if qdata.dtype in FP8_DTYPES and qdata.shape == tensor.shape:
-            scale = torch.ones(()) if params.scale is None else params.scale
-            if scale.numel() == 1 and scale.dtype.itemsize > 1 and (source_scale := float(scale)) > 0:
-                return self._plain_spec(name, qdata.detach(), dtype, source_scale)
-        return WeightSpec(name, tensor, dtype, decode=_dequantized)
+        scale = torch.ones(()) if params.scale is None else params.scale
+        if qdata.dtype not in FP8_DTYPES or qdata.shape != tensor.shape or scale.dtype.itemsize == 1:
+            return WeightSpec(name, tensor, dtype, decode=_dequantized)
+        if (stored := scaled_spec(name, qdata.detach(), scale.detach())) is None:
+            raise WanSprintError(
+                f"The model file holds {name} in a format that WanSprint cannot decode. Use another model file."
+            )
+        return self._scaled_spec(stored, dtype)
 
     def centre(self, name: str, device: torch.device) -> Tensor | None:
         """Gives the centre for a block's weight. It is the file's own, so no patch changes it."""
         block = f"{group_of(name)}."
-        if block not in self._centres:
+        if block not in self._centres or self._centres[block][0] != self.version:
             image_layers = self._attribute(f"{self.prefix}{block}cross_attn.k_img") is not None
             read = partial(self._unpatched, device)
-            self._centres[block] = centres_of(block, read, image_layers)
-        return self._centres[block].get(name)
+            self._centres[block] = self.version, centres_of(block, read, image_layers)
+        return self._centres[block][1].get(name)
 
     def _unpatched(self, device: torch.device, name: str) -> Tensor:
         return unpatched(self.spec(name, torch.float32), device)
@@ -131,6 +139,10 @@ class SourceWeights:
         """As a patch holds a weight: the tensor, and what turns ComfyUI's fp32 copy of it into its values."""
         spec = self.spec(name, torch.float32)
         return spec.source, partial(_values, spec.source.dtype, spec.source_scale, spec.decode)
+
+    def _scaled_spec(self, stored: WeightSpec, dtype: torch.dtype) -> WeightSpec:
+        spec = self._plain_spec(stored.name, stored.source, dtype, stored.source_scale)
+        return with_row_scales(spec, stored.decode.scales) if isinstance(stored.decode, RowScales) else spec
 
     def _plain_spec(self, name: str, tensor: Tensor, dtype: torch.dtype, source_scale: float) -> WeightSpec:
         if tensor.dtype in FP8_DTYPES and not holds_fp8(self.patcher.load_device):

@@ -22,6 +22,7 @@ from .memory import SamplerMemory
 from .origin import ORIGIN, texts_before, with_loras
 from .patcher import RECIPE, REPORTER, MetaPatcher
 from .summary import say_loras, say_setup
+from .tensors import park
 
 WIRED_AS, ASKED_TO_COMPILE = "wansprint.wired_as", "wansprint.asked_to_compile"
 
@@ -121,6 +122,7 @@ class SprintPatcher(MetaPatcher):
             self.reporter.say(Topic.QUANTIZE, sampling.describe_blocks(), DETAIL)
             self.reporter.record(Topic.QUANTIZE, "blocks", sampling.as_dict())
         self.runtime.prefetcher.release()
+        park(self.model)
         lanes_on(self.load_device).release()
 
     def unpatch_model(self, *args: Any, **kwargs: Any) -> None:

@@ -23,7 +23,7 @@ def attach(meta_model: MetaModel, net: torch.nn.Module, runtime: Runtime) -> Non
         if isinstance(module, Linear):
             module.attach(runtime, name)
             meta_model.linears.append(module)
-    meta_model.small_tensors = list(_small_tensors(net))
+    meta_model.small_tensors, meta_model.parked = list(_small_tensors(net)), {}
     meta_model.small_size = sum(table[key].nbytes for _, table, key in meta_model.small_tensors)
     linear_weights = [(layer.key, layer._parameters, "weight") for layer in meta_model.linears]
     meta_model.tensors, meta_model.lazy_weights = [*meta_model.small_tensors, *linear_weights], {}
@@ -41,6 +41,7 @@ def _small_tensors(net: torch.nn.Module) -> Iterator[tuple[str, dict[str, Tensor
 
 
 def load_small_tensors(meta_model: MetaModel, again: Collection[str] = ()) -> None:
+    unpark(meta_model)
     small = meta_model.small_tensors
     absent = [
         (name, table, key) for name, table, key in small if name in again or table[key] is unconverted(table[key])
@@ -48,6 +49,19 @@ def load_small_tensors(meta_model: MetaModel, again: Collection[str] = ()) -> No
     results = meta_model.runtime.convert((name, meta_model.lazy_weights[name].dtype) for name, _, _ in absent)
     for (_, table, key), result in zip(absent, results, strict=True):
         table[key] = converted(result.qdata, unconverted(table[key]))
+
+
+def park(meta_model: MetaModel) -> None:
+    """Puts the lazy weights back until the next use. A node's write into a loaded tensor would last only by luck."""
+    for name, table, key in meta_model.small_tensors:
+        if isinstance(lazy := unconverted(table[key]), LazyWeight) and lazy is not table[key]:
+            meta_model.parked[name], table[key] = table[key], lazy
+
+
+def unpark(meta_model: MetaModel) -> None:
+    for name, table, key in meta_model.small_tensors:
+        if (loaded := meta_model.parked.pop(name, None)) is not None and unconverted(loaded) is table[key]:
+            table[key] = loaded
 
 
 def convert_again(meta_model: MetaModel, names: Collection[str]) -> None:
@@ -70,6 +84,7 @@ def convert_again(meta_model: MetaModel, names: Collection[str]) -> None:
 def unload(meta_model: MetaModel) -> None:
     for layer in meta_model.linears:
         layer.drop()
+    meta_model.parked.clear()
     for name, table, key in meta_model.tensors:
         table[key], meta_model.lazy_weights[name].kept = unconverted(table[key]), None
 
@@ -93,8 +108,8 @@ def replaced_tensors(meta_model: MetaModel, object_patches: Mapping[str, Any]) -
 
 
 def replaced_layers(meta_model: MetaModel, object_patches: Mapping[str, Any]) -> Iterator[str]:
-    """The weights of linear layers that an object patch puts a module of its own in place of."""
+    """Gives the tensors that an object patch's own module has in place of ours, under the same names."""
     for key, patch in object_patches.items():
         if isinstance(patch, torch.nn.Module):
-            path, kept = key.removeprefix(meta_model.runtime.source.prefix) + ".", set(patch.modules())
-            yield from (layer.key for layer in meta_model.linears if layer.key.startswith(path) and layer not in kept)
+            own = patch.named_parameters(key.removeprefix(meta_model.runtime.source.prefix))
+            yield from (name for name, tensor in own if not isinstance(unconverted(tensor), LazyWeight))

@@ -12,11 +12,12 @@ from torch import Tensor
 from .attention import CountXformers, LogContexts, OnlyKernel, Sabotage, TinyFlux
 from .cards import MultiplyAsInFile, QuantizeWithFastest
 from .files import Encode, LoadFrames, LoadGguf, LoraText, TinyTextEncoder, TinyVae, WeightDigests
+from .in_place import ChangeInPlace, LoadDisTorch, LoadWithOwnLayers, ScaleInPlace
 from .patches import STEPS, Patch
 from .replacements import Replace
 from .sparse import Audit, ForcedLists, LogLayouts, SolAttn
 from .switches import SetSwitch
-from .vae import Noise, PatchVae, SaveFrames
+from .vae import Noise, PatchSharedVae, PatchVae, ReplaceInVae, SaveFrames
 
 
 class RandomInputs(io.ComfyNode):
@@ -122,13 +123,19 @@ class Helpers(ComfyExtension):
             TinyTextEncoder,
             TinyVae,
             LoadGguf,
+            LoadWithOwnLayers,
+            LoadDisTorch,
             LoraText,
             TinyFlux,
         ]
         patches = [
             Patch,
             Replace,
+            ScaleInPlace,
+            ChangeInPlace,
             PatchVae,
+            PatchSharedVae,
+            ReplaceInVae,
             Sabotage,
             OnlyKernel,
             LogContexts,

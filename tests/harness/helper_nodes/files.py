@@ -72,18 +72,21 @@ class GgufTensor(Tensor):
     shape = property(lambda self: vars(self).get("tensor_shape", self.size()))
 
 
-class GgufLinear(torch.nn.Module):
-    def __init__(self, *_: object, **__: object) -> None:
-        super().__init__()
+class GGMLOps(comfy.ops.manual_cast):
+    """Has the names of ComfyUI-GGUF's classes."""
 
-    def _load_from_state_dict(self, tensors: dict[str, Tensor], prefix: str, *_: object) -> None:
-        vars(self).update(weight=tensors[f"{prefix}weight"], bias=tensors[f"{prefix}bias"])
+    class Linear(torch.nn.Module):
+        def __init__(self, *_: object, **__: object) -> None:
+            super().__init__()
 
-    def get_weight(self, tensor: Any, dtype: torch.dtype) -> Tensor:
-        import gguf
+        def _load_from_state_dict(self, tensors: dict[str, Tensor], prefix: str, *_: object) -> None:
+            vars(self).update(weight=tensors[f"{prefix}weight"], bias=tensors[f"{prefix}bias"])
 
-        values = gguf.dequantize(tensor.as_subclass(Tensor).cpu().numpy(), tensor.tensor_type)
-        return torch.from_numpy(values).to(tensor.device, dtype).view(tensor.shape)
+        def get_weight(self, tensor: Any, dtype: torch.dtype) -> Tensor:
+            import gguf
+
+            values = gguf.dequantize(tensor.as_subclass(Tensor).cpu().numpy(), tensor.tensor_type)
+            return torch.from_numpy(values).to(tensor.device, dtype).view(tensor.shape)
 
 
 class LoadGguf(io.ComfyNode):
@@ -101,8 +104,7 @@ class LoadGguf(io.ComfyNode):
         for entry in gguf.GGUFReader(folder_paths.get_full_path_or_raise("diffusion_models", unet_name), "c").tensors:
             tensors[entry.name] = tensor = torch.from_numpy(entry.data).as_subclass(GgufTensor)
             vars(tensor).update(tensor_type=entry.tensor_type, tensor_shape=torch.Size(entry.shape.tolist()[::-1]))
-        operations = type("Operations", (comfy.ops.manual_cast,), {"Linear": GgufLinear})
-        load = partial(comfy.sd.load_diffusion_model_state_dict, model_options={"custom_operations": operations})
+        load = partial(comfy.sd.load_diffusion_model_state_dict, model_options={"custom_operations": GGMLOps})
         return io.NodeOutput(load(tensors, disable_dynamic=True))
 
 

@@ -1,5 +1,6 @@
 """Patches of the kinds that KJNodes and other packs make, for a server without those packs."""
 
+import weakref
 from collections.abc import Callable
 from types import MethodType
 from typing import Any
@@ -9,6 +10,7 @@ import comfy.utils
 import torch
 from comfy.ldm.flux.layers import EmbedND
 from comfy.ldm.modules.attention import attention_pytorch, wrap_attn
+from comfy.ldm.wan.model import WanModel
 from comfy.model_patcher import ModelPatcher
 from comfy.patcher_extension import WrappersMP
 from torch import Tensor
@@ -104,11 +106,13 @@ def _while_stepping(path: str, name: str, change: Callable[[Any], Any]) -> Patch
     return lambda model: model.add_wrapper(WrappersMP.APPLY_MODEL, step)
 
 
-def _hook_the_loaders_layer(model: ModelPatcher) -> None:
+def _hook_the_loaders_layer(model: ModelPatcher, holds_it: bool = True) -> None:
     """In place, though only while it samples, so that other tests find the loader as it was."""
-    layer = model.get_model_object(LAYER)
+    held = model.get_model_object(LAYER)
+    find = (lambda: held) if holds_it else weakref.ref(held)
 
     def sample(run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        layer: Any = find()
         with patch.object(layer, "forward", lambda x: type(layer).forward(layer, x) / 2):
             return run(*args, **kwargs)
 
@@ -119,8 +123,28 @@ def _replace_a_layer(model: ModelPatcher) -> None:
     model.add_object_patch(LAYER, torch.nn.Linear(512, 256))
 
 
-def _write_a_weight(model: ModelPatcher) -> None:
-    model.get_model_object(LAYER).weight.data.mul_(2)
+def _write_while_stepping(path: str) -> Patcher:
+    """Scales some rows of a weight in the module that is running, and undoes that after the step."""
+
+    def step(run: Any, *args: Any, **kwargs: Any) -> Tensor:
+        weight = comfy.utils.get_attr(run.class_obj, path).weight
+        weight.data[:128].mul_(4)
+        try:
+            return run(*args, **kwargs)
+        finally:
+            weight.data[:128].div_(4)
+
+    return lambda model: model.add_wrapper(WrappersMP.APPLY_MODEL, step)
+
+
+class HalvedWan(WanModel):
+    def forward_orig(self, *args: Any, **kwargs: Any) -> Tensor:
+        return super().forward_orig(*args, **kwargs) / 2
+
+
+def _another_class(model: ModelPatcher) -> None:
+    """As RES4LYF's patcher does."""
+    model.add_object_patch("diffusion_model.__class__", HalvedWan)
 
 
 LIKE_PACKS: dict[str, Patcher] = {
@@ -137,8 +161,11 @@ LIKE_PACKS: dict[str, Patcher] = {
     "assign a weight function": _while_stepping(LAYER, "weight_function", lambda _: [lambda weight: weight / 2]),
     "assign eps": _while_stepping("diffusion_model.blocks.1.norm2", "eps", lambda _: 10.0),
     "hook the loader's layer": _hook_the_loaders_layer,
+    "hook the loader's layer by a weak reference": lambda model: _hook_the_loaders_layer(model, holds_it=False),
     "replace a layer": _replace_a_layer,
-    "write a weight": _write_a_weight,
+    "write a slice": _write_while_stepping(LAYER),
+    "write a norm": _write_while_stepping("diffusion_model.blocks.0.self_attn.norm_q"),
+    "another class": _another_class,
     "unknown patch": lambda model: model.set_model_patch(lambda call: call, "new_patch"),
     "gain": lambda model: model.model_options["transformer_options"].update(gain=0.5),
 }

@@ -56,6 +56,8 @@ REPLACEMENTS: dict[str, Replacement] = {
     "apply_rope1": _halved(wan, "apply_rope1"),
     "repeat_e": _halved(wan, "repeat_e"),
     "gelu": _halved(torch.nn.functional, "gelu"),
+    "rms_norm": _halved(torch, "rms_norm"),
+    "addcmul": _halved(torch, "addcmul"),
     "a hook on all modules": _halve_norms,
     "cast_to": _halve_modulation,
     "another formula": _released("1 + repeat_e(e[4], x)", "1.1 + repeat_e(e[4], x)"),

@@ -2,10 +2,13 @@
 
 import copy
 import uuid
+from contextlib import ExitStack
 from pathlib import Path
+from unittest import mock
 
 import folder_paths
 import torch
+from comfy.ldm.wan import vae as wan_vae
 from comfy.sd import VAE
 from comfy_api.latest import io
 from safetensors.torch import save_file
@@ -60,6 +63,11 @@ class PatchVae(io.ComfyNode):
                 head[1].forward = torch.nn.functional.relu
             case "padding":
                 head[2].padding_mode, head[2]._reversed_padding_repeated_twice = "circular", (1, 1, 1, 1, 0, 0)
+            case "dilation":
+                resample = next(each for each in out.first_stage_model.decoder.modules() if hasattr(each, "resample"))
+                resample.resample[1].dilation = resample.resample[1].padding = (2, 2)
+            case "not video":
+                out.not_video = True
             case "module":
                 head[1] = torch.nn.ReLU()
             case "object patch":
@@ -69,3 +77,38 @@ class PatchVae(io.ComfyNode):
             case "output":
                 out.process_output = lambda frames: frames.copy_(frames.flip(2) / 2 + 0.5)
         return io.NodeOutput(out)
+
+
+class PatchSharedVae(io.ComfyNode):
+    """Gives a branch with a weight patch, which shares the loader's module."""
+
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(node_id="HarnessPatchSharedVae", inputs=[io.Vae.Input("vae")], outputs=[io.Vae.Output()])
+
+    @classmethod
+    def execute(cls, vae: VAE) -> io.NodeOutput:
+        out = copy.copy(vae)
+        out.patcher = vae.patcher.clone()
+        out.patcher.add_patches({"decoder.head.2.bias": (torch.ones(3),)}, 0.2)
+        return io.NodeOutput(out)
+
+
+class ReplaceInVae(io.ComfyNode):
+    """Replaces a function that the VAE's code calls, for the whole server. With "none" it puts it back."""
+
+    replaced = ExitStack()
+
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        inputs = [io.Vae.Input("vae"), io.Combo.Input("function", options=["none", "normalize", "rearrange"])]
+        return io.Schema(node_id="HarnessReplaceInVae", inputs=inputs, outputs=[io.Vae.Output()])
+
+    @classmethod
+    def execute(cls, vae: VAE, function: str) -> io.NodeOutput:
+        cls.replaced.close()
+        if function != "none":
+            owner = torch.nn.functional if function == "normalize" else wan_vae
+            original = getattr(owner, function)
+            cls.replaced.enter_context(mock.patch.object(owner, function, lambda *a, **k: original(*a, **k) / 2))
+        return io.NodeOutput(vae)
