@@ -52,7 +52,10 @@ def check_loadable(model: ModelPatcher) -> None:
     if model.additional_models.get("multigpu"):
         raise WanSprintError(NO_CFG_SPLIT)
     for key in model.weight_wrapper_patches:
-        raise WanSprintError(f"WanSprint cannot apply the weight wrapper on {key}. Take out the node that adds it.")
+        raise WanSprintError(
+            f"WanSprint cannot apply the weight wrapper on {key}, which a node such as Train LoRA has added. "
+            "Wire that node to the loader, on a branch without WanSprint's nodes."
+        )
 
 
 def rebound_patches(stock: ModelPatcher, meta_model: torch.nn.Module) -> dict[str, Any]:

@@ -49,7 +49,7 @@ class ChangeInPlace(io.ComfyNode):
             case "eps":
                 block.norm2.eps = 10.0
             case "module":
-                block.ffn[1] = torch.nn.ReLU()
+                block.norm2 = torch.nn.Identity()
         return io.NodeOutput(model)
 
 
