@@ -285,7 +285,10 @@ def test_compare_with_stock_shows_both_videos_and_the_speed_and_leaves_the_graph
     assert re.match(r"Sampling is [\d.]+ times as fast as stock", speed["text"])
     assert column(dialog, 1) == ["Sampling", "Loading and compiling, not counted"]
     assert float(column(dialog, 2)[0]) == pytest.approx(speed["stock"]["sampling_s"], abs=0.01)
-    assert 42 < float(re.search(r"PSNR ([\d.]+) dB", dialog.inner_text())[1]) < 60
+    assert float(re.search(r"PSNR ([\d.]+) dB", dialog.inner_text())[1]) > 42
+    # Our side has really been rounded. How little that costs the picture varies with the CPU.
+    checks = [check for node in entry["wansprint"]["nodes"].values() for check in node.get("blocks", ())]
+    assert len(checks) == 2 and all(min(check["errors"].values()) > 0.005 for check in checks)
     expect(dialog.locator("output")).to_have_text(re.compile(r"\d"))
     canvas.screenshot("compare_with_stock")
     dialog.get_by_label("View").select_option("both")
