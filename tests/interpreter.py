@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from triton.runtime import interpreter
 
-from wansprint.kernels.triton import convolution, int8, mask_estimation, portable
+from wansprint.kernels.triton import convolution, gguf, int8, mask_estimation, portable
 from wansprint.kernels.triton.prepare import Pooled, in_operand_order, prepare
 from wansprint.kernels.triton.quantize import quantize_tokens, to_int8
 from wansprint.kernels.triton.requantize import requantize
@@ -108,3 +108,9 @@ def requantized(format, source, change, source_scale, given, *rounding):
     parts = {**format.empty(source.shape, "cpu", "centre" in given).parts, **given}
     _run(requantize(source, change, source_scale, parts, *rounding))
     return parts
+
+
+def decoded_blocks(*arguments):
+    values, launch = gguf.decode_blocks(*arguments)
+    _run(launch)
+    return values

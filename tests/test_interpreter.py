@@ -14,7 +14,7 @@ import interpreter
 from harness import stress
 from harness.sparse_heads import NAMES, heads_that_attend_to, random_lists
 from wansprint.attention.context import TokenLayout
-from wansprint.kernels import eight_bit, mask_estimation, tiles
+from wansprint.kernels import eight_bit, gguf, mask_estimation, tiles
 from wansprint.kernels.convolution import Convolution, reference_convolve
 from wansprint.kernels.int8 import reference_linear, reference_tokens
 from wansprint.kernels.quantize import FP8, fp8_rows, rotated_rows
@@ -84,6 +84,16 @@ def test_requantize_does_not_round_a_nan_away(run, format):
     given = {} if format == Fp8() else {"smoothing": torch.ones(256)}
     scales = run(interpreter.requantized, format, source, None, 1.0, given)["scale"]
     assert scales.isnan().flatten().nonzero().tolist() == [[3]]
+
+
+@pytest.mark.parametrize("kind", gguf.LAYOUTS)
+def test_gguf_blocks_decode_to_the_values_of_ggufs_own_library(run, kind):
+    library = pytest.importorskip("gguf")
+    blocks = gguf.random_blocks(gguf.LAYOUTS[kind], 67)
+    expected = torch.from_numpy(library.dequantize(blocks.numpy(), library.GGMLQuantizationType[kind])).flatten()
+    exact, rounded = (run(interpreter.decoded_blocks, blocks, gguf.LAYOUTS[kind], each) for each in (False, True))
+    assert torch.equal(exact, expected)
+    assert torch.equal(rounded, rounded.half().float()) and 0 < relative_error(rounded, expected) < 1e-3
 
 
 @pytest.mark.parametrize("variant", VARIANTS.values(), ids=VARIANTS)

@@ -19,11 +19,13 @@ from wansprint.compile.toolchain import TRITONS
 from wansprint.kernels import eight_bit, tiles
 from wansprint.kernels.convolution import Convolution
 from wansprint.kernels.convolution_choice import WORST_ERROR, error_of_tile
+from wansprint.kernels.gguf import LAYOUTS, random_blocks
 from wansprint.kernels.int8 import reference_linear, reference_tokens
 from wansprint.kernels.mask_estimation import ExactRows
 from wansprint.kernels.matmul import TRITON_INT8, linear, quantize_tokens
 from wansprint.kernels.quantize import FP8, ScaledRows
 from wansprint.kernels.triton import convolution, int8, mask_estimation, portable, quantize
+from wansprint.kernels.triton.gguf import decode_blocks
 from wansprint.kernels.triton.launch import trial
 from wansprint.kernels.triton.prepare import Pooled, prepare
 from wansprint.kernels.triton.requantize import requantize
@@ -175,6 +177,12 @@ def test_the_kernel_that_fuses_and_rounds_fits_for_the_widest_layer(capability, 
     for columns, centred in ((13824, False), (5120, True)):
         source, parts = torch.zeros(2, columns).to(FP8), format.empty((2, columns), "cpu", centred).parts
         fitting(requantize(source, source.float(), 0.5, parts, stochastic, seed=7), capability)
+
+
+@pytest.mark.parametrize("kind", cases(list(LAYOUTS), in_ci=["Q5_K"]))
+def test_decoding_gguf_builds(kind):
+    _, launch = decode_blocks(random_blocks(LAYOUTS[kind], 16), LAYOUTS[kind], True)
+    assert fitting(launch, 86).spilled == 0
 
 
 @pytest.mark.long

@@ -12,6 +12,7 @@ from comfy.quant_ops import QuantizedTensor
 from torch import Tensor
 
 from ....wansprint.quant.format import Shape
+from ....wansprint.quant.gguf import GgufDecoder
 from ....wansprint.quant.sources import (
     SCALES,
     check_not_codes,
@@ -78,6 +79,7 @@ class SourceWeights(WeightSource):
         self.prefix = prefix
         self.from_file: dict[str, WeightSpec] = {}
         """These take the place of the loader's tensors where that has dropped the file's scales."""
+        self._gguf_decoders: dict[object, GgufDecoder] = {}
 
     @property
     def version(self) -> int:
@@ -180,12 +182,15 @@ class SourceWeights(WeightSource):
         plain = tensor.as_subclass(Tensor).detach()
         if plain.is_floating_point():
             return WeightSpec(name, plain)
-        labels = {"tensor_type": vars(tensor)["tensor_type"], "tensor_shape": tensor.shape}
-        decode = partial(_from_gguf, self._gguf_decoder, type(tensor), labels)
-        return WeightSpec(name, plain, decode=decode, decoded_shape=tuple(tensor.shape))
+        kind = vars(tensor)["tensor_type"]
+        if kind not in self._gguf_decoders:
+            by_loader = partial(_from_gguf, self._get_weight, type(tensor), kind)
+            self._gguf_decoders[kind] = GgufDecoder(kind.name, by_loader)
+        shape = tuple(tensor.shape)
+        return WeightSpec(name, plain, decode=partial(self._gguf_decoders[kind], shape), decoded_shape=shape)
 
     @cached_property
-    def _gguf_decoder(self) -> Callable[[Tensor, torch.dtype], Tensor]:
+    def _get_weight(self) -> Callable[[Tensor, torch.dtype], Tensor]:
         for module in self.patcher.model.modules():
             if hasattr(module, "get_weight"):
                 return module.get_weight
@@ -206,10 +211,12 @@ def _starts_alike(stored: Tensor, loaded: Tensor) -> bool:
     return stored.shape == loaded.shape and torch.equal(stored[0].to(loaded.dtype).float(), loaded[0].cpu().float())
 
 
-def _from_gguf(decoder: Callable[..., Tensor], kind: type[Tensor], labels: dict[str, object], qdata: Tensor) -> Tensor:
+def _from_gguf(
+    decoder: Callable[..., Tensor], subclass: type[Tensor], kind: object, shape: Shape, qdata: Tensor
+) -> Tensor:
     """Decodes freshly labelled bytes, since the loader's own tensor may carry another branch's LoRAs."""
-    tensor = qdata.as_subclass(kind)
-    vars(tensor).update(labels)
+    tensor = qdata.as_subclass(subclass)
+    vars(tensor).update(tensor_type=kind, tensor_shape=torch.Size(shape))
     return decoder(tensor, torch.float32).as_subclass(Tensor)
 
 
