@@ -63,8 +63,11 @@ def write_as_gguf(models: Path, name: str, size: Size, kind: str) -> None:
         write_gguf(path, _repeated(model, size.blocks), kind, decode=False)
 
 
-def write_encoder(models: Path, full_size: bool) -> Path:
-    """UMT5-XXL in fp16: the tiny encoder's keys and tokenizer, at the real sizes."""
+def write_encoder(models: Path, full_size: bool, in_fp8: bool = False) -> Path:
+    """Writes UMT5-XXL in fp16 or as `fp8_scaled`: the tiny encoder's keys and tokenizer, at the real sizes."""
+    path = models / "text_encoders" / f"umt5{'_fp8' if in_fp8 else ''}.safetensors"
+    if not _is_missing(path):
+        return path
     with tempfile.TemporaryDirectory() as folder:
         write_tiny_files(Path(folder))
         tiny = {name: t.clone() for name, t in load_file(Path(folder, "text_encoders/tiny_umt5.safetensors")).items()}
@@ -78,10 +81,11 @@ def write_encoder(models: Path, full_size: bool) -> Path:
             shape = tuple(n if n == 4096 else inner if "Dense" in name else 64 * heads for n in shape)
         elif name == "shared.weight":
             shape = (words, 4096)
-        tensors[name] = (tiny[name] if len(shape) == 1 else torch.randn(shape[-1]).repeat(shape[0], 1) / 256).half()
+        tensors[name] = (tiny[name] if len(shape) == 1 else torch.randn(shape[-1]).div(256).expand(shape)).half()
     config = {"d_ff": inner, "num_heads": heads, "num_layers": layers, "vocab_size": words}
-    path = models / "text_encoders" / "umt5.safetensors"
-    path.parent.mkdir(parents=True, exist_ok=True)
+    if in_fp8:
+        layers_of_block = {name: t for name, t in tensors.items() if ".block.0." in name and "bias" not in name}
+        tensors |= random_wan.fp8_scaled(layers_of_block)
     _save(tensors | _repeated({k: t for k, t in tensors.items() if ".block.0." in k}, layers), path, json.dumps(config))
     return path
 
@@ -96,4 +100,8 @@ def _repeated(tensors: Tensors, blocks: int) -> Tensors:
 
 
 def _save(tensors: Tensors, path: Path, config: str = "{}") -> None:
-    save_file({name: tensor.clone() for name, tensor in tensors.items()}, path, {"config": config})
+    save_file(
+        {name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()},
+        path,
+        {"config": config},
+    )

@@ -1,5 +1,6 @@
 """A server's peak memory, seen from outside, and a cap on it."""
 
+import mmap
 import threading
 import time
 from collections.abc import Iterator
@@ -8,6 +9,7 @@ from pathlib import Path
 
 import psutil
 import torch
+from torch import Tensor
 
 from harness.server import Server
 
@@ -53,15 +55,34 @@ def unload(server: Server) -> None:
 
 
 @contextmanager
-def capped(server: Server, gib: int | None, idle: int) -> Iterator[Peaks]:
-    """This process holds the rest of the card, so a cap includes the server's CUDA context. None is the whole card."""
-    unload(server)
+def card_of(gib: int | None, idle: int) -> Iterator[int]:
+    """Holds the rest of the card, and yields those bytes. A cap includes the CUDA context. None is the whole card."""
     has_card = torch.cuda.is_available()
     size = torch.cuda.mem_get_info()[1] - idle - (gib << 30) if has_card and gib else 0
     ballast = torch.empty(size, dtype=torch.uint8, device="cuda" if has_card else "cpu")
     try:
-        with Peaks(server.process, idle + size) as peaks:
-            yield peaks
+        yield size
     finally:
         del ballast
         torch.cuda.empty_cache()
+
+
+@contextmanager
+def capped(server: Server, gib: int | None, idle: int) -> Iterator[Peaks]:
+    """Shrinks the card under a running server."""
+    unload(server)
+    with card_of(gib, idle) as held, Peaks(server.process, idle + held) as peaks:
+        yield peaks
+
+
+def ram_ballast(free_gib: float) -> Tensor:
+    """Returns a tensor that holds all of the available RAM but that much. It needs Linux, with no swap."""
+    size = max(mmap.PAGESIZE, psutil.virtual_memory().available - int(free_gib * 2**30))
+    memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+    memory.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(memory, dtype=torch.uint8).fill_(1)
+
+
+def read_from_disk() -> int:
+    """Returns the bytes that the whole machine has read since it started."""
+    return psutil.disk_io_counters().read_bytes

@@ -8,12 +8,15 @@ from harness.client import Result
 
 STEP, REST = "step", "rest"
 KINDS = {
+    "optimize": ("Optimize", "#b8473b"),
+    "text": ("Text encoder", "#8a63b8"),
     "encode": ("Encode", "#4f9a6a"),
     STEP: ("A step", "#3b7fb8"),
     "decode": ("Decode", "#d9742b"),
+    "save": ("Save Video", "#999999"),
     REST: ("All else", "#222222"),
 }
-ROWS = {"480p": "warm", "480p, after a LoRA change": "after a LoRA change", "480p, 12 GiB": "in 12 GiB"}
+ROWS = {"480p": "warm", "480p, first job": "first job", "480p, 16 GiB and 28.5 GiB of RAM": "16 GB card, 32 GB PC"}
 SIDES = {"stock": "Stock", "balanced": "WanSprint"}
 
 

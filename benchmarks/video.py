@@ -1,4 +1,4 @@
-"""From Queue to frames: WanSprint beside stock ComfyUI on real servers, at full size on random weights.
+"""From Queue to the mp4: WanSprint beside stock ComfyUI on real servers, at full size on random weights.
 
 `--plot` draws the timeline of a saved run, and needs no GPU.
 """
@@ -13,10 +13,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
-from files import EXPERTS, write_files, write_fp16_loras
-from job import ONE_FRAME, SIZES, STRENGTHS, TINY_SIZES, VideoSize
-from memory import capped, vram_in_use
+from files import write_encoder, write_files, write_fp16_loras
+from job import SIZES, TINY_SIZES, VideoSize
+from memory import Peaks, capped, card_of, ram_ballast, read_from_disk, vram_in_use
+from prompts import STOCK, STOCK_AT_BEST, job, round_trip
 from runs import Run, report
 from small import cancel_delay, lines
 from timeline import plot, spans_of
@@ -25,76 +27,20 @@ from trained_lists import write_lists
 from harness import random_wan
 from harness.bare import without_libraries
 from harness.client import PromptError, Result
-from harness.graph import Graph, Link
 from harness.server import Server
 from harness.tiny_files import run_with_comfyui
 
-STOCK, STOCK_AT_BEST = "stock", "stock on cuDNN"
 SIDES = ("balanced", "fastest", "exact", STOCK, STOCK_AT_BEST)
-PARTS = ("vae", "480p", "720p", "gaps", "backends")
+PARTS = ("480p", "720p", "lora", "lean", "cancel", "backends", "vae")
 # Each has a server of its own.
-OTHER_SERVERS = ("no-triton", "fast")
+OTHER_SERVERS = ("restart", "pcs", "no-triton", "fast")
 # GiB
-JOB_CAP, LEAN_CAP, VAE_CAPS = 12, 6, (4, 3)
-# Of two tokens, since cuDNN takes no fewer.
-SMALLEST = (32, 16, 1)
-RUNS_480P = {"balanced": 5, STOCK: 3}
+LEAN_CAP, VAE_CAPS = 6, (4, 3)
+# Each PC has its VRAM and its free RAM in GiB, and the number of jobs on each side, with the warm-up.
+PCS = ((16, 28.5, {"balanced": 4, STOCK: 3}), (12, 13, {"balanced": 3, STOCK: 2}))
+RUNS_480P = {"balanced": 3, STOCK: 2}
 TRAINED_DENSITY = 0.5
 """The share of the tiles with which `fastest` skips as much as it does on the small trained Wans."""
-SEEDS = itertools.count(1)
-
-
-def image_to_video(graph: Graph, vae: Link, size: VideoSize, kind: str = "WanImageToVideo") -> tuple[Link, ...]:
-    """With a new picture, so that ComfyUI's cache does not answer."""
-    (width, height, length), (positive, negative, _) = size, graph.random_inputs(ONE_FRAME)
-    image = graph.add("EmptyImage", width=width, height=height, batch_size=1, color=next(SEEDS))
-    inputs = {"width": width, "height": height, "length": length, "batch_size": 1, "start_image": image}
-    inputs |= {"end_image": image} if "Last" in kind else {}
-    graph.add(kind, "encode", positive=positive, negative=negative, vae=vae, **inputs)
-    return tuple(["encode", output] for output in range(3))
-
-
-def decoded(graph: Graph, vae: Link, latent: Link) -> Graph:
-    frames = graph.add("VAEDecode", "decode", samples=latent, vae=vae)
-    graph.add("PreviewAny", source=graph.add("GetImageSize", image=frames))
-    graph.add("WanSprintVAE", "unused", vae=vae)  # the history has the nodes' times if a node of ours is in the prompt
-    return graph
-
-
-def job(side: str, size: VideoSize, strength: float = 1.0, loras: str = "", int8_on: str | None = None) -> Graph:
-    """The official 4-step workflow without its text encoder, and with Optimize after the loaders.
-
-    `loras` ends the LoRAs' names. `int8_on` names a backend, and sets both that and the format.
-    """
-    graph, seed = Graph(), next(SEEDS)
-    vae = graph.add("VAELoader", vae_name="wan.safetensors")
-    models = [graph.load(f"{expert}.safetensors") for expert in EXPERTS]
-    if STOCK not in side:
-        graph.optimize(models[0], "optimize", quality=side, model_low=models[1], vae=vae)
-        *models, vae = (["optimize", output] for output in range(3))
-    *prompts, latent = image_to_video(graph, vae, size)
-    for first, expert, model, base in zip((0, 2), EXPERTS, models, STRENGTHS, strict=True):
-        if int8_on:
-            model = graph.compile(graph.quantize(model, format="int8"), backend=int8_on)
-        model = graph.stock_lora(model, f"{expert}{loras}.safetensors", base * strength)
-        if side == STOCK_AT_BEST:
-            model = graph.add("HarnessPatch", model=model, patch="cudnn attention")
-        if side == "fastest":  # random weights are not sparse
-            model = graph.add("HarnessForcedLists", model=model, name="sparse_lists.pt")
-        model = graph.add(
-            "HarnessPatch", model=graph.add("ModelSamplingSD3", model=model, shift=5.0), patch="time steps"
-        )
-        latent = graph.sampler(model, (*prompts, latent), range(first, first + 2), 4, seed, node=expert)
-    graph.add("HarnessReport", "report", samples=latent)
-    return decoded(graph, vae, latent)
-
-
-def round_trip(side: str, size: VideoSize, kind: str = "WanImageToVideo") -> Graph:
-    graph = Graph()
-    vae = graph.add("VAELoader", vae_name="wan.safetensors")
-    vae = vae if side == STOCK else graph.add("WanSprintVAE", "fast", vae=vae)
-    latent = graph.add("HarnessNoise", samples=image_to_video(graph, vae, size, kind)[2])
-    return decoded(graph, vae, latent)
 
 
 def seconds_of(results: list[Result], node: str) -> float:
@@ -116,6 +62,7 @@ class Bench:
     def serve(self, *more_flags: str, **environment: str) -> Iterator[Server]:
         flags = ["--disable-xformers", *(["--cpu"] if self.tiny else []), *more_flags]
         environment["WANSPRINT_CACHE"] = str(self.work / "cache")
+        environment["TRITON_CACHE_DIR"] = str(self.work / "triton")
         with Server(Path(tempfile.mkdtemp(dir=self.work)), self.work / "models", flags, environment) as server:
             yield server
 
@@ -140,46 +87,65 @@ class Bench:
             delays = [cancel_delay(server, round_trip(side, self.sizes["720p"]), after) for after in (0.3, 0.9, 1.3)]
             report(f"{name}, VAE, cancel at 720p", seconds=delays)
 
-    def jobs(self, server: Server, side: str, what: str, size: str, runs: int = 1, **settings: Any) -> None:
-        """Of several runs, the first is the warm-up. The VRAM is what torch has allocated after each."""
-        results, vram = [], []
+    def jobs(
+        self, server: Server, side: str, what: str, size: str, runs: int = 1, warm_up: int = 0, **settings: Any
+    ) -> None:
+        """Reports the medians of the runs after the warm-up. The VRAM is what torch has allocated after each run."""
+        results, vram, read = [], [], []
         for _ in range(runs):
+            before = read_from_disk()
             results.append(server.run(job(side, self.sizes[size], **settings)))
+            read.append(round((read_from_disk() - before) / 2**30, 2))
             [card] = server.request("/system_stats")["devices"][:1]
             vram.append(round((card["torch_vram_total"] - card["torch_vram_free"]) / 2**20, 1))
         seconds = [result.seconds for result in results]
-        warnings = [each["code"] for each in results[-1].entry["wansprint"]["warnings"]]
-        step = statistics.median(step for result in results[runs > 1 :] for step in result.output("report")["steps"])
-        job_s = statistics.median(seconds[runs > 1 :])
-        figures = {"job_s": job_s, "seconds": seconds, "step_s": step, "vram_mib": vram, "warnings": warnings}
+        steps = [step for result in results[warm_up:] for step in result.output("report")["steps"]]
         report(
-            f"{side}, {what}", **figures, ran=lines(results[-1], "auto chose", "loaded"), spans=spans_of(results[-1])
+            f"{side}, {what}",
+            job_s=statistics.median(seconds[warm_up:]),
+            step_s=statistics.median(steps),
+            read_gib=statistics.median(read[warm_up:]),
+            seconds=seconds,
+            read=read,
+            vram_mib=vram,
+            warnings=[each["code"] for each in results[-1].entry["wansprint"]["warnings"]],
+            ran=lines(results[-1], "auto chose", "loaded", "disk"),
+            spans=spans_of(results[-1]),
         )
 
-    def gaps(self, server: Server, side: str) -> None:
-        self.jobs(server, side, "480p, after a LoRA change", "480p", strength=0.9)
-        with capped(server, JOB_CAP, self.idle) as peaks:
-            self.jobs(server, side, f"480p, {JOB_CAP} GiB", "480p", runs=2)
-        report(f"{side}, {JOB_CAP} GiB", vram_gib=peaks.vram, private_ram_gib=peaks.private_ram)
-        if side != STOCK:
-            with capped(server, LEAN_CAP, self.idle):
-                self.jobs(server, side, f"480p, {LEAN_CAP} GiB", "480p", runs=2)
-                delays = [cancel_delay(server, job(side, self.sizes["480p"]), after) for after in (1.1, 2.2, 3.3)]
-            report(f"{side}, cancel at 480p in {LEAN_CAP} GiB", seconds=delays)
-
     def side(self, server: Server, side: str, parts: list[str]) -> None:
+        """A server's first job is the first ever if the work folder has no caches yet."""
         is_main = side in ("balanced", STOCK)
+        if {*parts} - {"vae"}:
+            self.jobs(server, side, "480p, first job", "480p")
+        for size in (size for size in SIZES if size in parts):
+            self.jobs(server, side, size, size, runs=RUNS_480P.get(side, 1) if size == "480p" else 1)
+        if "lean" in parts and side == "balanced":
+            with capped(server, LEAN_CAP, self.idle):
+                self.jobs(server, side, f"480p, {LEAN_CAP} GiB", "480p", runs=3, warm_up=1)
+                if "cancel" in parts:
+                    delays = [cancel_delay(server, job(side, self.sizes["480p"]), after) for after in (1.1, 2.2, 3.3)]
+                    report(f"{side}, cancel at 480p in {LEAN_CAP} GiB", seconds=delays)
+            self.jobs(server, side, "480p, loading again", "480p")
+        if "lora" in parts and is_main:
+            self.jobs(server, side, "480p, after a LoRA change", "480p", strength=0.9)
+        if "backends" in parts and side == "balanced":
+            self.jobs(server, side, "480p, INT8 on AOTInductor", "480p", runs=5, warm_up=1, int8_on="aoti")
+            self.jobs(server, side, "480p, INT8 on torch.compile", "480p", runs=3, warm_up=1, int8_on="jit")
         if "vae" in parts and is_main:
             self.vae(server, side, side)
-        if {*parts} - {"vae"}:
-            report(f"{side}, loading and compiling", seconds=server.run(job(side, SMALLEST)).seconds)
-        for size in (size for size in SIZES if size in parts):
-            self.jobs(server, side, size, size, runs=RUNS_480P.get(side, 2) if size == "480p" else 1)
-        if "backends" in parts and side == "balanced":
-            self.jobs(server, side, "480p, INT8 on AOTInductor", "480p", runs=5, int8_on="aoti")
-            self.jobs(server, side, "480p, INT8 on torch.compile", "480p", runs=3, int8_on="jit")
-        if "gaps" in parts and is_main:
-            self.gaps(server, side)
+
+    def pcs(self, sides: list[str]) -> None:
+        """This process holds the rest of the card and of the RAM. Each side starts a server in what is left."""
+        ballast = []
+        for vram, ram, runs in PCS:
+            ballast += [] if self.tiny else [ram_ballast(ram)]
+            for side in filter(runs.__contains__, sides):
+                what = f"480p, {vram} GiB and {ram} GiB of RAM"
+                with card_of(vram, self.idle) as held, self.serve() as server:
+                    with Peaks(server.process, self.idle + held) as peaks:
+                        self.jobs(server, side, what, "480p", runs[side], warm_up=1)
+                    report(f"{side}, {what}", vram_gib=peaks.vram, private_ram_gib=peaks.private_ram)
 
 
 def main() -> None:
@@ -199,24 +165,33 @@ def main() -> None:
         models = (work := args.work.resolve() if args.work else Path(folder)) / "models"
         if {*args.parts} - {"vae", "no-triton"}:
             write_files(models, *((random_wan.TINY, "cpu") if args.tiny else (random_wan.FULL, "cuda")))
+            write_encoder(models, full_size=not args.tiny, in_fp8=True)
         if not (models / "vae").exists():
             run_with_comfyui("full_vae.py", models, "4" if args.tiny else "96")
         if "fastest" in args.sides and {*parts} - {"vae"} and not (models / "sparse_lists.pt").exists():
             write_lists(models, [] if args.tiny else SIZES.values(), args.density)
         torch.cuda.empty_cache()
         bench = Bench(work, args.tiny)
+        report("machine", cores=len(psutil.Process().cpu_affinity()), ram_gib=psutil.virtual_memory().total / 2**30)
         # Stock has a server of its own, so that neither's memory counts against the other.
-        for _, sides in itertools.groupby(args.sides, lambda side: STOCK in side):
+        for _, sides in itertools.groupby(args.sides if parts else [], lambda side: STOCK in side):
             with bench.serve() as server:
                 for side in sides:
                     try:
                         bench.side(server, side, parts)
                     except PromptError as error:
                         report(side, error=str(error)[:300])
+        if "restart" in args.parts:
+            with bench.serve() as server:
+                bench.jobs(server, "balanced", "480p, first job after a restart", "480p")
+        if "pcs" in args.parts:
+            bench.pcs(args.sides)
         if "fast" in args.parts:
             write_fp16_loras(models)
             with bench.serve("--fast") as server:
-                bench.jobs(server, "balanced", "480p, fp16 LoRAs under --fast", "480p", runs=2, loras="_fp16")
+                bench.jobs(
+                    server, "balanced", "480p, fp16 LoRAs under --fast", "480p", runs=2, warm_up=1, loras="_fp16"
+                )
         if "no-triton" in args.parts:
             with bench.serve(**without_libraries(Path(folder), ("triton",))) as server:
                 bench.vae(server, "balanced", "without Triton")
