@@ -14,7 +14,7 @@ from .host import recipe
 from .host.compat.xformers import toggle_xformers
 from .host.early_compile import start_compiling
 from .host.model.text_encoder import quantize_text_encoder
-from .host.optimizing import Unwired, fast_vae, optimize, optimize_vae
+from .host.optimizing import Unwired, fast_vae, optimize, optimize_clip, optimize_vae
 
 DEFAULT_QUALITY = "balanced"
 
@@ -33,6 +33,7 @@ class OptimizeNode(RecipeNode):
                 io.Model.Input("model", tooltip="A Wan model from any loader. Of two experts, the high-noise one."),
                 io.Model.Input("model_low", optional=True, tooltip="Wan 2.2's low-noise expert."),
                 io.Vae.Input("vae", optional=True, tooltip="Wan's VAE, to speed up encoding and decoding too."),
+                io.Clip.Input("clip", optional=True, tooltip="Wan's text encoder, so that it takes less RAM."),
                 io.Combo.Input(
                     "quality",
                     options=list(QUALITIES),
@@ -51,6 +52,7 @@ class OptimizeNode(RecipeNode):
                 io.Model.Output("model", display_name="model", tooltip="For the first sampler, or the only one."),
                 io.Model.Output("model_low", display_name="model_low", tooltip="For the second sampler."),
                 io.Vae.Output("vae", display_name="vae", tooltip="For every node that encodes or decodes."),
+                io.Clip.Output("clip", display_name="clip", tooltip="For the prompts. The embeddings are the same."),
             ],
         )
 
@@ -63,11 +65,15 @@ class OptimizeNode(RecipeNode):
         model_low: ModelPatcher | None = None,
         strict: bool = False,
         vae: VAE | None = None,
+        clip: CLIP | None = None,
     ) -> io.NodeOutput:
+        # The text encoder runs first, so its file is the first to be read ahead.
+        encoder = Unwired("clip") if clip is None else optimize_clip(clip, quality, strict)
         return io.NodeOutput(
             optimize(model, "model", quality, strict, None if model_low is None else "high"),
             Unwired("model_low") if model_low is None else optimize(model_low, "model_low", quality, strict, "low"),
             Unwired("vae") if vae is None else optimize_vae(vae, quality, strict),
+            encoder,
         )
 
 

@@ -15,7 +15,7 @@ NAMES = sorted(
 )
 SAMPLERS = ("KSampler", "SamplerCustom", "CFGGuider", "BasicGuider")
 OPTIMIZE = "WanSprintOptimize"
-OPTIMIZE_INPUTS = ("model", "model_low", "vae")
+OPTIMIZE_INPUTS = ("model", "model_low", "vae", "clip")
 # Placement reads these widgets, which are listed in their order.
 WIDGETS = {
     "UNETLoader": ["unet_name"],
@@ -123,4 +123,5 @@ def check_sped_up(name, before, after):
         for inputs in added:
             assert "high_noise" in after[inputs["model"][0]]["inputs"]["unet_name"]
             assert "low_noise" in after[inputs["model_low"][0]]["inputs"]["unet_name"]
+    assert any("clip" in inputs for inputs in added)
     assert name != SIX_FRAMES or len(added) == 5

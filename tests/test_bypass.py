@@ -9,7 +9,7 @@ pytest.importorskip("playwright")
 from cases import cases
 from test_contract import RELEASES, examples
 
-from harness.examples import FIRST, load_example
+from harness.examples import FIRST
 
 pytestmark = [pytest.mark.core, pytest.mark.usefixtures("no_error_in_our_scripts")]
 
@@ -46,7 +46,9 @@ def passing_nodes(server):
 
 def test_every_node_that_is_bypassed_or_deleted_hands_each_input_to_its_own_output(canvas):
     nodes = passing_nodes(canvas.server)
-    assert [name for name, _ in nodes["WanSprintOptimize"]] == ["model", "model_low", "vae"] and len(nodes) == 11
+    assert [name for name, _ in nodes["WanSprintOptimize"]] == ["model", "model_low", "vae", "clip"] and len(
+        nodes
+    ) == 11
     for kind, in_subgraph in [*((kind, False) for kind in nodes), ("WanSprintOptimize", True)]:
         canvas.page.evaluate("() => { app.canvas.setGraph(app.graph); app.graph.clear() }")
         wires = [(name, SOURCES[wire], TAKERS[wire]) for name, wire in nodes[kind]]
@@ -80,7 +82,7 @@ def test_a_released_workflow_opens_with_each_value_and_wire_at_its_input(canvas,
 
 def test_a_workflow_that_was_saved_with_widgets_among_the_wires_opens_whole(canvas):
     """That is how frontend 1.62 stored the Optimize of release 962785b."""
-    [(workflow, _)] = [each for name, each in RELEASED.items() if name == f"{FIRST} of 962785b"]
+    [(workflow, prompt)] = [each for name, each in RELEASED.items() if name == f"{FIRST} of 962785b"]
     workflow, order = deepcopy(workflow), ["model", "quality", "model_low", "strict", "vae"]
     [node] = [node for node in workflow["nodes"] if node["type"] == "WanSprintOptimize"]
     node["inputs"].sort(key=lambda slot: order.index(slot["name"]))
@@ -88,4 +90,4 @@ def test_a_workflow_that_was_saved_with_widgets_among_the_wires_opens_whole(canv
         if link[3] == node["id"]:
             link[4] = [slot["link"] for slot in node["inputs"]].index(link[0])
     canvas.load(workflow, "released")
-    assert inputs_of(canvas.api_prompt()) == inputs_of(load_example(FIRST))
+    assert inputs_of(canvas.api_prompt()) == inputs_of(prompt)

@@ -39,7 +39,10 @@ def test_it_reports_the_machine_and_no_user(studio):
     text = report(studio)
     print(text)
     titles = [section.partition("\n")[0] for section in text.split("\n\n")]
-    assert titles == ["Next step", "Versions", "ComfyUI", "Machine", "Compilers", "Probes", "What auto picks", "Cache"]
+    assert titles == [
+        *("Next step", "Versions", "ComfyUI", "Files", "Machine"),
+        *("Compilers", "Probes", "What auto picks", "Cache"),
+    ]
     facts = ["WanSprint 0.", f"torch {torch.__version__}", "torchao 0.17", "Version 0.", "Quantize: auto chose "]
     facts.append(f"Frontend: {importlib.metadata.version('comfyui-frontend-package')}")
     facts += ["Compile: AOTInductor", "Attention: Self-attention: ", "SDPA's default kernel: works", ", writable"]

@@ -85,6 +85,25 @@ def test_it_takes_the_vae_that_decodes_the_video_unless_that_is_sped_up(cpu, pla
     assert planned(plan, graph)[0] == [{"model": "loader"}]
 
 
+def test_it_takes_the_samplers_text_encoder_unless_a_node_needs_the_loaders_own(cpu, plan):
+    def encoder_of(between=lambda graph, clip: clip, chain=()):
+        graph = cpu.prompt(chain)
+        graph.add("CLIPLoader", "unused", clip_name="umt5.safetensors", type="wan")
+        clip = between(graph, graph.add("CLIPLoader", "used", clip_name="umt5.safetensors", type="wan"))
+        graph["sampler"]["inputs"]["positive"] = graph.add("CLIPTextEncode", clip=clip, text="snow")
+        answer = plan(graph)
+        plan(with_nodes(graph, answer["nodes"]))  # It would refuse wires that form a cycle.
+        return [each["source"][0] for each in [*answer["wires"], *(n["clip"] for n in answer["nodes"] if "clip" in n)]]
+
+    def lora_on_both(graph, model):
+        return graph.add("LoraLoader", "lora", model=model, clip=["used", 0])
+
+    assert encoder_of() == encoder_of(chain=[optimize()]) == ["used"]
+    assert encoder_of(lambda graph, clip: ["lora", 1], [lora_on_both]) == ["used"]
+    assert encoder_of(lambda graph, clip: ["lora", 1], [lora_on_both, optimize()]) == []
+    assert encoder_of(lambda graph, clip: graph.add("SelectCLIPDevice", clip=clip)) == []
+
+
 def test_a_missing_wire_is_added_only_where_its_source_is_certain(cpu, plan):
     def answer(*spare):
         graph = Graph()

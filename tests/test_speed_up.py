@@ -14,6 +14,7 @@ pytest.importorskip("comfyui_workflow_templates_json")
 from canvas import nodes_of, wiring
 from official import OPTIMIZE, SIX_FRAMES, check_sped_up, prompt_of, template, without_optimize
 from playwright.sync_api import expect
+from test_contract import RELEASES
 
 from harness.client import OPENER
 from harness.examples import FIRST, load_example
@@ -76,7 +77,7 @@ def test_the_image_to_video_template_is_sped_up_from_the_menu_and_runs(canvas):
     canvas.page.mouse.click(1300, 850, button="right")
     canvas.page.get_by_role("menuitem", name="Speed up this workflow").click()
     dialog = canvas.page.get_by_role("region", name="Speed up this workflow")
-    expect(dialog).to_contain_text(re.compile("Added one node.*high_noise.*, .*low_noise.* and .*vae", re.DOTALL))
+    expect(dialog).to_contain_text(re.compile("Added one node.*high_noise.*, .*low_noise.*vae.* and umt5", re.DOTALL))
     canvas.screenshot("speed_up")
     [node] = nodes_of(canvas.api_prompt(), OPTIMIZE)
     dialog.get_by_role("button", name="WanSprint Optimize").click()
@@ -128,9 +129,17 @@ def test_a_workflow_whose_optimize_lacks_wires_is_mended(canvas):
     speed_up(canvas)
     [node] = nodes_of(whole := canvas.api_prompt(), OPTIMIZE)
     canvas.on_node(node, "['model_low', 'vae'].forEach((name) => node.disconnectInput(node.findInputSlot(name)))")
-    assert canvas.api_prompt()[node]["inputs"].keys() == {"model", "quality", "strict"}
+    assert canvas.api_prompt()[node]["inputs"].keys() == {"model", "clip", "quality", "strict"}
     expect(speed_up(canvas)).to_contain_text(re.compile("Added 2 missing wires.*low_noise.*vae", re.DOTALL))
     assert canvas.api_prompt() == whole
+
+
+@in_browser
+@pytest.mark.core
+def test_a_released_workflow_gets_its_text_encoder_wired(canvas):
+    canvas.load(json.loads(RELEASES[-1].text(f"examples_workflows/{FIRST}.json")), "released")
+    expect(speed_up(canvas)).to_contain_text(re.compile("Added one missing wire.*umt5", re.DOTALL))
+    assert wiring(canvas.api_prompt()) == wiring(load_example(FIRST))
 
 
 @in_browser

@@ -1,4 +1,4 @@
-"""The Quantize Text Encoder node, on a tiny random UMT5 and on the trained weights of google/flan-t5-small."""
+"""Optimize's clip and Quantize Text Encoder, on a tiny random UMT5 and on the trained google/flan-t5-small."""
 
 import json
 from pathlib import Path
@@ -70,6 +70,10 @@ def int8(graph, clip):
     return graph.add("WanSprintQuantizeTextEncoder", "int8", clip=clip)
 
 
+def optimized(graph, clip):
+    return [graph.optimize(graph.load("fp16.safetensors"), "optimize", clip=clip)[0], 3]
+
+
 def encode(studio, name, chain, text=PROMPTS[0]):
     """The tokens' embeddings, without the padding, and the result."""
     graph = Graph()
@@ -107,6 +111,24 @@ def test_it_offloads_and_leaves_its_input_as_it_was(studio, umt5, kind):
     assert "memory leak" not in studio.log
 
 
+@pytest.mark.parametrize("kind", ["fp16", "fp8_scaled"])
+@pytest.mark.parametrize("name", ["umt5", "flan"])
+def test_through_optimize_it_gives_stocks_embeddings_and_loads_no_more_than_its_layers_in_the_file(
+    request, studio, name, kind
+):
+    in_fp16 = request.getfixturevalue(name)
+    embedding, result = encode(studio, f"{name} {kind}", [optimized])
+    assert torch.equal(embedding, encode(studio, f"{name} {kind}", [])[0])
+    assert result.output("encode")["loaded"][0] / in_fp16 == pytest.approx(1 if kind == "fp16" else 0.5, abs=0.02)
+
+
+def test_int8_holds_before_optimize_and_after_it(studio, umt5):
+    alone, before, after = (
+        encode(studio, "umt5 fp16", chain)[0] for chain in ([int8], [int8, optimized], [optimized, int8])
+    )
+    assert torch.equal(before, alone) and torch.equal(after, alone)
+
+
 def test_a_lora_on_the_encoder_applies_before_and_after(studio, models, umt5):
     layer, generator = "text_encoders.umt5xxl.transformer.encoder.block.0.layer.1.DenseReluDense.wo", torch.Generator()
     save_file({f"{layer}.diff": torch.randn(4096, 32, generator=generator) / 4}, models / "loras/encoder.safetensors")
@@ -120,6 +142,7 @@ def test_a_lora_on_the_encoder_applies_before_and_after(studio, models, umt5):
         encode(studio, "umt5 fp16", chain)[0] for chain in ([lora], [lora, int8], [int8, lora], [int8])
     )
     assert torch.equal(before, after)
+    assert relative_error(encode(studio, "umt5 fp16", [optimized, lora])[0], reference) < 2e-3
     assert relative_error(before, reference) < 0.05 < relative_error(without, reference) / 2
 
 
@@ -135,7 +158,7 @@ def test_stock_clip_save_writes_its_weights(cpu, models, umt5):
     assert torch.equal(saved[name], load_file(models / "text_encoders/umt5 fp16.safetensors")[name])
 
 
-def test_another_kind_of_encoder_is_refused(cpu, models):
+def test_another_kind_of_encoder_is_refused_by_int8_and_passes_through_optimize(cpu, models):
     save_file(
         {"text_model.encoder.layers.0.mlp.fc1.weight": torch.zeros(3072, 768)}, models / "text_encoders/l.safetensors"
     )
@@ -145,3 +168,10 @@ def test_another_kind_of_encoder_is_refused(cpu, models):
     )
     with pytest.raises(PromptError, match=r"node int8: .*UMT5.*SD1Clip"):
         cpu.run(graph)
+    graph = Graph()
+    clip = graph.add("CLIPLoader", clip_name="l.safetensors", type="stable_diffusion")
+    graph.add("PreviewAny", "stock", source=clip)
+    graph.add("PreviewAny", "ours", source=optimized(graph, clip))
+    result = cpu.run(graph)
+    assert result.text("ours") == result.text("stock")
+    assert mentions(result.text("optimize"), "passed on as it is", "SD1Clip")

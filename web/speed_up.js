@@ -66,11 +66,12 @@ async function asOneChange(change) {
 function addNodes(nodes, notes) {
   const added = [];
   const done = new Set(); // A subgraph that is used twice is changed once.
-  for (const { model, model_low, vae } of nodes) {
+  for (const { model, model_low, vae, clip } of nodes) {
     const isNew = (input) => input && !done.has(outputOf(input));
     const models = [model, model_low].filter(isNew);
     const wanted = models.map((input, index) => ({ ...input, name: ["model", "model_low"][index] }));
     if (isNew(vae)) wanted.push({ ...vae, name: "vae" });
+    if (isNew(clip)) wanted.push({ ...clip, name: "clip" });
     for (const input of wanted) done.add(outputOf(input));
     const off = models.map(({ source: [id, slot] }) => turnedOffAfter(findNode(id), slot)).find(Boolean);
     if (off) notes.push(`${off.title} #${off.id} is bypassed or muted. Turn it on.`);
@@ -98,28 +99,31 @@ function insert(inputs) {
   const node = LiteGraph.createNode(OPTIMIZE);
   node.pos = freePlace(graph, node.size, findNode(first));
   graph.add(node);
-  for (const input of inputs) {
-    const [id, slot] = input.source;
-    const kept = new Set(input.others.map(findNode));
-    for (const link of linksFrom(findNode(id), slot)) {
-      const target = graph.getNodeById(link.target_id);
-      if (!kept.has(target) && !moveLink(link, node, node.findOutputSlot(input.name))) {
-        throw new Error(`${target?.title ?? "The subgraph's output"} refused the wire from ${node.title}.`);
-      }
-    }
-    wire(node, input);
-  }
+  for (const input of inputs) passThrough(node, input);
   const path = first.split(":").slice(0, -1);
   const inside = path.length ? `, in ${nameOf(path.join(":"))}` : "";
   const text = `takes ${listed(inputs.map(({ file }) => file))}${inside}.`;
   return { node: [...path, node.id].join(":"), level: "info", text };
 }
 
+// Wires a source to the node, and all that took that source, but for `others`, to the node's output.
+function passThrough(node, input) {
+  const [id, slot] = input.source;
+  const kept = new Set(input.others.map(findNode));
+  for (const link of linksFrom(findNode(id), slot)) {
+    const target = node.graph.getNodeById(link.target_id);
+    if (!kept.has(target) && !moveLink(link, node, node.findOutputSlot(input.name))) {
+      throw new Error(`${target?.title ?? "The subgraph's output"} refused the wire from ${node.title}.`);
+    }
+  }
+  wire(node, input);
+}
+
 // Adds a wire that an Optimize node lacks. In a subgraph that is used twice, it is there already the second time.
 function mend(input) {
   const node = findNode(input.node);
   if (node.getInputLink(node.findInputSlot(input.name))) return [];
-  wire(node, input);
+  (input.others ? passThrough : wire)(node, input);
   return [{ node: input.node, level: "info", text: `now takes ${input.file} at ${input.name}.` }];
 }
 

@@ -1,25 +1,30 @@
 """Builds the Doctor's report, with what only ComfyUI knows: its own settings, and the MODEL."""
 
 from collections.abc import Iterator
+from pathlib import Path
 
 import comfy.model_management as manager
 import comfyui_version
+import folder_paths
 import torch
 from comfy.cli_args import args, parser
 from comfy.ldm.wan.model import WanModel
 from comfy.model_patcher import ModelPatcher
 
+from ...wansprint.doctor.files import describe_fit
 from ...wansprint.doctor.report import as_text, examine
 from ...wansprint.doctor.speed import speed_table
 from ...wansprint.engine.recipe import Recipe
 from ...wansprint.engine.reporter import Reporter
 from ...wansprint.util.errors import size_text
 from ...wansprint.util.versions import version_of
+from ...wansprint.weights.job_plan import ram_for_files
 from .compat.patches import compute_dtype
+from .job import usual_vram
 from .model.comfy_host import ComfyHost
 from .model.wan_patcher import WanPatcher
 from .model.wrap import wrap
-from .prompt import current_node
+from .prompt import MODEL_SUFFIXES, current_node, running_prompt, texts_in
 from .stock_block import STOCK_BLOCKS
 from .ui import status
 from .ui.node_reporter import shown_by
@@ -30,7 +35,7 @@ LATENT_SHAPES = {"832×480×81": (1, 16, 21, 60, 104), "1280×720×81": (1, 16, 
 def diagnose(model: ModelPatcher | None, retime: bool, speed: bool) -> str:
     device = model.load_device if model else manager.get_torch_device()
     dtype = torch.float16 if device.type != "cpu" and manager.should_use_fp16(device) else torch.float32
-    sections = {"ComfyUI": _comfyui(), "Model": _model(model) if model else ()}
+    sections = {"ComfyUI": _comfyui(), "Model": _model(model) if model else (), "Files": _files(device)}
     with status.progress(current_node()) as update:
         update(0, "Trying the kernels")
         check = manager.throw_exception_if_processing_interrupted
@@ -83,6 +88,20 @@ def _model(model: ModelPatcher) -> Iterator[str]:
         need = ours.memory_required(shape)
         kept = min(1, max(0, usable - need) / size)
         yield f"{name} needs {size_text(need)}; up to {kept:.0%} of the {size_text(size)} of weights fit beside it"
+
+
+def _files(device: torch.device) -> Iterator[str]:
+    texts = {text for entry in running_prompt().values() for text in texts_in(entry["inputs"])}
+    names = sorted(text for text in texts if text.lower().endswith(MODEL_SUFFIXES))
+
+    def paths_in(*folders: str) -> list[Path]:
+        found = (folder_paths.get_full_path(folder, name) for folder in folders for name in names)
+        return [Path(path) for path in found if path]
+
+    denoisers = paths_in("diffusion_models", "checkpoints")
+    yield from describe_fit(
+        denoisers, paths_in("text_encoders"), paths_in("loras", "vae"), usual_vram(device), ram_for_files()
+    )
 
 
 def _advice(model: ModelPatcher | None) -> Iterator[str]:

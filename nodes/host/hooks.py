@@ -4,6 +4,7 @@ Each hook imports its target itself, so that a release which moves the target co
 call runs inside `features.using`, since ComfyUI makes these calls outside any node, where an error ends its queue.
 """
 
+import inspect
 from functools import partial
 from typing import Any
 
@@ -12,9 +13,13 @@ from server import PromptServer
 from ...wansprint.util.libraries import features
 from . import early_compile, keep_loaded
 from .compat.unknown_nodes import WATCHING, unknown_nodes
+from .job import FEATURE as SHARING
+from .job import job
+from .optimizing import holds_no_ram
 from .ui import templates
 
 HISTORY = "Our nodes' text in /history"
+STAYING_CACHED = "Staying in ComfyUI's cache when RAM is short"
 
 
 def install() -> None:
@@ -23,6 +28,8 @@ def install() -> None:
         (HISTORY, _extend_history),
         (early_compile.FEATURE, _run_compiling_nodes_first),
         (keep_loaded.FEATURE, _keep_models_loaded),
+        (SHARING, _load_as_one_job),
+        (STAYING_CACHED, _stay_cached),
         (WATCHING, _watch_unknown_nodes),
         ("Listing the examples among the templates", _serve_examples),
     ):
@@ -106,6 +113,49 @@ def _keep_models_loaded() -> None:
 
     add_message = PromptExecutor.add_message
     PromptExecutor.add_message = keep_and_add_message
+
+
+def _load_as_one_job() -> None:
+    """Wraps `load_models_gpu`, which unloads one model for the next, and `get_output_data`, which runs a node."""
+    import comfy.model_management as manager
+    import execution
+    from comfy_execution.utils import CurrentNodeContext
+
+    def load_in_job(models: Any, *args: Any, **kwargs: Any) -> Any:
+        models = list(models)
+        need = 0
+        with features.using(SHARING):
+            given = signature.bind(models, *args, **kwargs).arguments
+            need = given.get("minimum_memory_required") or given.get("memory_required", 0)
+        with job.loading(models, need):
+            return load(models, *args, **kwargs)
+
+    async def run_in_job(prompt: str, node: str, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return await run(prompt, node, *args, **kwargs)
+        finally:
+            with features.using(SHARING), CurrentNodeContext(prompt, node):
+                job.end_node()
+
+    load = manager.load_models_gpu
+    signature = inspect.signature(load)
+    run = execution.get_output_data
+    manager.load_models_gpu = load_in_job
+    execution.get_output_data = run_in_job
+
+
+def _stay_cached() -> None:
+    """Wraps `all_outputs_dynamic`, by which the RAM-pressure cache spares the running prompt's mapped models."""
+    from comfy_execution import caching
+
+    def all_dynamic_or_ours(outputs: Any) -> bool:
+        with features.using(STAYING_CACHED):
+            outputs = outputs and [output for output in outputs if not holds_no_ram(output)]
+        return all_dynamic(outputs)
+
+    if hasattr(caching, "all_outputs_dynamic"):  # In ComfyUI 0.16 that cache is off unless it is asked for.
+        all_dynamic = caching.all_outputs_dynamic
+        caching.all_outputs_dynamic = all_dynamic_or_ours
 
 
 def _watch_unknown_nodes() -> None:

@@ -4,7 +4,7 @@ from typing import NoReturn
 
 from comfy.model_patcher import ModelPatcher
 from comfy.patcher_extension import WrappersMP
-from comfy.sd import VAE
+from comfy.sd import CLIP, VAE
 
 from ...wansprint.attention.choice import AttentionPlan
 from ...wansprint.engine.recipe import settings_for
@@ -12,15 +12,17 @@ from ...wansprint.engine.reporter import Reporter, Topic
 from ...wansprint.util.codes import Code
 from ...wansprint.util.errors import WanSprintError
 from .early_compile import start_compiling
-from .model.patcher import REPORTER
+from .job import job
+from .model.patcher import REPORTER, MetaPatcher
 from .model.summary import sample_and_sum_up
+from .model.text_encoder import why_not_the_same, wrap_text_encoder
 from .model.wan_patcher import WanPatcher
 from .model.wrap import wrap
 from .prompt import current_node
 from .recipe import KEEPS_ATTENTION, quantization_for, why_no_attention, with_attention
 from .ui import status
 from .ui.node_reporter import NodeReporter, OptimizeSettings
-from .vae import speed_up_vae
+from .vae import SprintVae, speed_up_vae
 
 
 class UnwiredError(WanSprintError, AttributeError):
@@ -45,6 +47,7 @@ def optimize(model: ModelPatcher, wired_to: str, quality: str, strict: bool, exp
     """Sets a quality's parts. `expert` is what the input `wired_to` stands for, where the node has both experts."""
     settings = settings_for(quality)
     out = wrap(model, wired_to)
+    job.add(out)
     earlier = out.reporter.optimize
     if earlier:
         if (earlier.quality, earlier.strict) != (quality, strict):
@@ -77,6 +80,31 @@ def optimize_vae(vae: VAE, quality: str, strict: bool) -> VAE:
     out, text = speed_up_vae(vae, reporter)
     (reporter.show if out is vae else reporter.say)(Topic.VAE, text)
     return out
+
+
+def optimize_clip(clip: CLIP, quality: str, strict: bool) -> CLIP:
+    """Returns our CLIP, or the given one if the store cannot give the same embeddings."""
+    reporter = NodeReporter(optimize=OptimizeSettings(current_node(), quality, strict))
+    try:
+        out = wrap_text_encoder(clip)
+        cause = why_not_the_same(out)
+    except WanSprintError as error:
+        cause = str(error)
+    if cause:
+        reporter.show(Topic.GENERAL, f"The text encoder is passed on as it is. {cause}")
+        return clip
+    out.patcher.set_attachments(REPORTER, NodeReporter(out.patcher.reporter.notes, reporter.optimize))
+    reporter.say(Topic.GENERAL, "The text encoder runs from its file, which leaves the RAM to the video model.")
+    job.add(out.patcher)
+    return out
+
+
+def holds_no_ram(output: object) -> bool:
+    """Tells whether a node's output is ours and only refers to mapped files, so that dropping it would free nothing."""
+    if isinstance(output, Unwired | SprintVae):
+        return True
+    patcher = output.patcher if isinstance(output, CLIP) else output
+    return isinstance(patcher, MetaPatcher) and patcher.meta.source.is_mapped
 
 
 def fast_vae(vae: VAE) -> VAE:

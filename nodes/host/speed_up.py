@@ -16,8 +16,9 @@ from typing import Any
 
 from ...wansprint.lora.match import EXPERTS, expert_of
 from ...wansprint.util.errors import WanSprintError
+from .encoder_wires import Encoders
 from .prompt import ANY_TYPE, is_ours, name_of
-from .wiring import Output, Wiring, graph_of
+from .wiring import Output, Wiring, graph_of, lowest_bit
 
 ROUTE = "/wansprint/speed_up"
 
@@ -26,7 +27,8 @@ MODEL_INPUTS = ("model", "model_low")
 # A model that has passed all of these needs no Optimize.
 PARTS = frozenset({"WanSprintQuantize", "WanSprintCompile", "WanSprintAttention"})
 # These nodes carry two experts side by side. Each output comes from the input at its position here.
-INPUT_OF_OUTPUT = {OPTIMIZE: (*MODEL_INPUTS, "vae"), "WanSprintFuseLightx2v": ("model_high", "model_low")}
+INPUT_OF_OUTPUT = {OPTIMIZE: (*MODEL_INPUTS, "vae", "clip"), "WanSprintFuseLightx2v": ("model_high", "model_low")}
+CLIP_OUTPUT = INPUT_OF_OUTPUT[OPTIMIZE].index("clip")
 MUST_COME_FIRST = re.compile(r"SelectModelDevice|ModelMerge")
 REFUSED = re.compile(r"MultiGPU_WorkUnits")
 WAN_NAME = re.compile(r"(?<![a-z])wan(video|(?![a-z]))", re.IGNORECASE)
@@ -70,12 +72,15 @@ def plan(
     wiring = Wiring(prompt, output_types)
     models = ModelPaths(wiring, cache(is_wan_file))
     wires, wire_notes = _missing_wires(wiring, models)
+    encoders = Encoders(wiring)
+    wires += _encoder_wires(wiring, encoders)
     notes = [*models.notes, *wire_notes]
     if any(wiring.kind(node).startswith("WanVideoModelLoader") for node in prompt):
         notes.append("WanVideoWrapper's loader has a model type of its own, which WanSprint cannot take.")
     if not models.places and not notes:
         notes.append("No Wan model goes to a sampler here. Nodes that are bypassed or muted do not count.")
-    return {"nodes": list(Placement(wiring, models.places).nodes()), "wires": wires, "notes": [*dict.fromkeys(notes)]}
+    nodes = list(Placement(wiring, models.places).nodes(encoders))
+    return {"nodes": nodes, "wires": wires, "notes": [*dict.fromkeys(notes)]}
 
 
 class ModelPaths:
@@ -186,13 +191,25 @@ def _missing_wires(wiring: Wiring, models: ModelPaths) -> tuple[list[dict[str, A
     return wires, notes
 
 
+def _encoder_wires(wiring: Wiring, encoders: Encoders) -> Iterator[dict[str, Any]]:
+    """Yields a wire for each Optimize node without a text encoder. All that take the encoder then take its output."""
+    for node, entry in wiring.prompt.items():
+        if wiring.kind(node) == OPTIMIZE and "clip" not in entry["inputs"] and not wiring.consumers[node, CLIP_OUTPUT]:
+            source = encoders.take([node])
+            if source:
+                file = wiring.file_of(source[0])
+                yield {"node": node, "name": "clip", "source": list(source), "file": file, "others": []}
+
+
 def _unused_sources(wiring: Wiring, models: ModelPaths) -> dict[tuple[str, str], dict[str, list[Output]]]:
     """Returns the outputs that nothing takes, keyed by their graph and the input of Optimize that they fit.
 
     The outputs of nodes with equal settings share a list, in reverse order.
     """
-    vaes = (node for node, types in wiring.types.items() if "VAE" in types and not is_ours(wiring.prompt[node]))
-    found = [((node, wiring.types[node].index("VAE")), "vae") for node in vaes]
+    found = []
+    for wire in ("VAE", "CLIP"):
+        loaders = (node for node, types in wiring.types.items() if wire in types and not is_ours(wiring.prompt[node]))
+        found += [((node, wiring.types[node].index(wire)), wire.lower()) for node in loaders]
     for output in dict.fromkeys(path.place for paths in models.paths.values() for path in paths):
         if models.is_wan(output[0]):
             expert = expert_of(wiring.file_of(output[0]))
@@ -217,8 +234,8 @@ class Placement:
         self.upstream = wiring.from_ancestors(own)
         self.downstream = wiring.from_descendants(own)
 
-    def nodes(self) -> Iterator[dict[str, Any]]:
-        """Yields the inputs of each new node: one or two models, and their VAE unless another node has taken it."""
+    def nodes(self, encoders: Encoders) -> Iterator[dict[str, Any]]:
+        """Yields the inputs of each new node: one or two models, and their VAE and text encoder if those are free."""
         vaes = self._vaes()
         taken = set()
         for group in self._groups():
@@ -230,6 +247,9 @@ class Placement:
                 own = sum(self.bits[output] for output in group)
                 consumers = {each for each in self.wiring.consumers[vae] if not self.downstream[each] & own}
                 node["vae"] = self._input(vae, Place(self.wiring.file_of(vae[0]), consumers))
+            clip = encoders.take([source for source, _ in group])
+            if clip:
+                node["clip"] = self._input(clip, Place(self.wiring.file_of(clip[0]), self.wiring.consumers[clip]))
             yield node
 
     def _groups(self) -> Iterator[list[Output]]:
@@ -250,7 +270,7 @@ class Placement:
             # Neither may feed the other. Outputs of the same node are in both masks, so they can still pair up.
             partners &= ~(self.upstream[output[0]] ^ self.downstream[output[0]])
             if partners and place.is_always_used:
-                other = outputs[_lowest_bit(partners)]
+                other = outputs[lowest_bit(partners)]
                 paired.add(other)
                 free &= ~self.bits[other]
                 yield [other, output] if (experts[other], experts[output]) == EXPERTS else [output, other]
@@ -277,7 +297,7 @@ class Placement:
             if vae and "IMAGE" in wiring.types[node] and not is_sped_up[vae[0]]:
                 graph = graph_of(vae[0])
                 while sampled_by[node] & without_vae[graph]:
-                    output = outputs[_lowest_bit(sampled_by[node] & without_vae[graph])]
+                    output = outputs[lowest_bit(sampled_by[node] & without_vae[graph])]
                     found[output] = (index, vae)
                     without_vae[graph] &= ~self.bits[output]
         return found
@@ -294,7 +314,3 @@ class Placement:
         """Describes one input of a new node. The `others` also take this output, and stay wired to it."""
         others = sorted(self.wiring.consumers[output] - place.consumers)
         return {"source": list(output), "file": place.file, "samplers": sorted(place.samplers), "others": others}
-
-
-def _lowest_bit(mask: int) -> int:
-    return (mask & -mask).bit_length() - 1

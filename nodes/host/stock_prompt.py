@@ -33,7 +33,7 @@ COMPARE = "WanSprintCompare"
 TIMER = "WanSprintStepTimer"
 # Stock's side leaves these nodes out, and takes each output from the input at its position here.
 SPEED_UPS = {
-    "WanSprintOptimize": ("model", "model_low", "vae"),
+    "WanSprintOptimize": ("model", "model_low", "vae", "clip"),
     "WanSprintVAE": ("vae",),
     "WanSprintQuantize": ("model",),
     "WanSprintCompile": ("model",),

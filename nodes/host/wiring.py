@@ -67,3 +67,7 @@ class Wiring:
 def graph_of(node: str) -> str:
     """Returns the id of the subgraph that holds the node, which is empty at the top level."""
     return node.rpartition(":")[0]
+
+
+def lowest_bit(mask: int) -> int:
+    return (mask & -mask).bit_length() - 1

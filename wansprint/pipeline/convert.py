@@ -13,7 +13,7 @@ from ..engine.builder import Engine
 from ..engine.ulysses import Ranks
 from ..lora.request import Fusion
 from ..quant.format import Plain, Weight
-from ..quant.quantization import EncoderQuantization
+from ..quant.int8 import Int8WeightOnly
 from ..quant.sources import format_in_file
 from ..quant.spec import WeightSpec
 from ..wan.names import BLOCK, to_diffusers
@@ -25,7 +25,7 @@ from .source import ModelWeights, SourceFiles, parameters_of
 from .target import block_paths
 from .transformer import SprintBlock, SprintVaceBlock, TransformerState, attach_hooks, has_room
 
-ENCODER_FORMAT = EncoderQuantization().format
+ENCODER_FORMAT = Int8WeightOnly()
 
 
 @dataclass(frozen=True)

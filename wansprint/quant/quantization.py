@@ -11,7 +11,6 @@ from ..util.errors import WanSprintError
 from ..wan.config import WanConfig
 from .format import Format, Plain
 from .fp8 import SavedFp8
-from .int8 import Int8WeightOnly
 from .table import NVFP4, kernel_named
 
 BLOCK_LAYER = re.compile(r"(vace_)?blocks\.(\d+)\.(?:self_attn|cross_attn|ffn)\.")
@@ -76,9 +75,9 @@ class Quantization:
 
 @dataclass(frozen=True)
 class EncoderQuantization:
-    """Gives every linear layer of a text encoder INT8 weights."""
+    """Gives every linear layer of a text encoder one format."""
 
-    format: Format = Int8WeightOnly()  # noqa: RUF009
+    format: Format
 
     def format_of(self, layer: str) -> Format:
         return self.format

@@ -34,7 +34,7 @@ class WeightPlan:
         self.sizes = {name: self._sizes_of(name, info) for name, info in tensors.items()}
         """The bytes of each way to hold a tensor on the card. The ways are in order of speed, and so of size."""
         self.linears = [name for name, info in tensors.items() if info.is_linear]
-        self.small = [name for name, info in tensors.items() if not info.is_linear]
+        self.small = [name for name, info in tensors.items() if not (info.is_linear or info.is_table)]
         self.size = self.size_of(tensors)
 
     def fastest(self, name: str) -> Residency:
@@ -78,6 +78,8 @@ class WeightPlan:
 
     def _sizes_of(self, name: str, info: TensorInfo) -> dict[Residency, int]:
         format = self.formats[name]
+        if info.is_table:
+            return {Residency.NOTHING: 0}
         if format.is_packed:
             return {Residency.PACKED: info.file_size}
         size = format.size(info.shape, self.is_centred(name))

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..quant.format import Format, Plain, Shape
 from ..quant.spec import WeightSpec
+from ..util.pages import Pages
 from .centres import centres_of
 from .convert import convert
 from .streaming import group_of
@@ -23,6 +24,8 @@ class TensorInfo(NamedTuple):
     is_linear: bool = False
     """Only a linear layer's weight can be quantized or streamed."""
     file_size: int = 0
+    is_table: bool = False
+    """A table of embeddings is never loaded. Its rows are read from the source."""
 
 
 class WeightSource(ABC):
@@ -40,6 +43,12 @@ class WeightSource(ABC):
     def version(self) -> int:
         """It changes whenever the tensors may have been changed in place."""
         return 0
+
+    @property
+    def is_mapped(self) -> bool:
+        """Tells whether the weights lie in a mapped file, and not in a copy of it. The largest one stands for all."""
+        largest = max(self.tensors, key=lambda name: self.tensors[name].file_size)
+        return Pages.of(self.spec(largest).source) is not None
 
     def centre(self, name: str, device: torch.device) -> Tensor:
         """Returns the centre of a block's weight. It comes from the source alone, so no patch changes it."""

@@ -96,6 +96,15 @@ class WeightStore:
         [weight] = convert_all([(spec, Plain(dtype))], device, self.pinned)
         return weight.values.clone() if spec.is_untouched and device.type == "cpu" else weight.values
 
+    def rows(self, name: str, indices: Tensor) -> Tensor:
+        """Looks up rows of a table in fp32, on the indices' device. Unless it is patched, only those rows are read."""
+        spec = self.spec(name)
+        if not spec.is_untouched:
+            return self.read(name, torch.float32, indices.device)[indices]
+        table = spec.source
+        rows = table.view(torch.uint8)[indices.to(table.device)].view(table.dtype)  # FP8 cannot be indexed
+        return replace(spec, source=rows.to(indices.device)).values()
+
     def load(self, budget: float = math.inf, lazily: bool = False) -> None:
         """Puts on the card what fits in that many bytes.
 
@@ -151,6 +160,10 @@ class WeightStore:
         if name in self._ready or name in self._reserved:
             return Residency.READY
         return Residency.PACKED if name in self._packed else Residency.NOTHING
+
+    def needs_source(self, name: str) -> bool:
+        """Tells whether the weight's next use will read its source."""
+        return name not in self._ready and name not in self._packed
 
     @property
     def loaded_size(self) -> int:

@@ -13,6 +13,8 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
+from .page_cache import Reads, page_cache
+
 PIECES = 4
 PIECE_BYTES = 32 << 20
 PINNED_BYTES = PIECES * PIECE_BYTES
@@ -37,24 +39,35 @@ class Transfer:
 
     def __init__(self, groups: Sequence[Group], device: torch.device, pinned: bool) -> None:
         self._groups = groups
+        self._tensors = [tensor for group in groups for tensor in group]
         self._device = device
         self._sending: Future[None] | None = None
+        self._reads = page_cache.read(self._tensors)
         if device.type not in THREADED_DEVICES:
             return
-        tensors = [tensor for group in groups for tensor in group if _is_packable(tensor)]
+        tensors = list(filter(_is_packable, self._tensors))
         self._offsets, total = aligned_offsets(tensors)
         # The buffer belongs to the current stream, so that it is reused like any other. Earlier work may still use it.
         self._buffer = torch.empty(total, dtype=torch.uint8, device=device)
         unused = torch.get_device_module(device).Event()
         unused.record(torch.get_device_module(device).current_stream(device))
         worker = CopyWorker.of(device)
-        self._sending = worker.thread.submit(worker.send, tensors, self._offsets, self._buffer, unused, pinned)
+        self._sending = worker.thread.submit(
+            worker.send, tensors, self._offsets, self._buffer, unused, pinned, self._reads
+        )
 
     def open(self) -> list[list[Tensor]]:
         """Waits for the copy, and returns the tensors on the device. Copy what you keep, since they share a buffer."""
+        page_cache.wait(self._reads, self._device)
         if self._sending is None:
-            return [[tensor.to(self._device) for tensor in group] for group in self._groups]
-        self._sending.result()
+            arrived = [[tensor.to(self._device) for tensor in group] for group in self._groups]
+        else:
+            self._sending.result()
+            arrived = self._unpacked()
+        page_cache.uploaded(self._tensors)
+        return arrived
+
+    def _unpacked(self) -> list[list[Tensor]]:
         starts = iter(self._offsets)
 
         def unpack(tensor: Tensor) -> Tensor:
@@ -120,9 +133,16 @@ class CopyWorker:
 
     @torch.inference_mode()
     def send(
-        self, tensors: list[Tensor], offsets: list[int], buffer: Tensor, unused: torch.cuda.Event, pinned: bool
+        self,
+        tensors: list[Tensor],
+        offsets: list[int],
+        buffer: Tensor,
+        unused: torch.cuda.Event,
+        pinned: bool,
+        reads: Reads,
     ) -> None:
         """Copies the tensors into the buffer. It holds that until the copy is done, so that nothing reuses it."""
+        wait(reads)
         sources = [tensor.contiguous().view(-1).view(torch.uint8) for tensor in tensors]
         with self._backend.stream(self._stream):
             unused.wait(self._stream)

@@ -1,4 +1,4 @@
-"""A meta model's own layers: the linear layer, and Wan's two embeddings."""
+"""A meta model's own layers: the linear layer, a text encoder's table of tokens, and Wan's two embeddings."""
 
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
@@ -90,6 +90,20 @@ class Linear(torch.nn.Module):
 
         bias = None if self.bias is None else patched(self.bias, self.bias_function)
         return F.linear(x, patched(self.weight, self.weight_function), bias)
+
+
+class TokenEmbedding(torch.nn.Embedding):
+    """A table that stays in its file. UMT5's takes 2 GiB, of which a prompt needs a few hundred rows."""
+
+    branch: Branch
+    key: str
+
+    def attach(self, branch: Branch, name: str) -> None:
+        self.branch = branch
+        self.key = f"{name}.weight"
+
+    def forward(self, input: Tensor, out_dtype: torch.dtype | None = None) -> Tensor:
+        return self.branch.store.rows(self.key, input).to(out_dtype or self.weight.dtype)
 
 
 class Operations(comfy.ops.manual_cast):

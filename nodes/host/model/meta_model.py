@@ -13,7 +13,7 @@ from ....wansprint.weights.plan import AnyQuantization, WeightPlan
 from ....wansprint.weights.source import TensorInfo
 from ....wansprint.weights.store import WeightStore
 from .branch import Branch
-from .layers import Linear
+from .layers import Linear, TokenEmbedding
 from .lazy_weight import LazyWeight, converted, keep_in_place, unconverted
 from .source import ComfyPatches, SourceWeights
 
@@ -42,6 +42,7 @@ class MetaModel:
         """`net` is the part of the module whose names the source has. Its tensors are still on the meta device."""
         self.source = source
         self.linears = {name: module for name, module in net.named_modules() if isinstance(module, Linear)}
+        self._tables = {name: module for name, module in net.named_modules() if isinstance(module, TokenEmbedding)}
         self.slots = dict(_slots(net))
         source.tensors = {name: self._info(name, slot.unconverted) for name, slot in self.slots.items()}
         self._plans: dict[tuple[AnyQuantization, torch.dtype], WeightPlan] = {}
@@ -49,7 +50,7 @@ class MetaModel:
         self.lazy_weights = {name: LazyWeight(slot.unconverted, name, self.branch) for name, slot in self.slots.items()}
         for name, (table, key) in self.slots.items():
             table[key] = self.lazy_weights[name]
-        for name, layer in self.linears.items():
+        for name, layer in (self.linears | self._tables).items():
             layer.attach(self.branch, name)
         for module in net.modules():
             keep_in_place(module)
@@ -118,7 +119,7 @@ class MetaModel:
         layer = name.removesuffix(".weight")
         if layer in self.linears:
             return self.source.linear_info(layer, tuple(like.shape))
-        return TensorInfo(tuple(like.shape), Plain(like.dtype))
+        return TensorInfo(tuple(like.shape), Plain(like.dtype), is_table=layer in self._tables)
 
 
 def _slots(net: torch.nn.Module) -> Iterator[tuple[str, Slot]]:

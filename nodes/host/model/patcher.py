@@ -1,6 +1,7 @@
 """The patcher of our MODEL and CLIP. It translates ComfyUI's calls to load, patch and unload into the store's."""
 
 import logging
+import math
 import time
 import uuid
 import weakref
@@ -53,6 +54,8 @@ class MetaPatcher(ModelPatcher):
     patches_uuid: uuid.UUID
     loads_lazily = False
     """Whether a sampler is about to run, whose first step can bring in each block while the one before computes."""
+    vram_limit = math.inf
+    """The most bytes to load, where the job's other models keep a share of the card."""
 
     @property
     def meta(self) -> MetaModel:
@@ -156,7 +159,7 @@ class MetaPatcher(ModelPatcher):
     ) -> None:
         started = time.perf_counter()
         before = self.loaded_size()
-        self.store.load(float("inf") if full_load else lowvram_model_memory, self.loads_lazily)
+        self.store.load(min(math.inf if full_load else lowvram_model_memory, self.vram_limit), self.loads_lazily)
         self.meta.show_loaded()
         self.model.device = self.load_device
         self.model.current_weight_patches_uuid = self.patches_uuid

@@ -1,7 +1,8 @@
-"""A CLIP whose UMT5 encoder gets INT8 weights as it loads. It is a meta model too, so the input is only read."""
+"""A CLIP whose UMT5 encoder runs through the store, as its file has it or in INT8. The input is only read."""
 
 import copy
 import math
+import uuid
 from typing import Any
 
 import comfy.ops
@@ -11,11 +12,13 @@ from comfy.text_encoders.t5 import T5, T5LayerNorm
 from torch import Tensor
 
 from ....wansprint.engine.reporter import Topic
+from ....wansprint.quant.format import Packed
+from ....wansprint.quant.int8 import Int8WeightOnly
 from ....wansprint.quant.quantization import EncoderQuantization
 from ....wansprint.util.errors import WanSprintError
 from ....wansprint.weights.plan import WeightPlan
 from ..compat.refusals import MOVE_IT
-from .layers import Linear
+from .layers import Linear, TokenEmbedding
 from .meta_model import MetaModel
 from .patcher import MetaPatcher
 from .source import SourceWeights
@@ -25,19 +28,21 @@ from .wrap import over_meta_model
 EXPANDED_COPIES = 4
 # Where they are streamed, two blocks' sources take as much as this many more.
 STREAMED_COPIES = 5
+IN_INT8 = "wansprint.in_int8"
 
 
 class EncoderPatcher(MetaPatcher):
     @property
     def quantization(self) -> EncoderQuantization:
-        return EncoderQuantization()
+        return EncoderQuantization(Int8WeightOnly() if self.attachments.get(IN_INT8) else Packed(torch.float32))
 
     def model_state_dict_for_saving(self, *_: Any, **__: Any) -> dict[str, Tensor]:
         """Gives CLIPSave the fused weights."""
         return self.fused_weights({name: tensor.dtype for name, tensor in self.meta.lazy_weights.items()})
 
 
-def quantize_text_encoder(clip: CLIP) -> CLIP:
+def wrap_text_encoder(clip: CLIP) -> CLIP:
+    """Returns a clone that gives the same embeddings, and neither copies nor pins the file."""
     out = clip.clone()
     if not isinstance(clip.patcher, EncoderPatcher):
         _check(clip)
@@ -45,8 +50,30 @@ def quantize_text_encoder(clip: CLIP) -> CLIP:
             clip.patcher, EncoderPatcher, lambda: _make_meta_model(SourceWeights(clip.patcher, prefix=""))
         )
         out.cond_stage_model = out.patcher.model
+    return out
+
+
+def quantize_text_encoder(clip: CLIP) -> CLIP:
+    out = wrap_text_encoder(clip)
+    out.patcher.set_attachments(IN_INT8, True)
+    out.patcher.patches_uuid = uuid.uuid4()  # it tells ComfyUI that the weights differ
     out.patcher.note(Topic.QUANTIZE, _describe(out.patcher.plan))
     return out
+
+
+def why_not_the_same(clip: CLIP) -> str | None:
+    """Finds what the store would read otherwise than the loader's own layers do."""
+    source = clip.patcher.meta.source
+    if any(source.spec(name).decode for name, info in source.tensors.items() if info.is_table):
+        return "Its table of tokens is packed."
+    # Dynamic VRAM keeps the file's tensors, and applies a flag such as --fp8_e4m3fn-text-enc as it uploads them.
+    for name, layer in source.patcher.model.named_modules():
+        dtype = getattr(layer, "weight_comfy_model_dtype", None)
+        if dtype and f"{name}.weight" in source.tensors:
+            stored = source.spec(f"{name}.weight").source.dtype
+            if dtype != stored and dtype.itemsize <= stored.itemsize:
+                return f"ComfyUI rounds this file's weights to {str(dtype).removeprefix('torch.')}."
+    return None
 
 
 def _check(clip: CLIP) -> None:
@@ -83,7 +110,9 @@ def _meta_copy(module: Any, source: SourceWeights, path: str) -> Any:
     """Copies the structure, with its tensors on meta. Layers are built anew, without the marks of their patcher."""
     if hasattr(module, "in_features"):
         return Linear(module.in_features, module.out_features, module.bias is not None, dtype=torch.float16)
-    if isinstance(module, torch.nn.Embedding):
+    if path.endswith(".shared."):
+        copied: Any = TokenEmbedding(module.num_embeddings, module.embedding_dim, device="meta")
+    elif isinstance(module, torch.nn.Embedding):
         copied = comfy.ops.manual_cast.Embedding(module.num_embeddings, module.embedding_dim, device="meta")
     elif isinstance(module, T5LayerNorm):
         copied = T5LayerNorm(1, module.variance_epsilon, device="meta")

@@ -17,6 +17,7 @@ from .onednn import VaeOnOneDnn
 from .patches import STEPS, Patch
 from .replacements import Replace
 from .routes import add_routes
+from .small_pc import add_pc_routes
 from .sparse import Audit, ForcedLists, LogLayouts, SolAttn
 from .switches import SetSwitch
 from .vae import Noise, PatchSharedVae, PatchVae, ReplaceInVae, SaveFrames
@@ -165,4 +166,5 @@ class Helpers(ComfyExtension):
 
 async def comfy_entrypoint() -> Helpers:
     add_routes()
+    add_pc_routes()
     return Helpers()

@@ -156,7 +156,8 @@ class Encode(io.ComfyNode):
         [[embedding, _]] = clip.encode_from_tokens_scheduled(clip.tokenize(text))
         save_file({"embedding": embedding.contiguous()}, file)
         store = getattr(clip.patcher, "store", None)
-        tensors = [t for name in store.plan.linears for t in store.ready(name).parts.values()] if store else []
+        weights = filter(None, map(store.ready, store.plan.linears)) if store else []
+        tensors = [tensor for weight in weights for tensor in weight.parts.values()]
         sizes = {"linear": [sum(tensor.nbytes for tensor in tensors)], "loaded": [clip.patcher.loaded_size()]}
         comfy.model_management.unload_all_models()
         return io.NodeOutput(ui={**sizes, "offloaded": [clip.patcher.loaded_size()]})
