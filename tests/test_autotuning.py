@@ -28,19 +28,27 @@ EQUAL_RATES = replace(RTX_4090, fp8=RTX_4090.int8)
 
 
 @pytest.fixture
-def matmul_on(monkeypatch):
-    """`slower` has factors on some kernels' times, by the start of their names."""
+def matmul_on(monkeypatch, tmp_path):
+    """`slower` has factors on some kernels' times, by the start of their names. Each call is as after a restart."""
+    monkeypatch.setenv("WANSPRINT_CACHE", str(tmp_path))
 
-    def chosen(card, format="auto", triton=True, slower=None, **more):
+    def chosen(card, format="auto", triton=True, slower=None, broken=(), **more):
         def seconds(kernels, device, dtype, work, fused, *_):
             assert fused == triton
             factors = {"int_mm": 1.3, **({} if fused else {"int_mm": 2, "scaled_mm": 1.3}), **(slower or {})}
             factor = {k: next((f for start, f in factors.items() if k.name.startswith(start)), 1) for k in kernels}
             return {k.name: factor[k] * work.in_matmuls / card.matmul_rate(k) for k in kernels}
 
-        def failures(kernels, *_):
-            return {kernel: None if card.matmul_rate(kernel) else "no such instruction" for kernel in kernels}
+        def why_not(kernel, *_):
+            chosen.probed.add(kernel)
+            return None if card.matmul_rate(kernel) and kernel not in broken else "no such instruction"
 
+        def failures(kernels, *_):
+            return {kernel: why_not(kernel) for kernel in kernels}
+
+        chosen.probed = set()
+        monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: repr(card))
+        monkeypatch.setattr(matmul_choice, "why_not", why_not)
         monkeypatch.setattr(tiles, "capability", lambda _: card.capability)
         monkeypatch.setattr(matmul_choice, "triton_works", lambda _: triton)
         monkeypatch.setattr(matmul_choice, "failures", failures)
@@ -94,6 +102,14 @@ def test_sparse_attention_takes_the_fastest_of_our_kernels_whose_sparse_form_wor
     assert attention_on(RTX_4090, mode="sparse", broken=broken).name == backends.FP8_FP16_ACC.name
     with pytest.raises(WanSprintError, match="sparse attention cannot run: not here"):
         attention_on(RTX_4090, triton=False, mode="sparse")
+
+
+def test_after_a_restart_only_the_winner_is_probed_and_another_wins_if_that_fails(matmul_on):
+    winner = matmul_on(RTX_4090).kernel
+    assert len(matmul_on.probed) > 3
+    assert matmul_on(RTX_4090).kernel is winner and matmul_on.probed == {winner}
+    assert matmul_on(RTX_4090, broken=[winner]).kernel is matmul.TRITON_INT8[1]
+    assert matmul_on(RTX_4090).kernel is winner
 
 
 def test_the_fastest_tile_shape_wins(matmul_on, attention_on):

@@ -58,6 +58,7 @@ def test_requantize_rounds_the_sum_as_pytorch_does(run, format, source_dtype, co
     result = run(interpreter.requantized, format, source, change if changed else None, 0.5, given)
     total = 0.5 * (source.float() + change)
     assert not changed or relative_error(result["offset"], total @ given["centre"].float()) < 1e-5
+    assert torch.equal(result["sample"], total.half())
     expected = fp8_rows(total) if format == Fp8() else rotated_rows(total / given["smoothing"])
     assert all(torch.equal(result[name], given[name]) for name in given)
     assert relative_error(dense([result["weight"], result["scale"]]), dense(expected)) < 0.01

@@ -77,13 +77,14 @@ def test_a_share_of_each_expert_stays_on_the_card_so_later_videos_read_nothing_a
 
 
 def test_where_even_that_does_not_fit_more_steps_read_no_more_and_the_node_says_what_helps(pc):
-    pc.request("/harness/pc", {"vram": 16 * MIB, "ram": 12 * MIB})
+    sizes = {"vram": (16 if "--cpu" in pc.flags else 10) * MIB, "ram": 12 * MIB}
+    pc.request("/harness/pc", sizes)
     *_, (_, short) = videos(pc, 3)
     *_, (_, long) = videos(pc, 2, steps=8)
     print(short, long)
     assert 2 * MIB < short["read"] == pytest.approx(long["read"], rel=0.1)
     assert long["in_ram"] <= 12 * MIB
-    pc.request("/harness/pc", {"vram": 16 * MIB, "ram": 12 * MIB, "seconds_a_read": 0.15})
+    pc.request("/harness/pc", sizes | {"seconds_a_read": 0.15})
     [(slow, _)] = videos(pc, 1, with_clip=False)
     assert mentions(slow.text("optimize"), "waiting for the disk", "do not fit", "MiB", "smaller files", "Load CLIP")
     assert sum(each["waited_s"] for each in slow.report("optimize")["disk"]) >= 1

@@ -2,6 +2,7 @@
 
 import copy
 from dataclasses import replace
+from unittest.mock import patch
 
 import diffusers
 import pytest
@@ -19,6 +20,7 @@ from wansprint.quant import table
 from wansprint.quant.format import Format
 from wansprint.quant.quantization import Quantization
 from wansprint.util.quality import relative_error
+from wansprint.weights.convert import convert
 from wansprint.weights.plan import Residency, WeightPlan
 from wansprint.weights.source import Patches, Tensors
 from wansprint.weights.store import WeightStore
@@ -116,6 +118,40 @@ def test_the_weights_are_the_same_however_they_came_to_be_where_they_are(device,
     before = store.loaded_size
     assert store.unload(1000) == before - store.loaded_size >= 1000 * (share > 0)
     assert are_same(store, changed)
+
+
+@pytest.mark.usefixtures("upload_thread")
+@pytest.mark.parametrize("share", [0, 0.7])
+def test_blocks_that_are_converted_ahead_are_the_same_in_any_order(device, share):
+    whole = store_of(device)
+    store = store_of(device, budget=share * whole.plan.size, lazily=True)
+    conversions = []
+    with patch("wansprint.weights.store.convert", lambda *given: conversions.append(None) or convert(*given)):
+        for turn, index in enumerate([0, 1, 2, 0, 1, 2, 1, 1, 0, 2]):
+            names = [name for name in whole.plan.linears if name.startswith(f"blocks.{index}.")]
+            conversions.clear()
+            pairs = zip(store.fetch(names), whole.fetch(names), strict=True)
+            assert all(torch.equal(a.parts[part], b.parts[part]) for a, b in pairs for part in b.parts)
+            assert not conversions or turn not in (1, 2, 4, 5)
+            store.convert_ahead(lambda: False)
+
+
+def test_smoothing_scales_are_remembered_for_the_same_loras_and_for_no_others(device):
+    first = store_of(device, budget=0)
+    name = CHANGED[0]
+
+    def streamed(patches):
+        store = WeightStore(first.source, first.plan, device, patches)
+        was_known = store.conversion(name)[0].remembered is not None
+        assert are_same(store, store_of(device, patches=patches))
+        store.settle()
+        return was_known
+
+    patches = patches_of(first, 0.01)
+    stronger = Patches({key: [replace(delta, strength=0.5)] for key, [delta] in patches.changes.items()})
+    others = Patches({key: [Delta((-delta.factors[0],), strength=0.5)] for key, [delta] in patches.changes.items()})
+    found = [streamed(each) for each in (patches, patches, stronger, others, others, None)]
+    assert found == [False, True, False, False, True, False]
 
 
 def test_a_change_that_is_cut_short_leaves_no_old_weight_in_use(device):

@@ -32,6 +32,7 @@ def test_every_block_gets_its_own_weights_in_any_order_while_the_card_lags(devic
     for index in [*range(5), *range(5), *rng.choices(range(5), k=40)]:
         for wanted in rng.choice([[blocks[index]], [[each] for each in 2 * blocks[index]]]):
             weights = prefetcher.take(wanted, lambda name: WeightSpec(name, sources[name]))
+            prefetcher.send_next(lambda name: WeightSpec(name, sources[name]))
             if device.type == "cuda":
                 torch.cuda._sleep(rng.randrange(5_000_000))
             seen += [(name, spec.source.aminmax()) for name, spec in zip(wanted, weights, strict=True)]
@@ -46,6 +47,7 @@ def test_the_next_block_is_sent_ahead_and_a_new_order_is_learnt():
     def sent_on_taking(index):
         sent.clear()
         prefetcher.take([f"blocks.{index}.a"], spec_of)
+        prefetcher.send_next(spec_of)
         return list(sent)
 
     def spec_of(name):

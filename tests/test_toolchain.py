@@ -3,7 +3,9 @@
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
+import psutil
 import pytest
 import torch
 from studio import mentions
@@ -63,19 +65,28 @@ def test_a_compiler_whose_trial_was_killed_is_tried_again(tmp_path, monkeypatch)
 def test_a_compile_keeps_the_users_site_packages_out_as_its_parent_does(tmp_path):
     """The child reports in place of compiling, also on a Python of its own, as Inductor starts one."""
     code = """
-import pathlib, sys, types
+import pathlib, sys, torch
 from wansprint.compile import children
 children.LAUNCHER = (
     "import subprocess, sys; line = 'import sys; print(sys.flags.no_user_site, flush=True)'; exec(line); "
     "subprocess.call([sys.executable, '-c', line]); print('-s' in sys.orig_argv)"
 )
-child = children.Child(types.SimpleNamespace(backend="aoti"), pathlib.Path(sys.argv[1]))
-child.start()
+child = children.Child("aoti", torch.device("cpu"), pathlib.Path(sys.argv[1]))
 child.process.wait()
 """
     subprocess.run(**python("-s", "-c", code, tmp_path / "child"), check=True)
     assert (tmp_path / "child/log").read_text().split() == ["1", "1", "True"]
     assert not sys.flags.no_user_site
+
+
+@pytest.mark.compiles
+def test_children_that_were_started_ahead_end_with_their_folder_if_no_job_comes():
+    before = set(psutil.Process().children())
+    with graphs.PackageStore().expecting("aoti", torch.device("cpu")):
+        started = set(psutil.Process().children()) - before
+        [folder] = {Path(each.cwd()).parent for each in started if "-c" in each.cmdline()}
+        assert folder.is_dir()
+    assert not folder.exists() and not any(each.is_running() for each in started)
 
 
 def test_a_failed_build_is_not_tried_after_a_restart_while_jit_is_cached(tmp_path, monkeypatch):

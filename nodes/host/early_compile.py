@@ -1,9 +1,14 @@
 """Starts a first compile when a prompt starts, so that it runs beside the text encoder and the loaders."""
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+from comfy.model_management import get_torch_device
 from comfy_execution.utils import get_executing_context
 from server import PromptServer
 
-from ...wansprint.engine.builder import compile_early
+from ...wansprint.engine.early import build_early, expecting_compile
+from ...wansprint.kernels.triton_trial import start_triton
 from ...wansprint.util.libraries import features
 from .compat.patches import compute_dtype
 from .model.wan_patcher import WanPatcher
@@ -22,7 +27,7 @@ def start_compiling(model: WanPatcher) -> None:
             meta = model.meta
             recipe = model.recipe
             running = PromptServer.instance.prompt_queue.currently_running
-            compile_early(
+            build_early(
                 recipe,
                 meta.config,
                 model.load_device,
@@ -38,9 +43,22 @@ def start_compiling(model: WanPatcher) -> None:
             )
 
 
+@contextmanager
+def compiling_after(model: WanPatcher) -> Iterator[None]:
+    """Wraps the writing of a model's recipe, and then starts compiling for it."""
+    with ExitStack() as spares:
+        with features.using(FEATURE):
+            if _all_samplers_compile():
+                spares.enter_context(expecting_compile(model.load_device))
+        yield
+        start_compiling(model)
+
+
 def nodes_to_run_first(prompt: Prompt) -> set[str]:
-    """Returns the nodes that start a compile, and their ancestors."""
-    compiling = (node for node, entry in prompt.items() if entry.get("class_type") in COMPILING_NODES)
+    """Returns the nodes that start a compile, and their ancestors. If there are any, Triton starts beside those."""
+    compiling = [node for node, entry in prompt.items() if entry.get("class_type") in COMPILING_NODES]
+    if compiling:
+        start_triton(get_torch_device())
     return set(with_ancestors(prompt, compiling))
 
 

@@ -7,11 +7,11 @@ from comfy.patcher_extension import WrappersMP
 from comfy.sd import CLIP, VAE
 
 from ...wansprint.attention.choice import AttentionPlan
-from ...wansprint.engine.recipe import settings_for
+from ...wansprint.engine.recipe import Settings, settings_for
 from ...wansprint.engine.reporter import Reporter, Topic
 from ...wansprint.util.codes import Code
 from ...wansprint.util.errors import WanSprintError
-from .early_compile import start_compiling
+from .early_compile import compiling_after
 from .job import job
 from .model.patcher import REPORTER, MetaPatcher
 from .model.summary import sample_and_sum_up
@@ -58,20 +58,13 @@ def optimize(model: ModelPatcher, wired_to: str, quality: str, strict: bool, exp
         out.note(Topic.GENERAL, f"Nothing to do: node {earlier.node} has optimized this model, and shows its status.")
         return out
     said = Reporter()
-    set_by = out.recipe.set_by
-    if settings.quantize and Topic.QUANTIZE not in set_by:
-        out.change_recipe(quantization=quantization_for(out, settings.quantize, "", said))
-    if Topic.COMPILE not in set_by:
-        out.change_recipe(compilation=settings.compilation())
-    attention = settings.attention_plan(by_quality=True)
-    if attention and Topic.ATTENTION not in set_by:
-        _set_attention(out, attention, said)
+    with compiling_after(out):
+        _write_recipe(out, settings, said)
     chosen = OptimizeSettings(current_node(), quality, strict, tuple(said.messages))
     out.set_attachments(REPORTER, NodeReporter(out.reporter.notes, chosen))
     out.add_wrapper(WrappersMP.OUTER_SAMPLE, sample_and_sum_up)
     if expert and out.wired_as is None:
         out.wire_as(expert, f"node {current_node()}'s input {wired_to}")
-    start_compiling(out)
     return out
 
 
@@ -112,6 +105,17 @@ def fast_vae(vae: VAE) -> VAE:
     out, text = speed_up_vae(vae, NodeReporter(set_by={Topic.VAE: current_node()}))
     status.say(current_node(), text)
     return out
+
+
+def _write_recipe(model: WanPatcher, settings: Settings, said: Reporter) -> None:
+    set_by = model.recipe.set_by
+    if settings.quantize and Topic.QUANTIZE not in set_by:
+        model.change_recipe(quantization=quantization_for(model, settings.quantize, "", said))
+    if Topic.COMPILE not in set_by:
+        model.change_recipe(compilation=settings.compilation())
+    attention = settings.attention_plan(by_quality=True)
+    if attention and Topic.ATTENTION not in set_by:
+        _set_attention(model, attention, said)
 
 
 def _set_attention(model: WanPatcher, plan: AttentionPlan, said: Reporter) -> None:

@@ -15,7 +15,7 @@ from ..util.errors import WanSprintError
 from .backends import BACKENDS, SDPA, XFORMERS, Attention, AttentionSpec, Backend, Kind
 from .context import AttentionContext
 from .guard import DENSE_TOLERANCE, Guard, GuardStats
-from .probes import probe, probe_all, probe_sparse
+from .probes import probe, probe_all, probe_sparse, triton_probes
 from .sparse import SparseAttention
 
 MODES = {
@@ -89,6 +89,12 @@ def choose_attention(
     except WanSprintError as error:
         raise WanSprintError(f"{cause}. Without it, {error}") from None
     return replace(choice, reasons=(f"{cause}.", *choice.reasons))
+
+
+def start_building(plan: AttentionPlan, spec: AttentionSpec) -> None:
+    """Builds in the background the kernels that `choose_attention` will probe."""
+    if spec.device.type == "cuda" and plan.mode != "exact":
+        selector.start_building(triton_probes([row for row in BACKENDS if row.runs_on(spec.device)], spec))
 
 
 def _choose_own_sparse(

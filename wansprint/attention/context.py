@@ -7,6 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..util.devices import Awaited
+
 CLEAN_SHARE = 0.25  # A frame whose timestep is below this share of the largest one is a conditioning frame.
 MASK_CHANNELS = 4
 VACE_MASK_CHANNELS = 64
@@ -102,8 +104,8 @@ class AttentionContext:
     lse: Tensor | None = None  # If set, this [heads or more, L] buffer receives each query's log-sum-exp.
     output_layer: Callable[[], OutputLayer] | None = None  # It covers all heads. Without it, all channels count alike.
     failed: FailedHeads = field(default_factory=FailedHeads)
-    before_waiting: Callable[[], object] = lambda: None
-    """The guard calls this once attention is queued on the GPU, so that the CPU can launch other work meanwhile."""
+    while_waiting: Callable[[Awaited], object] = lambda _: None
+    """The guard calls this before it waits for its check, so that the CPU can launch other work during attention."""
 
     def output_of(self, result: Tensor, heads: int) -> OutputLayer:
         """Returns the output layer of this call's heads. `result` is any tensor shaped like their output."""

@@ -101,9 +101,9 @@ class Guard:
         self.stats.remembered += len(known)
         if len(known) < heads:
             out, exact, skipped = attempt(q, k, v, heads, context)
-            context.before_waiting()
             sharp = sharp_heads(exact, k, heads) if self.rounds_logits else None
-            errors = head_errors(out, exact, context.output_of(out, heads), context.lse, CHECK_MARGIN, sharp)
+            layer = context.output_of(out, heads)
+            errors = head_errors(out, exact, layer, context.lse, CHECK_MARGIN, sharp, context.while_waiting)
             failed = [*known, *self._record_outcomes(errors, skipped() if skipped else [0.0] * heads, context)]
             if len(failed) < heads:
                 return self._recompute(failed, out, q, k, v, heads, context)

@@ -5,12 +5,13 @@ Neither a constant in the head's output nor a scale that the output projection u
 
 import functools
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from ..kernels.mask_estimation import ExactRows
-from ..util.devices import to_default_stream
+from ..util.devices import Awaited, to_default_stream
 from ..util.golden import GOLDEN
 from .context import AttentionContext, OutputLayer
 
@@ -26,7 +27,13 @@ UNSEEN_ROWS = 3  # By the rule of three, a sample of n rows with no wrong one st
 
 
 def head_errors(
-    out: Tensor, exact: ExactRows, layer: OutputLayer, lse: Tensor | None, margin: float, sharp: Tensor | None = None
+    out: Tensor,
+    exact: ExactRows,
+    layer: OutputLayer,
+    lse: Tensor | None,
+    margin: float,
+    sharp: Tensor | None = None,
+    while_waiting: Callable[[Awaited], object] = lambda _: None,
 ) -> list[float]:
     """Estimates each head's relative error from the exact rows, plus `margin` standard errors for the other rows.
 
@@ -52,9 +59,9 @@ def head_errors(
     if sharp is not None:  # A row that picks another key's value is off by twice the variance.
         squares.addcmul_(sharp, signal.mean(1), value=2 * unseen * UNSEEN_ROWS / len(exact.rows))
     squares /= variance
-    if squares.is_cuda:  # Waiting inside `tolist` would block the driver for the thread that streams weights.
-        torch.cuda.current_stream(squares.device).synchronize()
-    return [math.inf if math.isnan(square) else math.sqrt(square) for square in squares.tolist()]
+    awaited = Awaited(squares)
+    while_waiting(awaited)
+    return [math.inf if math.isnan(square) else math.sqrt(square) for square in awaited.result().tolist()]
 
 
 def sharp_heads(exact: ExactRows, k: Tensor, heads: int) -> Tensor:

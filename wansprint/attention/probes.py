@@ -27,11 +27,14 @@ SPARSE_CLUSTERS = 4
 SPARSE_BUDGET = 0.03
 
 
+def triton_probes(backends: Sequence[Backend], spec: AttentionSpec) -> dict[object, Callable[[], float]]:
+    return {(row, spec, False): partial(_error, row, spec) for row in backends if row.arithmetic}
+
+
 def probe_all(
     backends: Sequence[Backend], spec: AttentionSpec, check_cancel: Callable[[], None]
 ) -> dict[Backend, ProbeResult]:
-    triton_probes = {(row, spec, False): partial(_error, row, spec) for row in backends if row.arithmetic}
-    selector.build_ahead(triton_probes, check_cancel)
+    selector.build_ahead(triton_probes(backends, spec), check_cancel)
     results = {}
     for row in backends:
         check_cancel()

@@ -1,5 +1,6 @@
 """Builds packages in parallel child processes, which can be killed at any moment together with their compilers."""
 
+import itertools
 import logging
 import os
 import pickle
@@ -33,6 +34,8 @@ ERROR_FILE = "error"
 WARNINGS_FILE = "warnings"
 LOG_FILE = "log"
 STAGES = ("waiting", "starting", "exporting", "compiling", "checking", "done")
+PARENTS_TRITON_CACHE = "WANSPRINT_PARENTS_TRITON_CACHE"
+POLL_SECONDS = 0.1
 RAM_PER_CHILD = 3 * 2**30
 VRAM_PER_CHILD = 2560 * 2**20
 MAX_CHILDREN = 3
@@ -41,7 +44,7 @@ LAUNCHER = """import importlib.util, pathlib, sys
 spec = importlib.util.spec_from_file_location("wansprint", sys.argv[1])
 spec.loader.exec_module(sys.modules.setdefault("wansprint", importlib.util.module_from_spec(spec)))
 from wansprint.compile.worker import main
-main(pathlib.Path.cwd())"""
+main(pathlib.Path.cwd(), sys.argv[2])"""
 
 OnBuilt = Callable[[Job, Path, list[str]], None]
 """Receives a job, the path of its new package, and the warnings of the build."""
@@ -66,39 +69,39 @@ class Progress:
 
 
 class Child:
-    """Runs `worker.py` for one job, in a folder of its own."""
+    """Runs `worker.py` in a folder of its own. The process imports the compiler while it waits for its one job."""
 
-    def __init__(self, job: Job, folder: Path) -> None:
-        self.job = job
+    def __init__(self, backend: str, device: torch.device, folder: Path) -> None:
         self.folder = folder
-        self.process: subprocess.Popen[bytes] | None = None
         self.collected = False
-
-    def start(self) -> None:
-        self.folder.mkdir()
-        (self.folder / JOB_FILE).write_bytes(pickle.dumps(self.job))
-        scratch = dict.fromkeys(("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "TMPDIR"), str(self.folder))
+        folder.mkdir()
+        scratch = dict.fromkeys(("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "TMPDIR"), str(folder))
         # A pool of compile workers takes longer to start than a graph's few kernels take to build.
         environment = {**os.environ, **scratch, "TORCHINDUCTOR_COMPILE_THREADS": "1"}
+        environment[PARENTS_TRITON_CACHE] = os.environ.get("TRITON_CACHE_DIR", "")
         if sys.flags.no_user_site:  # The Pythons that Inductor starts do not inherit the flag -s.
             environment["PYTHONNOUSERSITE"] = "1"
-        if self.job.backend == "jit" and self.job.device.type != "cpu":
+        if backend == "jit" and device.type != "cpu":
             environment["CXX"] = "no-cpu-kernels"  # A stray CPU kernel then fails on every machine, not only on some.
-        command = [*python_command(), "-c", LAUNCHER, str(Path(__file__).parents[1] / "__init__.py")]
-        with (self.folder / LOG_FILE).open("wb") as output:
+        command = [*python_command(), "-c", LAUNCHER, str(Path(__file__).parents[1] / "__init__.py"), str(device)]
+        with (folder / LOG_FILE).open("wb") as output:
             self.process = subprocess.Popen(
-                command, cwd=self.folder, env=environment, stdin=subprocess.DEVNULL, stdout=output, stderr=output
+                command, cwd=folder, env=environment, stdin=subprocess.DEVNULL, stdout=output, stderr=output
             )
+
+    def give(self, job: Job) -> None:
+        self.job = job
+        unfinished = self.folder / f"{JOB_FILE}.partial"
+        unfinished.write_bytes(pickle.dumps(job))
+        unfinished.replace(self.folder / JOB_FILE)
 
     @property
     def stage(self) -> str:
-        if self.process is None:
-            return "waiting"
         return "done" if self.collected else self._read(STAGE_FILE) or "starting"
 
     def collect(self, on_built: OnBuilt) -> None:
         """Passes the package to `on_built` if the process has ended, or raises the cause of its failure."""
-        if self.process is None or self.process.poll() is None:
+        if self.process.poll() is None:
             return
         if self.stage != "done":
             raise self._failure(self.process.returncode)
@@ -107,7 +110,7 @@ class Child:
         shutil.rmtree(self.folder, ignore_errors=True)
 
     def stop(self) -> None:
-        if self.process is not None and self.process.poll() is None:
+        if self.process.poll() is None:
             janitor.kill_tree(psutil.Process(self.process.pid))
             self.process.wait()
 
@@ -127,25 +130,59 @@ class Child:
             return ""
 
 
-def build_packages(jobs: Sequence[Job], on_progress: Callable[[Progress], None], on_built: OnBuilt) -> None:
+class Workshop(ExitStack):
+    """Holds the children for one backend and device, and their folder. Closing it ends them all."""
+
+    def __init__(self, backend: str, device: torch.device) -> None:
+        super().__init__()
+        self.backend = backend
+        self.device = device
+        self._folder: Path | None = None
+        self._numbers = itertools.count()
+        self._spares: list[Child] = []
+
+    def start_spares(self) -> None:
+        """Starts children before their jobs are known. Their imports take a quarter of a compile's time."""
+        self._spares = [self._new_child() for _ in range(_max_parallel_builds(self.device))]
+
+    def has_spares_for(self, job: Job) -> bool:
+        return bool(self._spares) and (job.backend, job.device) == (self.backend, self.device)
+
+    def start(self, job: Job) -> Child:
+        child = self._spares.pop() if self._spares else self._new_child()
+        child.give(job)
+        return child
+
+    def most_at_once(self) -> int:
+        return len(self._spares) or _max_parallel_builds(self.device)
+
+    def _new_child(self) -> Child:
+        self._folder = self._folder or self.enter_context(workspace())
+        child = Child(self.backend, self.device, self._folder / str(next(self._numbers)))
+        self.callback(child.stop)
+        return child
+
+
+def build_packages(
+    jobs: Sequence[Job], on_progress: Callable[[Progress], None], on_built: OnBuilt, workshop: Workshop | None = None
+) -> None:
     """Builds all jobs. `on_progress` runs before any child starts, then ten times a second, and cancels by raising."""
     started = time.monotonic()
-    with workspace() as folder, ExitStack() as stack:
-        # The largest graph takes the longest, so it starts first.
-        by_size = sorted(jobs, key=lambda job: -len(job.spec.inputs))
-        children = [Child(job, folder / str(i)) for i, job in enumerate(by_size)]
-        for child in children:
-            stack.callback(child.stop)
-        at_once = 0
-        while unfinished := [child for child in children if not child.collected]:
-            stages = tuple(child.stage for child in children)
+    # The largest graph takes the longest, so it starts first.
+    waiting = sorted(jobs, key=lambda job: -len(job.spec.inputs))
+    children: list[Child] = []
+    at_once = 0
+    with workshop or Workshop(jobs[0].backend, jobs[0].device) as workshop:
+        while waiting or not all(child.collected for child in children):
+            stages = (*(child.stage for child in children), *("waiting" for _ in waiting))
             on_progress(Progress(stages, time.monotonic() - started))
-            at_once = at_once or _max_parallel_builds(jobs[0].device)  # The first `on_progress` may free memory.
-            time.sleep(0.1)
-            for child in unfinished[:at_once]:
-                if child.process is None:
-                    child.start()
-                child.collect(on_built)
+            at_once = at_once or workshop.most_at_once()  # The first `on_progress` may free memory.
+            while waiting and sum(not child.collected for child in children) < at_once:
+                children.append(workshop.start(waiting.pop(0)))
+            time.sleep(POLL_SECONDS)
+            for child in children:
+                if not child.collected:
+                    child.collect(on_built)
 
 
 def _max_parallel_builds(device: torch.device) -> int:

@@ -8,15 +8,16 @@ from pathlib import Path
 
 from ..util.cache import store_package
 from ..util.errors import WanSprintError
-from .children import CompileError, Progress, build_packages
+from .children import CompileError, Progress, Workshop, build_packages
 from .spec import Job
 
 
 class EarlyBuild:
     """Runs the builds in a thread while `is_wanted()` holds. What it leaves undone is built when it is needed."""
 
-    def __init__(self, jobs: Sequence[Job], is_wanted: Callable[[], bool]) -> None:
+    def __init__(self, jobs: Sequence[Job], is_wanted: Callable[[], bool], workshop: Workshop | None = None) -> None:
         self.jobs = jobs
+        self._workshop = workshop
         self._is_wanted = is_wanted
         self.built: list[Job] = []
         self.warnings: list[str] = []
@@ -52,7 +53,7 @@ class EarlyBuild:
     def _build(self) -> None:
         started = time.perf_counter()
         try:
-            build_packages(self.jobs, self._on_progress, self._on_built)
+            build_packages(self.jobs, self._on_progress, self._on_built, self._workshop)
         except (CancelledError, OSError):
             pass
         except WanSprintError as error:

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -12,7 +12,7 @@ from torch import Tensor
 from ..util import cache
 from ..util.codes import Code, CodedWarning
 from ..util.errors import WanSprintError, first_line, is_transient
-from .children import CompileError, Progress, build_packages
+from .children import CompileError, Progress, Workshop, build_packages
 from .early import EarlyBuild
 from .options import BACKENDS, Compilation
 from .spec import Graph, GraphSpec, Job, Weights
@@ -93,6 +93,24 @@ class PackageStore:
         self.loaded: dict[Job, Package] = {}
         self.failures: dict[frozenset[Job], str] = {}
         self._early: EarlyBuild | None = None
+        self._workshop: Workshop | None = None
+
+    @property
+    def is_building(self) -> bool:
+        return self._early is not None and self._early.is_running
+
+    @contextmanager
+    def expecting(self, backend: str, device: torch.device) -> Iterator[None]:
+        """Starts children for a `start` within this context. They end with it if there is none."""
+        workshop = self._workshop = Workshop(backend, device)
+        try:
+            with suppress(OSError):  # The build itself reports a folder that cannot be written.
+                workshop.start_spares()
+            yield
+        finally:
+            if self._workshop:
+                workshop.close()
+            self._workshop = None
 
     def start(self, jobs: list[Job], is_wanted: Callable[[], bool]) -> bool:
         """Starts a background build, in place of an earlier one. Returns False if the jobs' backend cannot build."""
@@ -103,7 +121,11 @@ class PackageStore:
             return False
         if self._early:
             self._early.stop()
-        self._early = EarlyBuild(unbuilt, is_wanted)
+        workshop = None
+        if self._workshop and self._workshop.has_spares_for(unbuilt[0]):
+            workshop = self._workshop
+            self._workshop = None
+        self._early = EarlyBuild(unbuilt, is_wanted, workshop)
         return True
 
     def get(

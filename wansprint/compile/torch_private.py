@@ -1,8 +1,9 @@
 """Builds and loads packages through torch's private APIs, which are tested on torch 2.8 to 2.16."""
 
+import importlib
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -16,6 +17,9 @@ from .spec import Job
 FlatCall = Callable[[list[Tensor]], Sequence[Tensor]]
 
 TUNING = "Kernel tuning"
+# A call of an AOTInductor package waits until one of its runners has ended on the card. With one, the CPU could not
+# launch a block's next chunk while the card works on the last.
+RUNNERS = 4
 JIT_OPTIONS: dict[str, object] = {
     # Kernels' names end up in paths, which Windows limits to 260 characters.
     "triton.descriptive_names": False,
@@ -67,7 +71,7 @@ def open_jit(job: Job, path: Path) -> FlatCall:
 def open_aoti(job: Job, path: Path) -> FlatCall:
     index = -1 if job.device.index is None else job.device.index
     # The public `aoti_load_package` first probes the CPU's vector instructions, which takes 20 to 40 s and a compiler.
-    return torch._C._aoti.AOTIModelPackageLoader(str(path), "model", False, 1, index).run
+    return torch._C._aoti.AOTIModelPackageLoader(str(path), "model", False, RUNNERS, index).run
 
 
 BUILDERS = {"aoti": build_aoti, "jit": build_jit}
@@ -110,6 +114,17 @@ def prepare_inductor(device: torch.device) -> dict[str, object]:
         "aot_inductor.compile_wrapper_opt_level": "O0",
     }
     return _supported(defaults)
+
+
+def load_compiler(device: torch.device) -> None:
+    """Does the part of a compile that needs no graph: it imports the compiler, and lets Triton look at the machine."""
+    with suppress(Exception):  # The compile does the same, and reports any failure.
+        importlib.import_module("torch._inductor.compile_fx")
+        importlib.import_module("torch.export._trace")
+        if device.type == "cuda":
+            from torch.utils._triton import triton_hash_with_backend
+
+            triton_hash_with_backend()
 
 
 def _supported(options: dict[str, object]) -> dict[str, object]:

@@ -5,7 +5,6 @@ the unrounded input is the reference for those channels of the layer's result.
 """
 
 import math
-from collections.abc import Callable
 from dataclasses import replace
 
 import torch
@@ -16,6 +15,7 @@ from ..attention.context import SMALLEST_VARIANCE, AttentionContext
 from ..attention.measure import sample_rows
 from ..kernels.sdpa import attend
 from ..quant.format import checked_rows
+from ..util.devices import Awaited
 from .block import BlockConfig, Weights, after, before, feed, middle
 
 TOKENS = 256
@@ -36,8 +36,8 @@ def block_error(
     e: Tensor,
     freqs: Tensor,
     *contexts: Tensor,
-) -> Callable[[], float]:
-    """Starts the measurement on the batch's first sample, and gives a function that waits for the worst layer's error.
+) -> Awaited:
+    """Starts the measurement on the batch's first sample, whose result is the worst layer's error.
 
     The tokens attend only to each other. Without `contexts`, cross-attention is left out.
     """
@@ -66,18 +66,4 @@ def block_error(
     variance, mean = torch.var_mean(expected, 1, correction=0)
     variance = torch.addcmul(variance, mean, mean, value=LEAST_VARIATION**2).clamp_min(SMALLEST_VARIANCE)
     squares = (torch.stack(results) - expected).square().mean(1) / variance
-    return _awaited(squares.median(1).values.amax().sqrt().nan_to_num(math.inf, math.inf))
-
-
-def _awaited(number: Tensor) -> Callable[[], float]:
-    """Returns a function that waits for the number, and not for the work that is launched after it."""
-    if not number.is_cuda:
-        return number.item
-    copy = number.to("cpu", non_blocking=True)
-    arrived = torch.cuda.current_stream(number.device).record_event()
-
-    def wait() -> float:
-        arrived.synchronize()
-        return copy.item()
-
-    return wait
+    return Awaited(squares.median(1).values.amax().sqrt().nan_to_num(math.inf, math.inf))

@@ -9,15 +9,14 @@ from functools import partial
 from itertools import chain
 from typing import Any
 
-import psutil
 import torch
 from torch import Tensor
 
 from ..attention.backends import Attention, AttentionSpec, Backend, ignoring_context
 from ..attention.choice import AttentionPlan, choose_attention, fastest_kernels, working_kernels
 from ..attention.guard import GuardStats
-from ..compile.children import MAX_CHILDREN, RAM_PER_CHILD, VRAM_PER_CHILD, Progress
-from ..compile.graphs import CompiledGraphs, compile_graphs, start_compiling
+from ..compile.children import MAX_CHILDREN, VRAM_PER_CHILD, Progress
+from ..compile.graphs import CompiledGraphs, compile_graphs, package_store
 from ..compile.spec import GraphSpec
 from ..kernels import kitchen
 from ..kernels.sdpa import on_kernels
@@ -37,8 +36,6 @@ from .specs import BlockSpecs, block_specs, meta_weights
 
 # The compiling processes together take this much from the card.
 COMPILE_VRAM = MAX_CHILDREN * VRAM_PER_CHILD
-# UMT5-XXL takes this much while it works in 16 bits.
-TEXT_ENCODER_BYTES = 12 << 30
 
 GetWeights = Callable[[bool], Weights]
 """Returns a block's weights. Given True, it returns them unquantized."""
@@ -69,25 +66,32 @@ class Engine:
     def kind(self, block: int) -> BlockKind:
         return self.recipe.block_kind(self.config, block)
 
+    def specs(self, kind: BlockKind) -> BlockSpecs:
+        return specs_of(self.recipe, self.config, self.dtype, [kind], None)[kind]
+
     def build(
         self,
         kinds: Iterable[BlockKind],
         small_dtype: torch.dtype | None = None,
         more_graphs: Sequence[GraphSpec] = (),
         needs_lse: bool = False,
+        while_compiling: Callable[[], None] = lambda: None,
     ) -> None:
         """Chooses the attention, compiles the graphs, and makes a runner for each kind of block.
 
         `small_dtype` is that of norms, biases and modulation, where the host keeps them in another than the engine's.
-        `needs_lse` asks for attention that also gives its log-sum-exp, as Animate 2 needs.
+        `needs_lse` asks for attention that also gives its log-sum-exp, as Animate 2 needs. `while_compiling` is
+        called if there is a compile to wait for.
         """
         selector.begin_run()
-        specs = _specs(self.recipe, self.config, self.dtype, kinds, small_dtype)
+        specs = specs_of(self.recipe, self.config, self.dtype, kinds, small_dtype)
         if not specs:
             return
         # This comes before the compile, since a mode that cannot run should not fail only after a minute.
         for each in specs.values():
             self.attention(_attention_spec(self, each, needs_lse))
+        if package_store.is_building:
+            while_compiling()
         needed = (specs[kind].needed(kind.split) for kind in specs)
         self.compiled = _compile(self, [*more_graphs, *chain.from_iterable(needed)])
         for kind in specs:
@@ -137,7 +141,7 @@ class Engine:
             text = f"{self.block_name(block)} loses too much in 8 bits, so it runs in 16 for this video."
             self.reporter.warn(Topic.QUANTIZE, Code.BLOCK_IN_16_BITS, f"{text} With keep_blocks that is faster.")
         if kind not in self._in_16_bits:
-            [specs] = _specs(self.recipe, self.config, self.dtype, [BlockKind(quantized=False)], None).values()
+            specs = self.specs(BlockKind(quantized=False))
             needs_lse = self.runners[kind].attention_spec.needs_lse
             self._in_16_bits[kind] = self.runner(specs, kind.split, needs_lse, is_compiled=False)
         size = sum(map(math.prod, self.config.block_shapes.values())) * self.dtype.itemsize
@@ -200,34 +204,11 @@ def build(
     return engine
 
 
-def compile_early(
-    recipe: Recipe,
-    config: WanConfig,
-    device: torch.device,
-    dtype: torch.dtype,
-    *,
-    kinds: Iterable[BlockKind],
-    small_dtype: torch.dtype | None,
-    more_graphs: Sequence[GraphSpec],
-    is_wanted: Callable[[], bool],
-) -> None:
-    """Starts what `build` would compile, unless that may take memory which the host is about to need."""
-    has_room = device.type != "cuda" or (
-        torch.cuda.mem_get_info(device)[0] >= COMPILE_VRAM + TEXT_ENCODER_BYTES
-        and psutil.virtual_memory().available >= MAX_CHILDREN * RAM_PER_CHILD + TEXT_ENCODER_BYTES
-    )
-    specs = _specs(recipe, config, dtype, kinds, small_dtype)
-    if recipe.compilation and has_room and specs:
-        needed = [*more_graphs, *(spec for kind in specs for spec in specs[kind].needed(kind.split))]
-        kernels = working_kernels(AttentionSpec(device, dtype, config.head_size))
-        start_compiling(needed, recipe.compilation, device, kernels, is_wanted)
-
-
 def _attention_spec(engine: Engine, specs: BlockSpecs, needs_lse: bool) -> AttentionSpec:
     return AttentionSpec(engine.device, specs.config.attention_dtype(engine.dtype), engine.config.head_size, needs_lse)
 
 
-def _specs(
+def specs_of(
     recipe: Recipe, config: WanConfig, dtype: torch.dtype, kinds: Iterable[BlockKind], small_dtype: torch.dtype | None
 ) -> dict[BlockKind, BlockSpecs]:
     specs = {}

@@ -19,6 +19,7 @@ from ..compile.spec import Graph
 from ..kernels.matmul import MatmulKernel
 from ..kernels.sdpa import LseKernel, on_kernels, preferring
 from ..util.codes import Code
+from ..util.devices import Awaited
 from ..util.errors import size_text
 from ..util.switches import torch_defaults
 from .block import Weights, layer_input, layer_output
@@ -68,6 +69,8 @@ class ModelCall:
     """The host calls it before each block."""
     reserved: Callable[[], int] = int
     """Returns the bytes that are free now but that streaming will take."""
+    convert_ahead: Callable[[Callable[[], bool]], None] = lambda _: None
+    """Lets the store use the time in which the CPU waits for attention. It gets a test for the end of that time."""
     chunkings: dict[object, list[Chunking]] = field(default_factory=dict)
     """The chunking that is in use, and then the leaner ones. A host may keep these for a whole sampling."""
     sampling: SamplingState | None = None
@@ -261,6 +264,7 @@ class BlockRunner:
         host_attention: HostAttention | None,
     ) -> Tensor:
         context = call.context(block)
+        context = replace(context, while_waiting=lambda awaited: call.convert_ahead(awaited.is_there))
         sampling = call.sampling
         config = self.specs.config
         rows = _rows(x, e) if call.rows is None else call.rows
@@ -271,9 +275,14 @@ class BlockRunner:
             return run()
         # The check takes the CPU far longer to launch than the card to run, so it starts behind attention if it can.
         start_check = cache(partial(block_error, config, weights, context, rows, x, e, *inputs))
+
+        def while_waiting(awaited: Awaited) -> None:
+            start_check()
+            context.while_waiting(awaited)
+
         with preferring(self.kernels):
-            result = run(context=replace(context, before_waiting=start_check))
-            error = start_check()()
+            result = run(context=replace(context, while_waiting=while_waiting))
+            error = start_check().result().item()
         if call.ranks:  # they have to agree, since the format sets the dtype that they exchange
             error = float(call.ranks.gather(torch.full((1, 1), error, device=x.device), call.ranks.size).max())
         sampling.block_errors[block] = error

@@ -15,6 +15,8 @@ from .tiles import AMPERE, CONVOLUTION_TILES, ConvolutionTile, capability, convo
 
 Widths = tuple[int, int]  # These are a layer's input and output channels.
 
+# A layer's candidates depend only on which tile divides its outputs, and whether 64 divides its input channels.
+EVERY_KIND_OF_WIDTHS = [(channels, outputs) for channels in (32, 64) for outputs in CONVOLUTION_TILES]
 PYTORCH = "PyTorch"
 WORST_ERROR = 0.02
 TIMED_CHANNELS = 192

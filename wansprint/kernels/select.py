@@ -10,8 +10,8 @@ import math
 import os
 import statistics
 import warnings
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,6 +23,7 @@ import torch
 from ..util import cache
 from ..util.errors import WanSprintError, first_line, is_transient
 from ..util.libraries import installed_versions
+from ..util.versions import version_of
 
 Run = Callable[[], object]
 Samples = Mapping[str, Sequence[float]]
@@ -79,6 +80,8 @@ class KernelSelector:
         self._probes: dict[Hashable, ProbeResult] = {}
         self._timings: dict[Hashable, dict[str, float]] = {}
         self._transient: set[Hashable] = set()
+        self._builds: dict[Hashable, Future[None]] = {}
+        self._threads = ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="wansprint-build")
 
     def probe(self, key: Hashable, device: torch.device, error_of: Callable[[], float], limit: float) -> ProbeResult:
         """Checks once per key that `error_of()` is below `limit`. Running out of memory is no verdict, and raises."""
@@ -100,15 +103,30 @@ class KernelSelector:
                 self._probes[key] = ProbeResult(error, wrong, ran=True)
         return self._probes[key]
 
+    def start_building(self, probes: Mapping[Any, Run]) -> None:
+        """Runs the new probes in the background only to compile their kernels, since Triton takes seconds for each."""
+        for key, run in probes.items():
+            if key not in self._probes and key not in self._builds:
+                self._builds[key] = self._threads.submit(_quietly, run)
+
     def build_ahead(self, probes: Mapping[Any, Run], check_cancel: Run) -> None:
-        """Runs the new probes in parallel only to compile their kernels, since Triton takes seconds for each."""
-        threads = ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="wansprint-build")
-        try:
-            futures = [threads.submit(run) for key, run in probes.items() if key not in self._probes]
-            while wait(futures, POLL_SECONDS).not_done:
-                check_cancel()
-        finally:
-            threads.shutdown(wait=False, cancel_futures=True)
+        """Builds the probes' kernels in parallel, and waits for that. After a cancel the builds go on."""
+        self.start_building(probes)
+        self.wait_for(probes, check_cancel)
+
+    def wait_for(self, keys: Iterable[Hashable], check_cancel: Run = lambda: None) -> None:
+        builds = [self._builds[key] for key in keys if key in self._builds]
+        while wait(builds, POLL_SECONDS).not_done:
+            check_cancel()
+
+    def passed_before(self, device: torch.device) -> set[str]:
+        """Returns what `record_passes` has stored for this kind of card, these libraries and these kernels."""
+        with suppress(OSError):
+            return set(_passes_path(device).read_text(encoding="utf-8", errors="replace").splitlines())
+        return set()
+
+    def record_passes(self, device: torch.device, names: Iterable[str]) -> None:
+        _write(_passes_path(device), "\n".join(sorted(names)))
 
     def timings(
         self,
@@ -135,7 +153,7 @@ class KernelSelector:
                 else:
                     seconds, is_reliable = _benchmark({name: runs[name] for name in names}, device, check_cancel)
             if is_reliable:
-                _write_timings(path, seconds)
+                _write(path, json.dumps(seconds))
             else:
                 self._transient.add(key)
         self._timings[key] = seconds
@@ -252,10 +270,19 @@ def _read_timings(path: Path, names: Sequence[str]) -> dict[str, float] | None:
     return None
 
 
-def _write_timings(path: Path, seconds: Mapping[str, float]) -> None:
+def _quietly(run: Run) -> None:
+    with suppress(Exception):  # The probe itself meets the failure again, and reports it.
+        run()
+
+
+def _passes_path(device: torch.device) -> Path:
+    return cache.cache_folder() / f"timing-{cache.key_of(('passes', _machine(device), version_of('torchao')))}.txt"
+
+
+def _write(path: Path, text: str) -> None:
     with suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(json.dumps(seconds), encoding="utf-8")
+        path.write_text(text, encoding="utf-8")
 
 
 @functools.cache

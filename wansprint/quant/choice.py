@@ -2,7 +2,9 @@
 
 import math
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 
@@ -15,7 +17,7 @@ from ..wan.config import WanConfig
 from .format import Format
 from .quantization import Quantization
 from .table import FORMATS, NVFP4, format_for, format_names, kernels_for
-from .trials import failures, matmul_seconds
+from .trials import failures, matmul_seconds, why_not
 
 FORMAT_WIN = 1.1
 """A less accurate format has to make a whole block this much faster, so that noise cannot change the picture."""
@@ -63,12 +65,39 @@ def choose_matmul(
     if format not in format_names():
         raise WanSprintError(f"format is one of {', '.join(format_names())}, not {format!r}.")
     selector.begin_run()
+    choose = partial(_choose, format, device, dtype, work, check_cancel, make_room, has_nvfp4, converted_to)
+    # Kernels that passed their probes in an earlier process need none to lose. The winner is always probed.
+    passed = selector.passed_before(device) if device.type == "cuda" else set()
+    if passed:
+        with suppress(WanSprintError):
+            choice = choose(passed)
+            if choice.kernel and why_not(choice.kernel, device, dtype) is None:
+                return choice
+    return choose(set())
+
+
+def _choose(
+    format: str,
+    device: torch.device,
+    dtype: torch.dtype,
+    work: BlockWork,
+    check_cancel: Run,
+    make_room: Callable[[int], None],
+    has_nvfp4: bool,
+    converted_to: Format | None,
+    passed: set[str],
+) -> MatmulChoice:
     fused = triton_works(device)
     candidates = [kernel for kernel in kernels_for(device) if _is_candidate(kernel, format, fused, converted_to)]
     if has_nvfp4 and format == "auto":
         candidates += NVFP4.kernels
     causes = {kernel: _misfit(format_for(kernel), work) for kernel in candidates}
-    causes |= failures([kernel for kernel in candidates if causes[kernel] is None], device, dtype, check_cancel)
+    labels = {kernel: f"{kernel.name} in {dtype}" for kernel in candidates if causes[kernel] is None}
+    probed = failures([kernel for kernel in labels if labels[kernel] not in passed], device, dtype, check_cancel)
+    causes |= probed
+    if device.type == "cuda" and probed:
+        known = selector.passed_before(device) - {labels[kernel] for kernel in probed}
+        selector.record_passes(device, known | {labels[kernel] for kernel in probed if probed[kernel] is None})
     working = {kernel.name: kernel for kernel in candidates if causes[kernel] is None}
     # The last one wins here, and torch's own kernel tells best why a format cannot run.
     by_clarity = sorted(candidates, key=lambda kernel: (kernel.native, bool(kernel.multiply)))

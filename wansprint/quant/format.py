@@ -70,6 +70,8 @@ class Format(ABC):
     shares_input: ClassVar[bool] = False
     """Whether layers that take the same input can also take the same rounding of it."""
     constant_names: ClassVar[Sequence[str]] = ()
+    remembered_part: ClassVar[str | None] = None
+    """The name of a small vector that takes many launches to compute. `convert` may be given an earlier one."""
     is_packed: ClassVar[bool] = False
     """Whether the weight stays as the file has it, and is decoded for each matmul."""
     work_bytes: ClassVar[int] = 16

@@ -14,7 +14,7 @@ from ..kernels.select import selector
 from ..lora.delta import Delta, Method
 from ..util.quality import relative_error
 from ..util.switches import multiplies_to_fp32
-from .format import CHANNEL_DTYPE, RowScaled, Weight, as_sample, checked_rows
+from .format import CHANNEL_DTYPE, RowScaled, Weight, checked_rows
 from .spec import WeightSpec
 
 # A row has to fit in one program's registers.
@@ -54,10 +54,6 @@ class FusedFormat(RowScaled):
         source = spec.source
         if spec.centre is not None:
             given = {**given, "centre": spec.centre}
-        if self.worst_layer_error:
-            rows = checked_rows(source).float()
-            rows = rows if change is None else rows + checked_rows(change)
-            given = {**given, "sample": as_sample(rows * spec.source_scale)}
         layout = self.full_layout(spec.shape, spec.centre is not None).items()
         parts = {name: source.new_empty(shape, dtype=dtype) for name, (shape, dtype) in layout if name not in given}
         requantize(source, change, spec.source_scale, parts | given, **rounding).run(source.device)  # type: ignore[arg-type]
@@ -75,6 +71,8 @@ class FusedFormat(RowScaled):
             result = self.convert_fused(WeightSpec("", weight, 0.5, (Delta(factors, strength),) * 2, centre=centre))
             errors.append(relative_error(result.parts["offset"], expected @ centre.float()))
             errors.append(relative_error(result.dequantize(), expected))
+            if "sample" in result.parts:
+                errors.append(relative_error(result.parts["sample"], checked_rows(expected)))
         return float(torch.tensor(errors).max())  # unlike Python's max, this keeps a NaN
 
 

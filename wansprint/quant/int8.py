@@ -45,6 +45,7 @@ class Int8(FusedFormat):
     alignment = 128
     worst_layer_error = 0.1
     constant_names = ("rotation",)
+    remembered_part = "smoothing"
     least_capability = tiles.AMPERE
     worst_fused_error = 0.02
 
@@ -57,13 +58,15 @@ class Int8(FusedFormat):
     def is_smoothed(self, centre: Tensor | None) -> bool:
         return True
 
-    def round(self, weight: Tensor, smooth: bool = True, peak: float = INT8_MAX) -> Parts:
-        smoothing = _smoothing(some_rows(weight, SMOOTHED_ROWS).float()) if smooth else _no_smoothing(weight)
-        values, scale = rotated_rows(weight / smoothing if smooth else weight, peak)
+    def round(self, weight: Tensor, smoothing: Tensor | None = None, peak: float = INT8_MAX) -> Parts:
+        smoothing = _smoothing(some_rows(weight, SMOOTHED_ROWS).float()) if smoothing is None else smoothing
+        values, scale = rotated_rows(weight / smoothing, peak)
         return {"weight": values, "scale": scale, "smoothing": smoothing}
 
-    def quantize(self, weight: Tensor, centre: Tensor | None = None, peak: float = INT8_MAX) -> Weight:
-        parts = self.round(weight, self.is_smoothed(centre), peak)
+    def quantize(
+        self, weight: Tensor, centre: Tensor | None = None, peak: float = INT8_MAX, smoothing: Tensor | None = None
+    ) -> Weight:
+        parts = self.round(weight, smoothing if self.is_smoothed(centre) else _no_smoothing(weight), peak)
         return Weight(self, {**parts, **self.from_unrounded(weight, centre)})
 
     def dequantize(self, parts: Parts, step: int = 1) -> Tensor:
@@ -75,13 +78,15 @@ class Int8(FusedFormat):
             return self._as_stored(spec.source, spec.centre)
         peak = OFF_GRID_MAX if is_convrot else INT8_MAX
         spec = decoded(spec)
-        return (
-            self.convert_fused(spec, peak) if self.can_fuse(spec) else self.quantize(spec.values(), spec.centre, peak)
-        )
+        if self.can_fuse(spec):
+            return self.convert_fused(spec, peak)
+        return self.quantize(spec.values(), spec.centre, peak, spec.remembered)
 
     def convert_fused(self, spec: WeightSpec, peak: float = INT8_MAX) -> Weight:
         change = change_of(spec)
-        if self.is_smoothed(spec.centre):
+        if spec.remembered is not None:
+            smoothing = spec.remembered
+        elif self.is_smoothed(spec.centre):
             rows = some_rows(spec.source, SMOOTHED_ROWS).float()
             smoothing = _smoothing(rows if change is None else rows + some_rows(change, SMOOTHED_ROWS))
         else:

@@ -119,9 +119,9 @@ def from_bytes(dtype: torch.dtype, source_scale: float, codes: Tensor) -> Tensor
 
 def check_not_codes(spec: WeightSpec, model: str, way_out: str = LOST_BY_COMFYUI) -> None:
     """Refuses 8-bit codes whose scales were lost. Only their size gives them away, so it reads one row."""
-    if not (BLOCK_LAYER.search(spec.name) and spec.source.ndim == 2) or spec.decode:
+    if not (BLOCK_LAYER.search(spec.name) and spec.source.ndim == 2) or spec.decode or spec.source_scale != 1:
         return
-    mean = float(spec.source[len(spec.source) // 2].cpu().float().abs().mean()) * spec.source_scale
+    mean = float(spec.source[len(spec.source) // 2].cpu().float().abs().mean())
     if mean > LARGEST_MEAN:
         raise WanSprintError(
             f"{model} has 8-bit codes without their scales in {spec.name}, whose values are {mean:.0f} on average. "

@@ -25,6 +25,8 @@ class WeightSpec:
     decoded_shape: tuple[int, ...] | None = None
     centre: Tensor | None = None
     """The constant part [columns] of the layer's input, which is subtracted before the input is rounded."""
+    remembered: Tensor | None = None
+    """The format's `remembered_part`, from an earlier conversion of the same weight."""
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -43,12 +45,13 @@ class WeightSpec:
     def tensors(self) -> list[Tensor]:
         """The tensors that have to be on the device before the weight can be converted there."""
         of_deltas = [tensor for delta in self.deltas for tensor in delta.tensors]
-        return [self.source, *of_deltas] if self.centre is None else [self.source, *of_deltas, self.centre]
+        return [self.source, *of_deltas, *(each for each in (self.centre, self.remembered) if each is not None)]
 
     def with_tensors(self, tensors: Sequence[Tensor]) -> "WeightSpec":
         rest = iter(tensors[1:])
         deltas = tuple(delta.with_tensors(rest) for delta in self.deltas)
-        return replace(self, source=tensors[0], deltas=deltas, centre=next(rest, None))
+        centre = None if self.centre is None else next(rest)
+        return replace(self, source=tensors[0], deltas=deltas, centre=centre, remembered=next(rest, None))
 
     def summed(self) -> Tensor:
         """Adds every change to the source, in a new fp32 tensor that counts in multiples of `source_scale`.

@@ -53,6 +53,22 @@ def to_default_stream(tensor: Tensor, device: torch.device) -> Tensor:
         return tensor.to(device)
 
 
+class Awaited:
+    """A small result on its way from the device. Waiting for it does not wait for work that is launched later."""
+
+    def __init__(self, values: Tensor) -> None:
+        self._copy = values.to("cpu", non_blocking=values.is_cuda)
+        self._arrived = torch.cuda.current_stream(values.device).record_event() if values.is_cuda else None
+
+    def is_there(self) -> bool:
+        return self._arrived is None or self._arrived.query()
+
+    def result(self) -> Tensor:
+        if self._arrived is not None:
+            self._arrived.synchronize()
+        return self._copy
+
+
 class CancelPoint:
     """Checks for a cancel between two pieces of GPU work. `check` cancels by raising.
 

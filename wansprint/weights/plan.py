@@ -97,8 +97,10 @@ class StreamingMemory(NamedTuple):
     """One block's converted weights."""
     work: int
     """The temporaries of converting one layer."""
+    ahead: int
+    """The next block's converted weights."""
 
     @property
     def held(self) -> int:
-        """While a block runs, the card holds its results and the next block's sources."""
-        return self.results + self.sources
+        """While a block runs, the card holds its results, the next block's, and the sources of the one after."""
+        return self.results + self.ahead + self.sources

@@ -1,19 +1,20 @@
 """Where a model's unconverted weights come from, and the patches that are applied to them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..quant.format import Format, Plain, Shape
+from ..quant.format import CHANNEL_DTYPE, Format, Plain, Shape
 from ..quant.spec import WeightSpec
 from ..util.pages import Pages
-from .centres import centres_of
-from .convert import convert
+from .centres import centres_of, parameters_for
+from .convert import converted
+from .remembered import RememberedParts
 from .streaming import group_of
 
 
@@ -33,7 +34,9 @@ class WeightSource(ABC):
 
     def __init__(self, tensors: Mapping[str, TensorInfo]) -> None:
         self.tensors = tensors
-        self._centres: dict[str, tuple[int, dict[str, Tensor]]] = {}
+        self.remembered = RememberedParts()
+        self._centres: dict[str, Tensor] = {}
+        self._centres_version: int | None = None
 
     @abstractmethod
     def spec(self, name: str, tensor: Tensor | None = None) -> WeightSpec:
@@ -50,17 +53,27 @@ class WeightSource(ABC):
         largest = max(self.tensors, key=lambda name: self.tensors[name].file_size)
         return Pages.of(self.spec(largest).source) is not None
 
-    def centre(self, name: str, device: torch.device) -> Tensor:
-        """Returns the centre of a block's weight. It comes from the source alone, so no patch changes it."""
-        block = f"{group_of(name)}."
-        if block not in self._centres or self._centres[block][0] != self.version:
-            image_layers = f"{block}cross_attn.k_img.weight" in self.tensors
-            self._centres[block] = self.version, centres_of(block, partial(self._in_fp32, device), image_layers)
-        return self._centres[block][1][name]
+    def centre(self, name: str, device: torch.device, pinned: bool) -> Tensor:
+        """Returns the centre of a block's weight, in RAM. It comes from the source alone, so no patch changes it."""
+        if name not in self._centres or self._centres_version != self.version:
+            self.find_centres([name], device, pinned)
+        return self._centres[name]
 
-    def _in_fp32(self, device: torch.device, name: str) -> Tensor:
-        spec = self.spec(name)
-        return convert(replace(spec, source=spec.source.to(device)), Plain(torch.float32)).values
+    def find_centres(self, names: Iterable[str], device: torch.device, pinned: bool) -> None:
+        """Computes the centres of those weights' blocks in one pass, which is far faster than one block at a time."""
+        if self._centres_version != self.version:
+            self._centres = {}
+            self._centres_version = self.version
+        blocks = dict.fromkeys(f"{group_of(name)}." for name in names if name not in self._centres)
+        needed = {block: parameters_for(block, self.tensors) for block in blocks}
+        jobs = [(self.spec(name), Plain(torch.float32)) for each in needed.values() for name in each]
+        centres: dict[str, Tensor] = {}
+        with closing(converted(jobs, device, pinned)) as results:
+            for block, parameters in needed.items():
+                centres |= centres_of(block, {name: next(results).values for name in parameters})
+        if centres:
+            copies = torch.cat(list(centres.values())).to("cpu", CHANNEL_DTYPE).split(list(map(len, centres.values())))
+            self._centres |= zip(centres, copies, strict=True)
 
 
 class Tensors(WeightSource):

@@ -70,6 +70,8 @@ class WeightStore:
         self._reserved: dict[str, Weight] = {}
         """The memory of weights that are still to be converted into it, at the latest when they are first used."""
         self._packed: dict[str, Tensor] = {}
+        self._ahead: dict[str, Weight] = {}
+        """The streamed weights of the next block, where they were converted while an earlier one ran."""
         self._homes: dict[str, Home] = {}
         self._absent: list[str] = []
         self._streaming: StreamingMemory | None = None
@@ -87,8 +89,11 @@ class WeightStore:
     def conversion(self, name: str) -> Conversion:
         spec = self.spec(name)
         if self.plan.is_centred(name):
-            spec = replace(spec, centre=self.source.centre(name, self.device))
-        return spec, self.plan.formats[name]
+            spec = replace(spec, centre=self.source.centre(name, self.device, self.pinned))
+        format = self.plan.formats[name]
+        if format.remembered_part and name not in self.patches.replaced:
+            spec = replace(spec, remembered=self.source.remembered.find(spec, format, self.source.version))
+        return spec, format
 
     def read(self, name: str, dtype: torch.dtype, device: torch.device) -> Tensor:
         """Returns a patched, unquantized copy of a tensor, which the caller may keep."""
@@ -105,12 +110,16 @@ class WeightStore:
         rows = table.view(torch.uint8)[indices.to(table.device)].view(table.dtype)  # FP8 cannot be indexed
         return replace(spec, source=rows.to(indices.device)).values()
 
+    def find_centres(self) -> None:
+        self.source.find_centres(filter(self.plan.is_centred, self.plan.linears), self.device, self.pinned)
+
     def load(self, budget: float = math.inf, lazily: bool = False) -> None:
         """Puts on the card what fits in that many bytes.
 
         With `lazily`, a block only gets its memory now. It is converted at its first use, while the one before runs.
         """
         self.is_loaded = True
+        self.find_centres()
         wanted = dict.fromkeys(self.plan.small, Residency.READY) | self.plan.residencies(budget)
         moving = {name: residency for name, residency in wanted.items() if residency is not self.residency(name)}
         for name in moving:
@@ -208,6 +217,16 @@ class WeightStore:
             zip(names, self.fetch([prefix + name for name in names], keep, unquantized), strict=True)
         )
 
+    def convert_ahead(self, is_due: Callable[[], bool]) -> None:
+        """Converts the next streamed block, if it arrives before `is_due()` holds.
+
+        Call it where the CPU would wait for the card. Between two blocks, the card would wait for these launches.
+        """
+        names = [] if self._ahead or self._homes else self._prefetcher.arriving(is_due)
+        if names:
+            results = self._converted(names, keep=False)
+            self._ahead = {name: weight for name, weight in results.items() if name not in self._ready}
+
     def copy_of_block(self, prefix: str, names: Collection[str]) -> dict[str, Tensor]:
         """Converts a block as `block` would return it, into memory of its own."""
         weights = convert_all([self.conversion(prefix + name) for name in names], self.device, self.pinned)
@@ -251,6 +270,8 @@ class WeightStore:
             else:
                 absent = [name for name in self.plan.linears if name not in self._ready]
             self._prefetcher.release()
+            self._ahead = {}
+            self.source.remembered.collect()
             has_changed = absent != self._absent
             if has_changed or anew:
                 self._absent = absent
@@ -259,6 +280,7 @@ class WeightStore:
 
     def settle(self) -> bool:
         """Stops streaming the weights that have come to stay. Returns whether there were any."""
+        self.source.remembered.collect()
         return any(name in self._ready for name in self._absent) and self.restream()
 
     def streaming_memory(self) -> StreamingMemory:
@@ -269,7 +291,8 @@ class WeightStore:
 
     def still_needs(self) -> int:
         """Returns the bytes that streaming will take on the card, and does not hold yet."""
-        return max(0, self.streaming_memory().held - self._prefetcher.held_bytes()) if self._absent else 0
+        held = self._prefetcher.held_bytes() + sum(weight.values.nbytes for weight in self._ahead.values())
+        return max(0, self.streaming_memory().held - held) if self._absent else 0
 
     def _held_size(self, name: str) -> int:
         return self.plan.sizes[name].get(self.residency(name), 0)
@@ -305,11 +328,36 @@ class WeightStore:
     def _from_card(self, names: Sequence[str], keep: bool) -> dict[str, Weight]:
         found = {name: self._ready[name] for name in names if name in self._ready}
         absent = [name for name in names if name not in found]
-        specs = self._prefetcher.take(absent, lambda name: self.conversion(name)[0], keep) if absent else []
-        for name, spec in zip(absent, specs, strict=True):
+        if not absent:
+            return found
+        ahead = self._ahead
+        if absent[0] not in ahead or (len(absent) == len(ahead) and not keep):
+            self._ahead = {}
+        if absent[0] in ahead:
+            return found | {name: ahead[name] for name in absent}
+        del ahead
+        return found | self._converted(absent, keep)
+
+    def _converted(self, names: Sequence[str], keep: bool) -> dict[str, Weight]:
+        """Converts streamed weights of one group. The next group is sent once this one's sources are freed."""
+        results = {}
+        specs = self._prefetcher.take(names, self._spec_to_send, keep)
+        for name in names:
+            spec = specs.pop(0)
             result = convert(spec, self.plan.formats[name])
-            found[name] = self._keep(name, result) if name in self._reserved else result
-        return found
+            if (
+                spec.remembered is None
+                and self.plan.formats[name].remembered_part
+                and name not in self.patches.replaced
+            ):
+                self.source.remembered.note(self.spec(name), result, self.source.version)
+            results[name] = self._keep(name, result) if name in self._reserved else result
+        del spec, result
+        self._prefetcher.send_next(self._spec_to_send)
+        return results
+
+    def _spec_to_send(self, name: str) -> WeightSpec:
+        return self.conversion(name)[0]
 
     def _from_home(self, prefix: str, keep: bool) -> dict[str, Weight]:
         def spec_of(name: str) -> WeightSpec:
@@ -322,6 +370,7 @@ class WeightStore:
                 if prefix + FLAT not in self._absent:
                     self.restream()
                 flat = self._prefetcher.take([prefix + FLAT], spec_of, keep)[0].source
+                self._prefetcher.send_next(spec_of)
         return layout.views(flat)
 
     def _layout(self, prefix: str, names: Collection[str]) -> FlatLayout:
@@ -333,7 +382,7 @@ class WeightStore:
     def _estimate_streaming(self) -> StreamingMemory:
         if self._homes:
             size = max(home.layout.size for home in self._homes.values())
-            return StreamingMemory(size, size, 0)
+            return StreamingMemory(size, size, 0, 0)
         plan = self.plan
         sizes: Counter[str] = Counter()
         for name in plan.linears:
@@ -347,4 +396,4 @@ class WeightStore:
             info = plan.tensors[name]
             return math.prod(info.shape) * (plan.formats[name].work_bytes + DECODING_BYTES * info.format.is_packed)
 
-        return StreamingMemory(sources, results, max(map(work, plan.linears)))
+        return StreamingMemory(sources, results, max(map(work, plan.linears)), plan.size_of(block))

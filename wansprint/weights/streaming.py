@@ -50,7 +50,10 @@ class Prefetcher:
         self._coming: _Prefetch | None = None
 
     def take(self, names: Sequence[str], spec_of: SpecOf, keep: bool = False) -> list[WeightSpec]:
-        """Returns specs of one group with their tensors on the device. With `keep`, they will be asked for again."""
+        """Returns specs of one group with their tensors on the device. With `keep`, they will be asked for again.
+
+        Call `send_next` after it.
+        """
         group = group_of(names[0])
         if names[0] not in self._arrived:
             self._advance(group, spec_of)
@@ -59,6 +62,16 @@ class Prefetcher:
         if len(names) == len(self._groups[group]) and not keep:
             self._arrived = {}
         return specs
+
+    def send_next(self, spec_of: SpecOf) -> None:
+        if self._coming is None and self._last in self._following:
+            self._coming = self._send(self._following[self._last], spec_of)
+
+    def arriving(self, is_due: Callable[[], bool]) -> list[str]:
+        """Names the next group's weights, if the last one is done with and they arrive before `is_due()` holds."""
+        if self._arrived or self._coming is None or not self._coming.transfer.arrives_before(is_due):
+            return []
+        return self._groups[self._coming.group]
 
     def held_bytes(self) -> int:
         specs = [*self._arrived.values(), *(self._coming.specs if self._coming else ())]
@@ -83,8 +96,6 @@ class Prefetcher:
         self._last = group
         arrived = map(WeightSpec.with_tensors, prefetch.specs, prefetch.transfer.open())
         self._arrived = dict(zip(self._groups[group], arrived, strict=True))
-        if group in self._following:
-            self._coming = self._send(self._following[group], spec_of)
 
     def _send(self, group: str, spec_of: SpecOf) -> _Prefetch:
         specs = [spec_of(name) for name in self._groups[group]]

@@ -1,27 +1,33 @@
 """Copies from RAM or a mapped file to a GPU, ahead of the work that needs them.
 
-A thread packs tensors into a few pinned pieces with all cores, while the card fetches the last piece on a stream of its
-own. A direct copy from a mapped file would use one core, and a model's thousands of small tensors a transfer each.
+A few threads pack tensors into pinned pieces, while the card fetches the finished ones on a stream of its own. A direct
+copy from a mapped file would use one core, and a model's thousands of small tensors a transfer each. torch's own copy
+would keep every core spinning, and slow the thread that launches the kernels.
 """
 
+import ctypes
 import functools
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from functools import partial
 from itertools import accumulate
+from queue import SimpleQueue
 
 import torch
 from torch import Tensor
 
-from .page_cache import Reads, page_cache
+from .page_cache import POLL_SECONDS, Reads, page_cache
 
-PIECES = 4
-PIECE_BYTES = 32 << 20
+PACKERS = 4
+PIECES = 2 * PACKERS
+PIECE_BYTES = 16 << 20
 PINNED_BYTES = PIECES * PIECE_BYTES
 """No more RAM than this is ever pinned for one card."""
 BATCH_BYTES = 96 << 20
 BATCHES_AHEAD = 2
 ALIGNMENT = 256
+SMALL_BYTES = 64 << 10
 THREADED_DEVICES = ("cuda",)
 """Any other device gets a plain `to`, which on a CPU copies nothing."""
 
@@ -45,16 +51,24 @@ class Transfer:
         self._reads = page_cache.read(self._tensors)
         if device.type not in THREADED_DEVICES:
             return
-        tensors = list(filter(_is_packable, self._tensors))
-        self._offsets, total = aligned_offsets(tensors)
+        tensors = sorted(filter(_is_packable, self._tensors), key=lambda tensor: tensor.nbytes > SMALL_BYTES)
+        offsets, total = aligned_offsets(tensors)
+        self._offsets = dict(zip(map(id, tensors), offsets, strict=True))
+        self._small_bytes = aligned_offsets(tensor for tensor in tensors if tensor.nbytes <= SMALL_BYTES)[1]
         # The buffer belongs to the current stream, so that it is reused like any other. Earlier work may still use it.
         self._buffer = torch.empty(total, dtype=torch.uint8, device=device)
         unused = torch.get_device_module(device).Event()
         unused.record(torch.get_device_module(device).current_stream(device))
         worker = CopyWorker.of(device)
-        self._sending = worker.thread.submit(
-            worker.send, tensors, self._offsets, self._buffer, unused, pinned, self._reads
-        )
+        self._sending = worker.thread.submit(worker.send, tensors, offsets, self._buffer, unused, pinned, self._reads)
+
+    def arrives_before(self, is_due: Callable[[], bool]) -> bool:
+        """Waits for the copy until `is_due()` holds, and tells whether it has ended."""
+        while self._sending is not None and not self._sending.done():
+            if is_due():
+                return False
+            wait([self._sending], POLL_SECONDS)
+        return True
 
     def open(self) -> list[list[Tensor]]:
         """Waits for the copy, and returns the tensors on the device. Copy what you keep, since they share a buffer."""
@@ -68,12 +82,14 @@ class Transfer:
         return arrived
 
     def _unpacked(self) -> list[list[Tensor]]:
-        starts = iter(self._offsets)
+        # A result keeps its centre, which must not keep the whole buffer alive.
+        small = self._buffer[: self._small_bytes].clone()
 
         def unpack(tensor: Tensor) -> Tensor:
             if not _is_packable(tensor):
                 return tensor.to(self._device)
-            return self._buffer.narrow(0, next(starts), tensor.nbytes).view(tensor.dtype).view(tensor.shape)
+            buffer = small if tensor.nbytes <= SMALL_BYTES else self._buffer
+            return buffer.narrow(0, self._offsets[id(tensor)], tensor.nbytes).view(tensor.dtype).view(tensor.shape)
 
         return [[unpack(tensor) for tensor in group] for group in self._groups]
 
@@ -118,7 +134,7 @@ def _batches(groups: Sequence[Group]) -> Iterator[list[Group]]:
 
 
 class CopyWorker:
-    """A card's copying thread, with its stream and its pinned pieces."""
+    """A card's copying threads, with their stream and their pinned pieces."""
 
     @staticmethod
     @functools.cache
@@ -127,9 +143,14 @@ class CopyWorker:
 
     def __init__(self, device: torch.device) -> None:
         self.thread = ThreadPoolExecutor(1, thread_name_prefix="wansprint-upload")
+        self._packers = ThreadPoolExecutor(PACKERS, thread_name_prefix="wansprint-pack")
         self._backend = torch.get_device_module(device)
         self._stream = self._backend.Stream(device)
-        self._pieces: deque[tuple[Tensor, torch.cuda.Event]] = deque()
+        # A thread that waits for a blocking event sleeps. Otherwise it would spin.
+        self._new_event = partial(torch.cuda.Event, blocking=True) if device.type == "cuda" else self._backend.Event
+        self._pieces: SimpleQueue[tuple[Tensor | None, torch.cuda.Event]] = SimpleQueue()
+        for _ in range(PIECES):
+            self._pieces.put((None, self._new_event()))
 
     @torch.inference_mode()
     def send(
@@ -143,34 +164,45 @@ class CopyWorker:
     ) -> None:
         """Copies the tensors into the buffer. It holds that until the copy is done, so that nothing reuses it."""
         wait(reads)
-        sources = [tensor.contiguous().view(-1).view(torch.uint8) for tensor in tensors]
+        sources = [tensor.contiguous() for tensor in tensors]
         with self._backend.stream(self._stream):
             unused.wait(self._stream)
             try:
                 if pinned:
-                    for start in range(0, len(buffer), PIECE_BYTES):
-                        self._send_piece(sources, offsets, start, buffer[start : start + PIECE_BYTES])
+                    self._send_pieces(sources, offsets, buffer)
                 else:
                     for source, offset in zip(sources, offsets, strict=True):
-                        buffer.narrow(0, offset, source.numel()).copy_(source)
+                        buffer.narrow(0, offset, source.nbytes).copy_(source.view(-1).view(torch.uint8))
             finally:
-                done = self._backend.Event()
+                done = self._new_event()
                 done.record(self._stream)
                 done.synchronize()
 
-    def _send_piece(self, sources: list[Tensor], offsets: list[int], start: int, target: Tensor) -> None:
-        if len(self._pieces) < PIECES:
-            piece = torch.empty(PIECE_BYTES, dtype=torch.uint8, pin_memory=target.is_cuda)
-            copied = self._backend.Event()
-        else:
-            piece, copied = self._pieces.popleft()
-        self._pieces.append((piece, copied))
-        copied.synchronize()
-        end = start + target.numel()
-        for source, offset in zip(sources, offsets, strict=True):
-            low = max(start, offset)
-            high = min(end, offset + source.numel())
-            if low < high:
-                piece[low - start : high - start].copy_(source[low - offset : high - offset])
-        target.copy_(piece[: end - start], non_blocking=True)
-        copied.record(self._stream)
+    def _send_pieces(self, sources: list[Tensor], offsets: list[int], buffer: Tensor) -> None:
+        spans = [(source.data_ptr(), offset, source.nbytes) for source, offset in zip(sources, offsets, strict=True)]
+        pieces = [
+            self._packers.submit(self._send_piece, spans, start, buffer) for start in range(0, len(buffer), PIECE_BYTES)
+        ]
+        wait(pieces)
+        for piece in pieces:
+            piece.result()
+
+    @torch.inference_mode()
+    def _send_piece(self, spans: list[tuple[int, int, int]], start: int, buffer: Tensor) -> None:
+        """Each span is a source's address, its offset in the buffer, and its size."""
+        end = min(start + PIECE_BYTES, len(buffer))
+        piece, copied = self._pieces.get()
+        try:
+            if piece is None:
+                piece = torch.empty(PIECE_BYTES, dtype=torch.uint8, pin_memory=buffer.is_cuda)
+            copied.synchronize()
+            for address, offset, size in spans:
+                low = max(start, offset)
+                high = min(end, offset + size)
+                if low < high:
+                    ctypes.memmove(piece.data_ptr() + low - start, address + low - offset, high - low)
+            with self._backend.stream(self._stream):
+                buffer[start:end].copy_(piece[: end - start], non_blocking=True)
+            copied.record(self._stream)
+        finally:
+            self._pieces.put((piece, copied))

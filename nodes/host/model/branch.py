@@ -61,7 +61,12 @@ class Branch:
     def restart_call(self) -> None:
         """Makes the blocks fit their chunks to the free memory anew, after weights have come or gone."""
         pause = CancelPoint(self.store.device, comfy.model_management.throw_exception_if_processing_interrupted)
-        self.call = ModelCall(pause=pause, reserved=self.store.still_needs, sampling=self.call.sampling)
+        self.call = ModelCall(
+            pause=pause,
+            reserved=self.store.still_needs,
+            convert_ahead=self.store.convert_ahead,
+            sampling=self.call.sampling,
+        )
 
 
 class WanBranch(Branch):

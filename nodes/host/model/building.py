@@ -2,13 +2,21 @@
 
 import logging
 from collections import Counter
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import partial
 from types import MethodType
 
+import torch
+
 from ....wansprint.attention.guard import GuardStats
-from ....wansprint.engine.builder import Engine
-from ....wansprint.engine.recipe import Recipe
+from ....wansprint.engine.builder import COMPILE_VRAM, Engine
+from ....wansprint.engine.recipe import BlockKind, Recipe, block_prefix
 from ....wansprint.engine.reporter import Topic
+from ....wansprint.engine.warm_up import rehearse
 from ....wansprint.util.codes import Code
+from ....wansprint.util.errors import WanSprintError
+from ....wansprint.util.libraries import features
 from ..compat.changes import BlockPart, Options, code_reader, hooks_of
 from ..compat.kernels import find_kernel_swap, ignores_overridden
 from ..compat.xformers import Toggle
@@ -19,6 +27,8 @@ from .blocks import Block
 from .comfy_host import ComfyHost
 from .wan_model import WanMetaModel, why_no_graph
 
+# It leaves the compilers their memory.
+REHEARSAL_VRAM = COMPILE_VRAM + (3 << 30)
 # Every Wan has these. Beside the blocks they are too small to be worth a graph, or a word.
 USUAL_PARTS = {
     "blocks",
@@ -56,7 +66,8 @@ def build_engine(
             block.ran_on_stock = BlockPart.BLOCK in parts
     if recipe.replaces_blocks:
         _say_own_parts(meta, reporter)
-    engine.build(kinds.values(), meta.small_dtype, [embed.compiled_for for embed in meta.patch_embeds], meta.needs_lse)
+    embeds = [embed.compiled_for for embed in meta.patch_embeds]
+    engine.build(kinds.values(), meta.small_dtype, embeds, meta.needs_lse, partial(_rehearse, meta, kinds))
     if not engine.runners:
         return
     if recipe.compilation is None:
@@ -91,6 +102,19 @@ def say_other_nodes(meta: WanMetaModel, options: Options) -> None:
     override = branch.host.foreign_override(options)
     if branch.engine.recipe.attention and override and ignores_overridden(override):
         slowdowns.say_attention_not_used(branch, override)
+
+
+def _rehearse(meta: WanMetaModel, kinds: Mapping[Block, BlockKind]) -> None:
+    """Uses the wait for a compile to build the first step's kernels, on a copy of a block's weights."""
+    engine = meta.branch.engine
+    store = meta.branch.store
+    block, kind = next(iter(kinds.items()))
+    if store.device.type != "cuda" or engine.host.free_memory(store.device) < REHEARSAL_VRAM:
+        return
+    with features.using("Building kernels during the compile"), suppress(torch.OutOfMemoryError, WanSprintError):
+        store.find_centres()
+        weights = store.copy_of_block(block_prefix(engine.config, block.index), engine.config.block_shapes)
+        rehearse(engine, BlockKind(kind.quantized), weights, meta.needs_lse)
 
 
 def _around(block: Block) -> list[object]:

@@ -23,15 +23,16 @@ def requantize(
     seed: int = 0,
     int8_max: float = quantize.INT8_MAX,
 ) -> Launch:
-    """Prepares the launch that fills the `weight`, `scale` and `offset` of `result`, in FP8 or rotated INT8.
+    """Prepares the launch that fills the `weight`, `scale`, `offset` and `sample` of `result`, in FP8 or INT8.
 
     It reads the `smoothing` and `centre` of `result`. `stochastic` is a bool on the device that picks FP8's rounding.
     """
     rows, columns = source.shape
     source = source.contiguous().view(torch.uint8) if source.dtype == FP8 else source.contiguous()
-    parts = [result.get(name) for name in ("weight", "scale", "smoothing", "centre", "offset")]
+    parts = [result.get(name) for name in ("weight", "scale", "smoothing", "centre", "offset", "sample")]
+    sampled = len(result["sample"]) if "sample" in result else 1
     length = padded_length(columns)
-    sizes = columns, length, quantize.group_size(columns)
+    sizes = rows // sampled or 1, columns, sampled, length, quantize.group_size(columns)
     arguments = (source, change, stochastic, *parts, source_scale, float(int8_max), seed >> 1, *sizes)
     return Launch(_requantize, (rows,), arguments, {"num_warps": max(1, min(16, length // 512))})
 
@@ -53,7 +54,7 @@ def _noise(places: tl.tensor, seed: tl.tensor) -> tl.tensor:
     return (h >> (32 - DROPPED_BITS)).to(tl.int32)
 
 
-@triton.jit(do_not_specialize=["seed"])
+@triton.jit(do_not_specialize=["seed", "sample_step"])
 def _requantize(
     source: tl.tensor,
     change: tl.tensor,
@@ -63,10 +64,13 @@ def _requantize(
     smoothing: tl.tensor | None,
     centre: tl.tensor | None,
     offset: tl.tensor | None,
+    sample: tl.tensor | None,
     source_scale: tl.tensor,
     int8_max: tl.tensor,
     seed: tl.tensor,
+    sample_step: tl.tensor,
     columns: tl.tensor,
+    SAMPLED: tl.constexpr,
     LENGTH: tl.constexpr,
     GROUP: tl.constexpr,
 ) -> None:
@@ -77,6 +81,10 @@ def _requantize(
     x = _from_e4m3(x) if source.dtype.element_ty == tl.uint8 else x.to(tl.float32)
     if change is not None:
         x += tl.load(change + places, live, 0.0)
+    if sample is not None:
+        number = tl.program_id(0) // sample_step
+        if tl.program_id(0) % sample_step == 0 and number < SAMPLED:
+            tl.store(sample + number * columns + inside, (x * source_scale).to(tl.float16), live)
     if centre is not None:
         tl.store(
             offset + tl.program_id(0), tl.sum(x * tl.load(centre + inside, live, 0.0).to(tl.float32)) * source_scale
