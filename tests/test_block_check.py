@@ -18,6 +18,7 @@ from wansprint.engine.block_check import OutOfLine
 from wansprint.engine.runner import ModelCall
 from wansprint.engine.sampling import SamplingState
 from wansprint.kernels.sdpa import attend
+from wansprint.util.devices import Awaited
 from wansprint.util.quality import relative_error
 
 INT8 = {"quantize": "int8", "compile": None, "attention": None, "device": "cpu"}
@@ -40,12 +41,12 @@ def test_it_is_launched_once_while_the_guard_would_wait_for_attention(monkeypatc
 
     order, block = [], OneBlock.random(TINY, torch.float32, "cpu").quantized("int8")
     monkeypatch.setattr(runner, "block_error", logged("check", runner.block_error))
-    monkeypatch.setattr(guard, "head_errors", logged("wait", guard.head_errors))
+    monkeypatch.setattr(Awaited, "result", logged("wait", Awaited.result))
     attention = guard.Guard(logged("attend", ignoring_context(attend)), attend, attend, 0.05, guard.GuardStats())
     guarded, call = replace(block.runner(None), self_attention=attention), ModelCall(sampling=SamplingState())
     with torch.inference_mode():
         guarded.run(call, 0, lambda: block.weights, *block.inputs(100, batch=2))
-    assert order == ["attend", "check", "wait", "attend", "wait"]
+    assert order == ["attend", "check", "wait", "attend", "wait", "wait"]
 
 
 @pytest.mark.parametrize("size", [300, 3000, 30_000])

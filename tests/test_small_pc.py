@@ -19,7 +19,7 @@ pytestmark = pytest.mark.core
 
 TEXTS = itertools.count(1)
 MIB = 1 << 20
-SIZE = replace(TINY, blocks=12, channels=16)
+SIZE = replace(TINY, blocks=12)
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -127,12 +127,12 @@ def test_blocks_that_are_converted_ahead_are_the_same_in_any_order(device, share
     store = store_of(device, budget=share * whole.plan.size, lazily=True)
     conversions = []
     with patch("wansprint.weights.store.convert", lambda *given: conversions.append(None) or convert(*given)):
-        for turn, index in enumerate([0, 1, 2, 0, 1, 2, 1, 1, 0, 2]):
+        for turn, index in enumerate([0, 1, 2] * 3 + [1, 1, 0, 2]):
             names = [name for name in whole.plan.linears if name.startswith(f"blocks.{index}.")]
             conversions.clear()
             pairs = zip(store.fetch(names), whole.fetch(names), strict=True)
             assert all(torch.equal(a.parts[part], b.parts[part]) for a, b in pairs for part in b.parts)
-            assert not conversions or turn not in (1, 2, 4, 5)
+            assert not conversions or turn not in (1, 2, 6, 7, 8)
             store.convert_ahead(lambda: False)
 
 
@@ -142,6 +142,7 @@ def test_smoothing_scales_are_remembered_for_the_same_loras_and_for_no_others(de
 
     def streamed(patches):
         store = WeightStore(first.source, first.plan, device, patches)
+        store.load(0)
         was_known = store.conversion(name)[0].remembered is not None
         assert are_same(store, store_of(device, patches=patches))
         store.settle()

@@ -15,7 +15,6 @@ from typing import Any
 import comfy.model_management as manager
 import torch
 from comfy.model_patcher import ModelPatcher
-from comfy_execution.utils import get_executing_context
 
 from ...wansprint.util.errors import WanSprintError
 from ...wansprint.util.libraries import features
@@ -26,6 +25,7 @@ from ...wansprint.weights.plan import Residency, WeightPlan
 from ...wansprint.weights.streaming import BLOCK_PREFIX
 from .model.patcher import MetaPatcher
 from .model.wan_patcher import WanPatcher
+from .prompt import current_prompt
 from .ui.disk_wait import say_disk_wait
 
 FEATURE = "Sharing the card and the RAM among a job's models"
@@ -64,7 +64,7 @@ class Member:
         in_blocks = set(filter(BLOCK_PREFIX.match, plan.linears))
         in_file = sum(pages[name].size for name in in_blocks & pages.keys())
         on_card = sum(min(plan.sizes[name].values()) for name in in_blocks)
-        footprint = Footprint(max(1, in_file), on_card, isinstance(model, WanPatcher))
+        footprint = Footprint(max(1, in_file), max(1, on_card), isinstance(model, WanPatcher))
         fixed_bytes = plan.size_of(plan.tensors.keys() - in_blocks)
         lora_bytes = sum(each.size for each in of_loras if each)
         rank = 1 + (model.expert == "low") if isinstance(model, WanPatcher) else 0
@@ -83,7 +83,7 @@ class Member:
         return [each for each, before in zip(rest, sizes_before, strict=False) if before >= share.reread]
 
 
-class Job:
+class JobMemory:
     def __init__(self) -> None:
         self._members: weakref.WeakKeyDictionary[torch.nn.Module, Member] = weakref.WeakKeyDictionary()
         self._shares: weakref.WeakKeyDictionary[torch.nn.Module, Share] = weakref.WeakKeyDictionary()
@@ -91,7 +91,7 @@ class Job:
         self._vram: dict[torch.device, float] = {}
         """The bytes that the last sampler had for weights."""
         self._ram = 0.0
-        self._prompt_id: str | None = None
+        self._prompt_id = ""
         self._prompts = 0
         self._running: MetaPatcher | None = None
 
@@ -144,15 +144,14 @@ class Job:
             say_disk_wait(model.reporter, waited, reread, has_encoder)
 
     def _join(self, model: MetaPatcher) -> None:
-        context = get_executing_context()
-        if context and context.prompt_id != self._prompt_id:
-            self._prompt_id = context.prompt_id
+        if current_prompt() != self._prompt_id:
+            self._prompt_id = current_prompt()
             self._prompts += 1
         if model.model not in self._members or not self._members[model.model].describes(model):
             self._members[model.model] = Member.of(model)
         self._members[model.model].prompt = self._prompts
         for root in list(MetaPatcher.roots.values()):  # Nodes other than Optimize do not call `add`.
-            if root.model not in self._members and root.load_device.type in CARDS:
+            if root.model not in self._members and root.meta.made_in == self._prompt_id:
                 self._members[root.model] = Member.of(root)
                 self._members[root.model].prompt = self._prompts
 
@@ -239,4 +238,4 @@ def _vram_for_weights(device: torch.device, need: float) -> float:
     return max(0, manager.get_free_memory(device) + loaded - reserved)
 
 
-job = Job()
+job = JobMemory()

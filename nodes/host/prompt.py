@@ -26,6 +26,12 @@ def current_node() -> str:
     return "" if context is None else context.node_id
 
 
+def current_prompt() -> str:
+    """Returns the id of the running prompt."""
+    context = get_executing_context()
+    return "" if context is None else context.prompt_id
+
+
 def running_prompt() -> Prompt:
     """Returns the running prompt, including the nodes that others have expanded to. It uses a private ComfyUI API."""
     from comfy_execution.progress import get_progress_state

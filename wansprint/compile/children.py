@@ -177,9 +177,9 @@ def build_packages(
             stages = (*(child.stage for child in children), *("waiting" for _ in waiting))
             on_progress(Progress(stages, time.monotonic() - started))
             at_once = at_once or workshop.most_at_once()  # The first `on_progress` may free memory.
+            time.sleep(POLL_SECONDS)
             while waiting and sum(not child.collected for child in children) < at_once:
                 children.append(workshop.start(waiting.pop(0)))
-            time.sleep(POLL_SECONDS)
             for child in children:
                 if not child.collected:
                     child.collect(on_built)

@@ -12,6 +12,7 @@ from ....wansprint.util.errors import WanSprintError
 from ....wansprint.weights.plan import AnyQuantization, WeightPlan
 from ....wansprint.weights.source import TensorInfo
 from ....wansprint.weights.store import WeightStore
+from ..prompt import current_prompt
 from .branch import Branch
 from .layers import Linear, TokenEmbedding
 from .lazy_weight import LazyWeight, converted, keep_in_place, unconverted
@@ -41,6 +42,7 @@ class MetaModel:
     ) -> None:
         """`net` is the part of the module whose names the source has. Its tensors are still on the meta device."""
         self.source = source
+        self.made_in = current_prompt()
         self.linears = {name: module for name, module in net.named_modules() if isinstance(module, Linear)}
         self._tables = {name: module for name, module in net.named_modules() if isinstance(module, TokenEmbedding)}
         self.slots = dict(_slots(net))

@@ -101,7 +101,11 @@ def _make_meta_model(source: SourceWeights) -> torch.nn.Module:
 
     for encoder in model.children():
         encoder.transformer.register_forward_hook(free_streamed, always_call=True)
-    need = (EXPANDED_COPIES + STREAMED_COPIES) * 4 * max(layer.weight.numel() for layer in meta.linears.values())
+    need = (
+        (EXPANDED_COPIES + STREAMED_COPIES)
+        * 4
+        * max((layer.weight.numel() for layer in meta.linears.values()), default=0)
+    )
     model.memory_estimation_function = lambda *_, **__: need
     return model
 

@@ -39,6 +39,7 @@ class SmallPc:
             evict(each)
 
         self.in_ram.clear()
+        self.read_bytes = 0
         sizes: Any = {"ram_for_files": lambda: ram, "_vram_for_weights": lambda *_: vram, "HYSTERESIS": 0}
         self.patches.enter_context(patch.multiple(job, CARDS=("cuda", "cpu"), **sizes))
         self.patches.enter_context(patch.object(of_pack("weights.job_plan"), "READ_AHEAD", ram / 10))
@@ -46,6 +47,8 @@ class SmallPc:
 
     def state(self) -> dict[str, Any]:
         """Returns the bytes that were read since the last call, and those that are in RAM and on the card now."""
+        while of_pack("weights.page_cache").page_cache._running:  # It reads ahead for the next video.
+            time.sleep(0.01)
         read_bytes = self.read_bytes
         self.read_bytes = 0
         ours = [model for model in comfy.model_management.loaded_models() if hasattr(model, "store")]
