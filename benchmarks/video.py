@@ -31,14 +31,15 @@ from harness.server import Server
 from harness.tiny_files import run_with_comfyui
 
 SIDES = ("balanced", "fastest", "exact", STOCK, STOCK_AT_BEST)
+MAIN_SIDES = ("balanced", STOCK)
 PARTS = ("480p", "720p", "lora", "lean", "cancel", "backends", "vae")
 # Each has a server of its own.
 OTHER_SERVERS = ("restart", "pcs", "no-triton", "fast")
 # GiB
 LEAN_CAP, VAE_CAPS = 6, (4, 3)
 # Each PC has its VRAM and its free RAM in GiB, and the number of jobs on each side, with the warm-up.
-PCS = ((16, 28.5, {"balanced": 4, STOCK: 3}), (12, 13, {"balanced": 3, STOCK: 2}))
-RUNS_480P = {"balanced": 3, STOCK: 2}
+PCS = ((16, 28.5, 3), (12, 13, 2))
+RUNS_480P = 2
 TRAINED_DENSITY = 0.5
 """The share of the tiles with which `fastest` skips as much as it does on the small trained Wans."""
 
@@ -115,23 +116,22 @@ class Bench:
 
     def side(self, server: Server, side: str, parts: list[str]) -> None:
         """A server's first job is the first ever if the work folder has no caches yet."""
-        is_main = side in ("balanced", STOCK)
+        is_main = side in MAIN_SIDES
         if {*parts} - {"vae"}:
             self.jobs(server, side, "480p, first job", "480p")
         for size in (size for size in SIZES if size in parts):
-            self.jobs(server, side, size, size, runs=RUNS_480P.get(side, 1) if size == "480p" else 1)
-        if "lean" in parts and side == "balanced":
-            with capped(server, LEAN_CAP, self.idle):
-                self.jobs(server, side, f"480p, {LEAN_CAP} GiB", "480p", runs=3, warm_up=1)
-                if "cancel" in parts:
-                    delays = [cancel_delay(server, job(side, self.sizes["480p"]), after) for after in (1.1, 2.2, 3.3)]
-                    report(f"{side}, cancel at 480p in {LEAN_CAP} GiB", seconds=delays)
-            self.jobs(server, side, "480p, loading again", "480p")
+            self.jobs(server, side, size, size, runs=RUNS_480P if size == "480p" else 1)
         if "lora" in parts and is_main:
             self.jobs(server, side, "480p, after a LoRA change", "480p", strength=0.9)
         if "backends" in parts and side == "balanced":
             self.jobs(server, side, "480p, INT8 on AOTInductor", "480p", runs=5, warm_up=1, int8_on="aoti")
             self.jobs(server, side, "480p, INT8 on torch.compile", "480p", runs=3, warm_up=1, int8_on="jit")
+        if "lean" in parts and side == "balanced":
+            with capped(server, LEAN_CAP, self.idle):
+                self.jobs(server, side, f"480p, {LEAN_CAP} GiB", "480p", runs=2, warm_up=1)
+                if "cancel" in parts:
+                    delays = [cancel_delay(server, job(side, self.sizes["480p"]), after) for after in (1.1, 2.2, 3.3)]
+                    report(f"{side}, cancel at 480p in {LEAN_CAP} GiB", seconds=delays)
         if "vae" in parts and is_main:
             self.vae(server, side, side)
 
@@ -140,11 +140,11 @@ class Bench:
         ballast = []
         for vram, ram, runs in PCS:
             ballast += [] if self.tiny else [ram_ballast(ram)]
-            for side in filter(runs.__contains__, sides):
+            for side in filter(MAIN_SIDES.__contains__, sides):
                 what = f"480p, {vram} GiB and {ram} GiB of RAM"
                 with card_of(vram, self.idle) as held, self.serve() as server:
                     with Peaks(server.process, self.idle + held) as peaks:
-                        self.jobs(server, side, what, "480p", runs[side], warm_up=1)
+                        self.jobs(server, side, what, "480p", runs, warm_up=1)
                     report(f"{side}, {what}", vram_gib=peaks.vram, private_ram_gib=peaks.private_ram)
 
 

@@ -199,3 +199,20 @@ def test_the_command_that_a_card_without_triton_is_given_installs_it(windows, in
     windows.run("-c", "import os, sys; sys.exit(os.system(f'\"{sys.argv[1]}\"'))", install.removeprefix("Run: "))
     assert windows.run("-c", ADVICE, windows.pack).splitlines() == [headers]
     assert any(line.startswith("triton-windows==") for line in packages(windows))
+
+
+def test_reading_and_trimming_a_mapped_weight_reach_the_system_and_change_no_byte(windows, installed):
+    code = """
+import sys
+import torch
+from safetensors.torch import load_file, save_file
+sys.path.insert(0, r"ComfyUI\\custom_nodes\\WanSprint")
+from wansprint.util.pages import Pages
+save_file({"weight": torch.arange(1 << 20)}, "pages.safetensors")
+weight = load_file("pages.safetensors")["weight"]
+pages = Pages.of(weight)
+for advise in (pages.read, pages.trim, pages.evict):
+    advise()
+print(pages.size, torch.equal(weight, torch.arange(1 << 20)))
+"""
+    assert windows.run("-c", code).split() == [str(8 << 20), "True"]

@@ -143,6 +143,7 @@ class KernelSelector:
         path = cache.cache_folder() / f"timing-{cache.key_of((task, tuple(names), _machine(device)))}.txt"
         seconds = _read_timings(path, names)
         if seconds is None:
+            self.wait_for(list(self._builds), check_cancel)  # A build holds the GIL, which would show in the times.
             with _without_side_effects(device):
                 runs = make_runs()
                 working = [name for name in names if _warms_up(runs[name], check_cancel)]
