@@ -38,18 +38,47 @@ def job(rows: Rows) -> Cells:
     return table
 
 
-def little_memory(rows: Rows) -> Cells:
-    def cost(side: str, case: str) -> str:
-        seconds = rows[f"{side}, 480p, {case}"]["job_s"]
+def pcs(rows: Rows) -> Cells:
+    cases = {
+        "480p": "The whole card, and plenty of RAM",
+        "480p, 16 GiB and 28.5 GiB of RAM": "16 GiB of VRAM, 28.5 GiB of RAM free",
+        "480p, 12 GiB and 13 GiB of RAM": "12 GiB of VRAM, 13 GiB of RAM free",
+    }
+    table = [["PC", "Stock", "`balanced`", "Stock reads, GiB", "`balanced` reads, GiB"]]
+    for case, name in cases.items():
+        stock, ours = (rows[f"{side}, {case}"] for side in ("stock", "balanced"))
+        times = f"{stock['job_s']:.1f} s", f"{ours['job_s']:.1f} s ({stock['job_s'] / ours['job_s']:.1f}×)"
+        table.append([name, *times, f"{stock['read_gib']:.1f}", f"{ours['read_gib']:.1f}"])
+    return table
+
+
+def start(rows: Rows) -> Cells:
+    first = f"{rows['stock, 480p, first job']['job_s']:.1f} s"
+    return [
+        ["Job", "Stock", "`balanced`"],
+        ["The first ever", first, f"{rows['balanced, 480p, first job']['job_s']:.1f} s"],
+        ["The first after a restart", first, f"{rows['balanced, 480p, first job after a restart']['job_s']:.1f} s"],
+        ["A later one", *(f"{rows[f'{side}, 480p']['job_s']:.1f} s" for side in ("stock", "balanced"))],
+    ]
+
+
+def small_card(rows: Rows) -> Cells:
+    whole, lean = (rows[f"balanced, {case}"]["step_s"] for case in ("480p", "480p, 6 GiB"))
+    return [
+        ["VRAM", "A step"],
+        ["The whole card", f"{whole:.2f} s"],
+        ["6 GiB", f"{lean:.2f} s ({whole / lean:.0%} of the speed)"],
+    ]
+
+
+def lora_change(rows: Rows) -> Cells:
+    def cost(side: str) -> str:
+        seconds = rows[f"{side}, 480p, after a LoRA change"]["job_s"]
         return f"{seconds:.1f} s ({seconds / rows[f'{side}, 480p']['job_s'] - 1:+.0%})"
 
-    sides = ("stock", "balanced")
     return [
         ["Job at 480p", "Stock", "`balanced`"],
-        ["After a change of both LoRAs' strength", *(cost(side, "after a LoRA change") for side in sides)],
-        ["In 12 GiB of VRAM", *(cost(side, "12 GiB") for side in sides)],
-        ["Its peak private RAM", *(f"{rows[f'{side}, 12 GiB']['private_ram_gib']:.1f} GiB" for side in sides)],
-        ["In 6 GiB of VRAM", "not run", cost("balanced", "6 GiB")],
+        ["After a change of both LoRAs' strength", cost("stock"), cost("balanced")],
     ]
 
 
@@ -203,7 +232,10 @@ class Table(NamedTuple):
 
 TABLES = {
     "job": Table("video", job),
-    "little_memory": Table("video", little_memory),
+    "pcs": Table("video", pcs),
+    "start": Table("video", start),
+    "small_card": Table("video", small_card),
+    "lora_change": Table("video", lora_change),
     "vae": Table("video", vae),
     "machines": Table("small", machines),
     "recipe": Table("pipeline", recipe),

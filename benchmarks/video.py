@@ -37,8 +37,8 @@ PARTS = ("480p", "720p", "lora", "lean", "cancel", "backends", "vae")
 OTHER_SERVERS = ("restart", "pcs", "no-triton", "fast")
 # GiB
 LEAN_CAP, VAE_CAPS = 6, (4, 3)
-# Each PC has its VRAM and its free RAM in GiB, and the number of jobs on each side, with the warm-up.
-PCS = ((16, 28.5, 3), (12, 13, 2))
+# Each PC has its VRAM and its free RAM in GiB.
+PCS = ((16, 28.5), (12, 13))
 RUNS_480P = 2
 TRAINED_DENSITY = 0.5
 """The share of the tiles with which `fastest` skips as much as it does on the small trained Wans."""
@@ -138,13 +138,13 @@ class Bench:
     def pcs(self, sides: list[str]) -> None:
         """This process holds the rest of the card and of the RAM. Each side starts a server in what is left."""
         ballast = []
-        for vram, ram, runs in PCS:
+        for vram, ram in PCS:
             ballast += [] if self.tiny else [ram_ballast(ram)]
             for side in filter(MAIN_SIDES.__contains__, sides):
                 what = f"480p, {vram} GiB and {ram} GiB of RAM"
                 with card_of(vram, self.idle) as held, self.serve() as server:
                     with Peaks(server.process, self.idle + held) as peaks:
-                        self.jobs(server, side, what, "480p", runs, warm_up=1)
+                        self.jobs(server, side, what, "480p", runs=2, warm_up=1)
                     report(f"{side}, {what}", vram_gib=peaks.vram, private_ram_gib=peaks.private_ram)
 
 

@@ -113,13 +113,14 @@ class JobMemory:
         hidden = []
         with _optional():
             self._join(model)
-            self._running = model
             if isinstance(model, WanPatcher):
                 others = sum(each.model_size() for each in models if each is not model)
                 self._vram[model.load_device] = _vram_for_weights(model.load_device, need + others)
-            circle = self._plan(model.load_device, first=model.model)
-            self._follow(circle)
-            hidden = self._make_room(model)
+            if self._members[model.model].pages:
+                self._running = model
+                circle = self._plan(model.load_device, first=model.model)
+                self._follow(circle)
+                hidden = self._make_room(model)
         try:
             yield
         finally:
@@ -137,9 +138,9 @@ class JobMemory:
         page_cache.waited = 0
         page_cache.trim()
         if model is not None:
-            first, *others = circle = self._circle(model.load_device, model.model)
+            first, *others = self._circle(model.load_device, model.model)
             self._follow([*others, first])
-            has_encoder = not all(self._members[module].footprint.is_denoiser for module in circle)
+            has_encoder = not all(member.footprint.is_denoiser for member in self._members.values())
             reread = sum(share.reread for share in self._shares.values())
             say_disk_wait(model.reporter, waited, reread, has_encoder)
 
@@ -156,9 +157,10 @@ class JobMemory:
                 self._members[root.model].prompt = self._prompts
 
     def _circle(self, device: torch.device, first: Any = None) -> list[Any]:
-        """Returns the job's meta models on a device in the order of their use, from `first` on."""
+        """Returns the job's mapped meta models on a device in the order of their use, from `first` on."""
         recent: list[Any] = [module for module, member in self._members.items() if member.prompt >= self._prompts - 1]
-        circle = [module for module in recent if module is first or module.wansprint.branch.store.device == device]
+        mapped = [module for module in recent if self._members[module].pages]
+        circle = [module for module in mapped if module is first or module.wansprint.branch.store.device == device]
         circle.sort(key=lambda module: self._members[module].rank)
         start = 0 if first is None else circle.index(first)
         return circle[start:] + circle[:start]
@@ -168,6 +170,7 @@ class JobMemory:
         circle = self._circle(device, first)
         members = [self._members[module] for module in circle]
         footprints = [member.footprint for member in members]
+        page_cache.trim()
         self._ram = max(0, ram_for_files() - sum(member.lora_bytes for member in members))
         spare = self._ram - sum(footprint.in_file for footprint in footprints)
         is_short = spare < (HYSTERESIS if any(module in self._shares for module in circle) else 0)
