@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 from studio import Graphs, attention, optimize, quantize, stock_lora
 
 from harness import random_wan
+from harness.client import PromptError
 from harness.graph import Graph
 from wansprint.kernels.eight_bit import natural_lse
 from wansprint.util.quality import relative_error
@@ -102,3 +103,15 @@ def test_the_log_sum_exp_of_8_bit_attention_is_the_same_with_fp16_accumulation(m
     usual = natural_lse(log_sums, q, k)
     monkeypatch.setattr(torch.backends.cuda.matmul, "allow_fp16_accumulation", True)
     assert relative_error(natural_lse(log_sums, q, k), usual) < 1e-5
+
+
+def test_full_garbage_collections_are_put_off_only_while_a_prompt_with_our_nodes_runs(cpu):
+    def threshold(graph, run):
+        graph.add("HarnessGarbageThreshold", "threshold", run=run)
+        return cpu.run(graph).output("threshold")["threshold"][0]
+
+    usual = threshold(Graph(), 0)
+    assert threshold(cpu.prompt([quantize()]), 1) > 1000 * usual
+    with pytest.raises(PromptError):
+        cpu.sample([quantize(keep_blocks="99")])
+    assert threshold(Graph(), 2) == usual

@@ -11,7 +11,7 @@ from typing import Any
 from server import PromptServer
 
 from ...wansprint.util.libraries import features
-from . import early_compile, keep_loaded
+from . import early_compile, garbage, keep_loaded
 from .compat.unknown_nodes import WATCHING, unknown_nodes
 from .job import FEATURE as SHARING
 from .job import job
@@ -28,6 +28,7 @@ def install() -> None:
         (HISTORY, _extend_history),
         (early_compile.FEATURE, _run_compiling_nodes_first),
         (keep_loaded.FEATURE, _keep_models_loaded),
+        (garbage.FEATURE, _put_off_collections),
         (SHARING, _load_as_one_job),
         (STAYING_CACHED, _stay_cached),
         (WATCHING, _watch_unknown_nodes),
@@ -113,6 +114,20 @@ def _keep_models_loaded() -> None:
 
     add_message = PromptExecutor.add_message
     PromptExecutor.add_message = keep_and_add_message
+
+
+def _put_off_collections() -> None:
+    """Wraps `add_message`, which announces the start and the end of a prompt."""
+    from execution import PromptExecutor
+
+    def add_message_and_switch(executor: Any, event: str, *args: Any, **kwargs: Any) -> Any:
+        result = add_message(executor, event, *args, **kwargs)
+        with features.using(garbage.FEATURE):
+            garbage.on_event(event)
+        return result
+
+    add_message = PromptExecutor.add_message
+    PromptExecutor.add_message = add_message_and_switch
 
 
 def _load_as_one_job() -> None:

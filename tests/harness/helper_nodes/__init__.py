@@ -19,7 +19,7 @@ from .replacements import Replace
 from .routes import add_routes
 from .small_pc import add_pc_routes
 from .sparse import Audit, ForcedLists, LogLayouts, SolAttn
-from .switches import SetSwitch
+from .switches import GarbageThreshold, SetSwitch
 from .vae import Noise, PatchSharedVae, PatchVae, ReplaceInVae, SaveFrames
 
 
@@ -161,6 +161,7 @@ class Helpers(ComfyExtension):
             Encode,
             SaveFrames,
             SetSwitch,
+            GarbageThreshold,
         ]
 
 

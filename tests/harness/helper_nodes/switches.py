@@ -1,5 +1,6 @@
 """A node that sets one of torch's global switches and leaves it so, as other node packs do."""
 
+import gc
 from collections.abc import Callable
 
 import torch
@@ -58,3 +59,15 @@ class SetSwitch(io.ComfyNode):
         if probe:
             of_pack("kernels.select").selector._probes.clear()
         return io.NodeOutput()
+
+
+class GarbageThreshold(io.ComfyNode):
+    """Gives the threshold of the garbage collector's oldest generation. `run` keeps the cache from answering."""
+
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(node_id="HarnessGarbageThreshold", inputs=[io.Int.Input("run")], is_output_node=True)
+
+    @classmethod
+    def execute(cls, run: int) -> io.NodeOutput:
+        return io.NodeOutput(ui={"threshold": [gc.get_threshold()[2]]})
