@@ -53,6 +53,7 @@ def test_a_device_that_cannot_hold_fp8_runs_an_fp8_file(studio, models, chain):
     assert chain or mentions(video.text("fuse"), 30, "own format")
 
 
+@pytest.mark.compiles  # The Compile node starts one in the background, before the sampler sees the size.
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [
@@ -62,7 +63,7 @@ def test_a_device_that_cannot_hold_fp8_runs_an_fp8_file(studio, models, chain):
         ({"size": (1024, 1024, 2049)}, "2,101,248 tokens, and WanSprint's limit is 2,097,152"),
     ],
 )
-def test_a_size_past_the_limit_is_refused_before_any_compile_or_load(cpu, cache, settings, cause):
+def test_a_size_past_the_limit_is_refused_before_a_compile_ends_or_a_load_starts(cpu, cache, settings, cause):
     before, logged = set(cache.iterdir()), len(cpu.log)
     with pytest.raises(PromptError, match=f"This video has {cause}"):
         cpu.sample([compile_(options='{"max_fusion_size": 5}')], **settings)
