@@ -82,7 +82,7 @@ def test_a_group_of_heads_is_told_its_first():
 
 
 def test_diffusers_goes_on_in_smaller_pieces_when_memory_runs_out(monkeypatch, caplog):
-    failures = [torch.OutOfMemoryError()]
+    failures = [torch.OutOfMemoryError()] * 2
 
     def fail(_):
         if failures:

@@ -89,10 +89,14 @@ def test_running_out_of_memory_is_named_and_the_next_prompt_works(studio):
     assert studio.sample(chain).distance(reference) == 0
 
 
-def test_a_block_that_runs_out_of_memory_goes_on_in_smaller_pieces(studio):
+def test_a_block_that_runs_out_of_memory_runs_again_and_then_in_smaller_pieces(studio):
     chain, size = [quantize(keep_blocks="0-2"), patch("no weights kept")], (448, 448, 9)
+    stock = studio.sample([], size=size)
     video = studio.sample([*chain, patch("out of memory in attention, once")], size=size)
-    assert video.distance(studio.sample([], size=size)) < studio.rounding
+    assert video.distance(stock) < studio.rounding
+    assert not mentions(video.warnings("quantize"), "Memory")
+    video = studio.sample([*chain, patch("out of memory in attention, twice")], size=size)
+    assert video.distance(stock) < studio.rounding
     assert mentions(video.warnings("quantize"), "Memory", "tokens")
     with pytest.raises(PromptError, match="out of memory"):
         studio.sample([*chain, patch("out of memory in attention")], size=size)

@@ -7,6 +7,7 @@ from comfy.model_management import get_torch_device
 from comfy_execution.utils import get_executing_context
 from server import PromptServer
 
+from ...wansprint.attention.backends import AttentionSpec
 from ...wansprint.engine.early import build_early, expecting_compile
 from ...wansprint.kernels.triton_trial import start_triton
 from ...wansprint.util.libraries import features
@@ -49,7 +50,8 @@ def compiling_after(model: WanPatcher) -> Iterator[None]:
     with ExitStack() as spares:
         with features.using(FEATURE):
             if _all_samplers_compile():
-                spares.enter_context(expecting_compile(model.load_device))
+                attention = AttentionSpec(model.load_device, compute_dtype(model), model.meta.config.head_size)
+                spares.enter_context(expecting_compile(attention))
         yield
         start_compiling(model)
 

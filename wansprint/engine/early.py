@@ -1,7 +1,7 @@
 """Starts in the background what `Engine.build` will need, while the host does other work."""
 
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from importlib.util import find_spec
 
 import psutil
@@ -22,13 +22,18 @@ from .recipe import BlockKind, Recipe
 TEXT_ENCODER_BYTES = 12 << 30
 
 
-def expecting_compile(device: torch.device) -> AbstractContextManager[None]:
+@contextmanager
+def expecting_compile(attention: AttentionSpec) -> Iterator[None]:
     """Wraps the choice of a format. A card's first choice takes seconds, in which the compilers can start."""
-    if device.type != "cuda" or selector.passed_before(device) or not _has_room(device):
-        return nullcontext()
-    if find_spec("triton") is None:  # Trying it would take the very seconds that are to be used.
-        return nullcontext()
-    return package_store.expecting("jit" if missing_compiler() or missing_toolkit() else "aoti", device)
+    device = attention.device
+    is_first = device.type == "cuda" and not selector.passed_before(device)
+    # Trying Triton would take the very seconds that are to be used.
+    if not (is_first and _has_room(device) and find_spec("triton")):
+        yield
+        return
+    with package_store.expecting("jit" if missing_compiler() or missing_toolkit() else "aoti", device):
+        working_kernels(attention)  # The compile needs these probes, and the choice would only wait for Triton now.
+        yield
 
 
 def build_early(

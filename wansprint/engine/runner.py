@@ -39,6 +39,8 @@ Pause = Callable[[], None]
 LONGEST_PIECE = 0.75
 # A block that takes less counts as one piece, however it is chunked.
 QUICK_BLOCK = 0.2
+# Running a block twice costs less than leaner chunks do, as long as it happens only once in this many blocks.
+BLOCKS_PER_RETRY = 8
 ADVICE = "Close other programs that use the card, or choose a smaller size."
 NO_CONTEXT = AttentionContext()
 
@@ -76,6 +78,7 @@ class ModelCall:
     sampling: SamplingState | None = None
     """The running sampling. Without one, no block is checked and no head is remembered."""
     block_began: float = -math.inf
+    blocks_since_failure: float = math.inf
 
     @property
     def tokens(self) -> int:
@@ -165,7 +168,10 @@ class BlockRunner:
         *inputs: Tensor,
         host_attention: HostAttention | None = None,
     ) -> Tensor:
-        """Runs a block in chunks that fit what is free at the first block. If memory runs out, smaller ones follow.
+        """Runs a block in chunks that fit what is free at the first block. If memory runs out, it runs again.
+
+        The cause is often the gaps that streaming leaves in the allocator's pool, and emptying that is enough. Smaller
+        chunks follow if memory runs out again soon.
 
         Raises:
             OutOfLine: If a sampling's first call of an 8-bit block finds that it has to run in 16 bits.
@@ -176,6 +182,7 @@ class BlockRunner:
             call.chunkings[key] = self._fitting(call, batch, tokens)
         chunkings = call.chunkings[key]
         pause = call.begin_block()
+        call.blocks_since_failure += 1
         while True:
             runner = self._with_chunking(call, chunkings[0], pause)
             try:
@@ -184,12 +191,15 @@ class BlockRunner:
                 cause = "Memory ran out" if isinstance(error, torch.OutOfMemoryError) else "The compiled code failed"
                 if call.ranks:  # the others have gone on to their next exchange
                     raise
-                if len(chunkings) == 1:
+                is_rare = call.blocks_since_failure >= BLOCKS_PER_RETRY
+                if len(chunkings) == 1 and not is_rare:
                     self.reporter.say(Topic.QUANTIZE, f"{cause}, also in the smallest pieces. {ADVICE}", logging.ERROR)
                     raise
-            del chunkings[0]
+            call.blocks_since_failure = 0
             self.host.empty_cache()
-            self.reporter.warn(Topic.QUANTIZE, Code.SMALLER_PIECES, f"{cause}, so {_describe(chunkings[0])}.")
+            if not is_rare:
+                del chunkings[0]
+                self.reporter.warn(Topic.QUANTIZE, Code.SMALLER_PIECES, f"{cause}, so {_describe(chunkings[0])}.")
 
     def __call__(
         self,

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import product
 
 import torch
 from torch import Tensor
@@ -33,7 +34,11 @@ def failures(
 ) -> dict[MatmulKernel, str | None]:
     """Says for each kernel why it cannot be used, or None if it can."""
     own = {(kernel, device, dtype): partial(_error, kernel, device, dtype) for kernel in kernels if kernel.in_triton}
-    selector.build_ahead(own, check_cancel)
+    selector.start_building(own)
+    for kernel in kernels:
+        if not kernel.in_triton:  # Their libraries load while Triton builds the others.
+            why_not(kernel, device, dtype)
+    selector.wait_for(own, check_cancel)
     return {kernel: why_not(kernel, device, dtype) for kernel in kernels}
 
 
@@ -83,6 +88,7 @@ def matmul_seconds(
         return None
     tokens = min(work.tokens, TIMED_VALUES // work.width)
     shapes = (work.width, work.width), (work.feed_forward, work.width), (work.width, work.feed_forward)
+    task = ("matmul", dtype, shapes, tokens, fused)
 
     def runs() -> dict[str, Run]:
         make_room(TIMING_VRAM)
@@ -94,17 +100,23 @@ def matmul_seconds(
                 constants = format.constants(device, dtype)
                 weights[format.name] = [{**_timed_weight(format, normal, *shape), **constants} for shape in shapes]
 
-        def run(kernel: MatmulKernel, layers: list[Parts]) -> None:
-            for number, (weight, (rows, columns)) in enumerate(zip(layers, shapes, strict=True)):
-                x = quantize_tokens(kernel, inputs[columns], weight, dtype, after_gelu=number == 2)
-                if fused and kernel.multiply:
-                    kernel.multiply(x.values, weight["weight"], dtype)
-                else:
-                    linear(kernel, x, weight, inputs[rows][0], dtype)
+        def run_layer(kernel: MatmulKernel, number: int) -> None:
+            weight = weights[format_for(kernel).name][number]
+            rows, columns = shapes[number]
+            x = quantize_tokens(kernel, inputs[columns], weight, dtype, after_gelu=number == 2)
+            if fused and kernel.multiply:
+                kernel.multiply(x.values, weight["weight"], dtype)
+            else:
+                linear(kernel, x, weight, inputs[rows][0], dtype)
 
-        return {kernel.name: partial(run, kernel, weights[format_for(kernel).name]) for kernel in kernels}
+        def run(kernel: MatmulKernel) -> None:
+            for number in range(len(shapes)):
+                run_layer(kernel, number)
 
-    task = ("matmul", dtype, shapes, tokens, fused)
+        own = product((kernel for kernel in kernels if kernel.in_triton), range(len(shapes)))
+        selector.build_ahead({(task, device, *layer): partial(run_layer, *layer) for layer in own}, check_cancel)
+        return {kernel.name: partial(run, kernel) for kernel in kernels}
+
     seconds = selector.timings(task, [kernel.name for kernel in kernels], device, runs, check_cancel)
     timed = 2 * tokens * sum(rows * columns for rows, columns in shapes)
     return {name: each * work.in_matmuls / timed for name, each in seconds.items()}

@@ -19,8 +19,9 @@ from torch import Tensor
 
 from .page_cache import POLL_SECONDS, Reads, page_cache
 
-PACKERS = 4
-PIECES = 2 * PACKERS
+PIECES = 8
+# One thread copies about 4 GB/s. Two cores are left for launching kernels and for reading files.
+PACKERS = min(max(4, torch.get_num_threads() - 2), PIECES)
 PIECE_BYTES = 16 << 20
 PINNED_BYTES = PIECES * PIECE_BYTES
 """No more RAM than this is ever pinned for one card."""

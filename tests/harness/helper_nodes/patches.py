@@ -217,6 +217,7 @@ PATCHES: dict[str, Callable[[ModelPatcher], None]] = {
     "out of memory": lambda model: model.set_model_patch_replace(_run_out_of_memory, "dit", "double_block", 1),
     "out of memory in attention": lambda model: _attention_short_of_memory(100)(model),
     "out of memory in attention, once": lambda model: _attention_short_of_memory(1)(model),
+    "out of memory in attention, twice": lambda model: _attention_short_of_memory(2)(model),
     "break the history": _break_once("_extended"),
     "break the times": _break_once("get_progress_state"),
     "skip a block": lambda model: model.set_model_patch_replace(_skip_block, "dit", "double_block", 1),
