@@ -3,7 +3,7 @@
 import mmap
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -81,6 +81,13 @@ def ram_ballast(free_gib: float) -> Tensor:
     memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
     memory.madvise(mmap.MADV_HUGEPAGE)
     return torch.frombuffer(memory, dtype=torch.uint8).fill_(1)
+
+
+def read_into_cache(paths: Iterable[Path]) -> None:
+    for path in paths:
+        with path.open("rb") as file:
+            while file.read(1 << 24):
+                pass
 
 
 def read_from_disk() -> int:

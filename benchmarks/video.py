@@ -17,7 +17,7 @@ import psutil
 import torch
 from files import write_encoder, write_files, write_fp16_loras
 from job import SIZES, TINY_SIZES, VideoSize
-from memory import Peaks, capped, card_of, ram_ballast, read_from_disk, vram_in_use
+from memory import Peaks, capped, card_of, ram_ballast, read_from_disk, read_into_cache, vram_in_use
 from prompts import STOCK, STOCK_AT_BEST, job, round_trip
 from runs import Run, report
 from small import cancel_delay, lines
@@ -182,6 +182,7 @@ def main() -> None:
                     except PromptError as error:
                         report(side, error=str(error)[:300])
         if "restart" in args.parts:
+            read_into_cache(models.rglob("*.safetensors"))
             with bench.serve() as server:
                 bench.jobs(server, "balanced", "480p, first job after a restart", "480p")
         if "pcs" in args.parts:
