@@ -39,7 +39,7 @@ def trained_heads(clip: Clip) -> Tensor:
     """Q, K and V in bf16, stacked: the twelve heads of its six blocks, over and over."""
     vae, weights = (load_file(WEIGHTS / f"{name}.safetensors", str(DEVICE)) for name in ("vae", "transformer"))
     scene, found = Scene(0, clip), []
-    latents, image, _ = encoded(Vae.from_hosts({name: t.float() for name, t in vae.items()}), [scene], daylight)
+    latents, image = encoded(Vae.from_hosts({name: t.float() for name, t in vae.items()}), [scene], daylight)
     noise = torch.randn(latents.shape, generator=torch.Generator().manual_seed(0)).to(DEVICE)
 
     def attend(*qkv: Tensor) -> Tensor:

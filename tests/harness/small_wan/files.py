@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from ..random_wan import fp8_scaled
 from ..tokenizer import train_tokenizer
-from .scenes import PROMPTS
+from .scenes import PROMPTS, STYLES
 from .text import WIDTH, word_vector
 from .twins import TWINS
 
@@ -41,7 +41,7 @@ def write_files(models: Path, source: Path = WEIGHTS) -> None:
 
 
 def _write_text_encoder(path: Path) -> None:
-    tokenizer = train_tokenizer(PROMPTS, "word", 64)
+    tokenizer = train_tokenizer((*PROMPTS, *STYLES), "word", 64)
     pieces = sentencepiece.SentencePieceProcessor(model_proto=bytes(tokenizer.tolist()))
     words = [pieces.id_to_piece(index).removeprefix("▁") for index in range(len(pieces))]
     tensors = {

@@ -13,6 +13,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 PROMPTS = ("the camera pans left", "the camera pans right")
+NEGATIVE = "the camera pans"
+"""It says nothing of a scene. Only the text-to-video Wan is trained on it, in place of some captions."""
 FIRST_TRAINING_SEED = 1000
 """The scenes below it are never trained on."""
 Colours = tuple[tuple[float, float, float], tuple[float, float, float]]
@@ -64,6 +66,11 @@ class Scene:
     @property
     def prompt(self) -> str:
         return PROMPTS[self.seed % len(PROMPTS)]
+
+    @property
+    def caption(self) -> str:
+        """The text-to-video Wan's prompt. It has no first frame to tell it the style."""
+        return f"{self.style} {self.prompt}"
 
     def frames(self, device: torch.device | str = "cpu") -> Tensor:
         """[frames, height, width, 3], from 0 to 1. A seed gives the same scene on every device."""

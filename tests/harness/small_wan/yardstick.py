@@ -11,10 +11,9 @@ from ..graph import Graph, Link
 from ..server import Server
 from .files import TEXT_ENCODER, VAE, lora_name, model_name
 from .job import start_image, write_start_image
-from .scenes import Scene, at_evening
+from .scenes import NEGATIVE, Scene, at_evening
 
 STRENGTHS, SHIFT = (3.0, 1.0), 5.0
-NEGATIVE = "the camera pans"
 
 Case = tuple[str, Scene]
 """A variant and a scene."""

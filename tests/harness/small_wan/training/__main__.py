@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from ...random_wan import TINY, Size, Tensors
-from ..scenes import CPU_CLIP, FIRST_TRAINING_SEED, GPU_CLIP, PROMPTS, Clip, Scene, at_evening
+from ..scenes import CPU_CLIP, FIRST_TRAINING_SEED, GPU_CLIP, NEGATIVE, PROMPTS, STYLES, Clip, Scene, at_evening
 from ..text import embedding
 from .loop import Batch, fit, mixed_precision
 from .transformer import PROMPT_TOKENS, initial_weights, velocity
@@ -27,6 +27,8 @@ CROPS = ((Clip(64, 64, 9), 16), (Clip(192, 192, 5), 4), (Clip(64, 64, 33), 4))
 LATENT_NOISE = 0.12
 """The decoder learns to bear it, and so the transformer's errors."""
 SHIFT, EXPERT_BOUNDARY, RANK = 5.0, 0.9, 8
+PROMPT_DROPOUT = 0.15
+TEXTS = (NEGATIVE, *PROMPTS, *(f"{style} {prompt}" for style in STYLES for prompt in PROMPTS))
 
 Light = Callable[[Tensor], Tensor]
 
@@ -34,23 +36,33 @@ Light = Callable[[Tensor], Tensor]
 @dataclass(frozen=True)
 class Design:
     size: Size
-    style: str
+    styles: tuple[str, ...]
     clips: tuple[tuple[Clip, int, int], ...]
     """Three, from the shortest, each with its batch size and its number of scenes."""
+
+    @property
+    def is_text_to_video(self) -> bool:
+        return self.size.channels == self.size.latents
 
 
 DESIGNS = {
     # As wide as the tests' random Wan, so that both use the same compiled packages.
     "first": Design(
         Size(TINY.width, TINY.feed_forward, blocks=6),
-        "usual",
+        ("usual",),
         ((CPU_CLIP, 24, 2000), (Clip(320, 192, 33), 12, 600), (GPU_CLIP, 3, 200)),
     ),
     # It shows whether the defaults hold on a model that they were not chosen on, so its weights are not kept.
     "second": Design(
         Size(384, 1152, blocks=8),
-        "crowded",
+        ("crowded",),
         ((Clip(192, 256, 13), 16, 1600), (Clip(256, 320, 25), 6, 480), (Clip(512, 512, 37), 2, 120)),
+    ),
+    # Its scene depends on the seed and it knows a negative prompt, so it is less kind to a forecast. Not kept either.
+    "text": Design(
+        Size(TINY.width, TINY.feed_forward, blocks=6, channels=16),
+        tuple(STYLES),
+        ((Clip(128, 128, 9), 96, 6000), (CPU_CLIP, 24, 3000), (GPU_CLIP, 3, 200)),
     ),
 }
 
@@ -86,12 +98,12 @@ def train_vae(style: str, seconds: float, share: float) -> Vae:
 
 @torch.no_grad()
 def encoded(vae: Vae, scenes: list[Scene], light: Light) -> Batch:
-    """The latents of the clips, those of their first frames before grey ones, and the prompts."""
+    """Returns the latents of the clips, and those of their first frames before grey ones."""
     video = videos(scenes, light)
     with mixed_precision(DEVICE):
         latents = vae.encode(video)
         video[:, :, 1:] = 0.5
-        return latents, vae.encode(video), torch.tensor([PROMPTS.index(scene.prompt) for scene in scenes]).to(DEVICE)
+        return latents, vae.encode(video)
 
 
 @dataclass(frozen=True)
@@ -105,18 +117,20 @@ class Dataset:
     def of(design: Design, vae: Vae, light: Light, share: float, seeds: Iterator[int]) -> "Dataset":
         pools = []
         for clip, size, count in design.clips:
-            groups = (
-                [Scene(next(seeds), clip, design.style) for _ in range(size)]
-                for _ in range(1 + int(count * share) // size)
-            )
-            parts = [encoded(vae, scenes, light) for scenes in groups]
+            parts = []
+            for _ in range(1 + int(count * share) // size):
+                scenes = [Scene(next(seeds), clip, random.choice(design.styles)) for _ in range(size)]
+                texts = [TEXTS.index(scene.caption if design.is_text_to_video else scene.prompt) for scene in scenes]
+                parts.append((*encoded(vae, scenes, light), torch.tensor(texts, device=DEVICE)))
             pools.append(tuple(torch.cat(column).contiguous() for column in zip(*parts, strict=True)))
-        return Dataset(design, pools, torch.stack([embedding(prompt)[:PROMPT_TOKENS] for prompt in PROMPTS]).to(DEVICE))
+        return Dataset(design, pools, torch.stack([embedding(text)[:PROMPT_TOKENS] for text in TEXTS]).to(DEVICE))
 
     def batch(self, kind: int, lowest: float = 0.0, highest: float = 1.0) -> Batch:
         """Latents, image, prompt and noise levels. Those are shifted as the sampler's are, and some are its first."""
         chosen = torch.randint(len(self.pools[kind][0]), (self.design.clips[kind][1],), device=DEVICE)
         latents, image, prompt = (column[chosen] for column in self.pools[kind])
+        if self.design.is_text_to_video:
+            prompt = torch.where(torch.rand(len(chosen), device=DEVICE) < PROMPT_DROPOUT, TEXTS.index(NEGATIVE), prompt)
         even = (1.1 * torch.rand(len(chosen), device=DEVICE)).clamp_max(1)
         sigma = lowest + (highest - lowest) * SHIFT * even / (1 + (SHIFT - 1) * even)
         return latents.float(), image.float(), self.prompts[prompt], sigma
@@ -202,7 +216,7 @@ def main() -> None:
             save(train(seconds[name]), path)
         return {key: tensor.to(DEVICE, torch.float32) for key, tensor in load_file(path).items()}
 
-    vae = Vae.from_hosts(stage("vae", lambda time: train_vae(design.style, time, args.scenes).for_hosts()))
+    vae = Vae.from_hosts(stage("vae", lambda time: train_vae(design.styles[0], time, args.scenes).for_hosts()))
     data = partial(Dataset.of, design, vae, seeds=seeds)
     weights = stage("transformer", lambda time: train_transformer(data(daylight, args.scenes), time))
     stage("lora", lambda time: train_lora(weights, data(at_evening, args.scenes / 8), time))

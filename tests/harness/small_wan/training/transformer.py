@@ -36,10 +36,14 @@ def initial_weights(size: Size, device: torch.device) -> Tensors:
 
 
 def velocity(w: Tensors, noisy: Tensor, image: Tensor, sigma: Tensor, prompt: Tensor) -> Tensor:
-    """`noisy` and `image` are latents [B, 16, F, H, W], `sigma` is [B] and `prompt` is [B, PROMPT_TOKENS, 4096]."""
+    """`noisy` and `image` are latents [B, 16, F, H, W], `sigma` is [B] and `prompt` is [B, PROMPT_TOKENS, 4096].
+
+    A text-to-video Wan does not look at the image.
+    """
     batch, _, frames, height, width = noisy.shape
     mask = F.pad(torch.ones_like(noisy[:, :4, :1]), (0, 0, 0, 0, 0, frames - 1))
-    patches = torch.cat([noisy, mask, image], 1).view(batch, -1, frames, height // 2, 2, width // 2, 2)
+    channels = torch.cat([noisy, mask, image], 1)[:, : w["patch_embedding.weight"].shape[1]]
+    patches = channels.reshape(batch, -1, frames, height // 2, 2, width // 2, 2)
     patches = patches.permute(0, 2, 3, 5, 1, 4, 6).flatten(4).flatten(1, 3)
     x = _linear(w, "patch_embedding", patches).float()
 
