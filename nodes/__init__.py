@@ -11,6 +11,7 @@ from .lora import FuseLightx2vNode, FuseLoraNode
 from .optimize import (
     AttentionNode,
     CompileNode,
+    ForecastNode,
     OptimizeNode,
     QuantizeNode,
     QuantizeTextEncoderNode,
@@ -37,6 +38,7 @@ class WanSprint(ComfyExtension):
             QuantizeNode,
             CompileNode,
             AttentionNode,
+            ForecastNode,
             XformersNode,
             QuantizeTextEncoderNode,
             SaveNode,

@@ -8,6 +8,7 @@ from ..wansprint.attention.choice import MODES, SPARSE_TOLERANCE
 from ..wansprint.attention.guard import DENSE_TOLERANCE
 from ..wansprint.compile.options import BACKENDS, PRESETS
 from ..wansprint.engine.recipe import QUALITIES
+from ..wansprint.forecast.plan import DEFAULT_TOLERANCE, SHORT_JOB_STEPS
 from ..wansprint.quant.table import format_names
 from .base import CATEGORY, RecipeNode, checked
 from .host import recipe
@@ -39,7 +40,8 @@ class OptimizeNode(RecipeNode):
                     options=list(QUALITIES),
                     default=DEFAULT_QUALITY,
                     optional=True,
-                    tooltip="exact gives stock's video. balanced loses about what an FP8 file does, fastest more.",
+                    tooltip="exact gives stock's video. balanced loses about what an FP8 file does. "
+                    "fastest loses more, and gains most on a job of many steps.",
                 ),
                 io.Boolean.Input(
                     "strict",
@@ -199,6 +201,37 @@ class AttentionNode(RecipeNode):
     @checked
     def execute(cls, model: ModelPatcher, mode: str, tolerance: float = 0.0) -> io.NodeOutput:
         return io.NodeOutput(recipe.set_attention(model, mode, tolerance))
+
+
+class ForecastNode(RecipeNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="WanSprintForecast",
+            display_name="WanSprint Forecast",
+            category=CATEGORY,
+            description="Calls a Wan model less often in a long job, by forecasting steps and checking the forecasts.",
+            inputs=[
+                io.Model.Input(
+                    "model", tooltip=f"A Wan model. A sampler of {SHORT_JOB_STEPS} steps or fewer gains nothing."
+                ),
+                io.Float.Input(
+                    "tolerance",
+                    default=0.0,
+                    min=0.0,
+                    max=1.0,
+                    step=0.01,
+                    optional=True,
+                    tooltip=f"A larger one is faster, and changes the video more. 0 takes {DEFAULT_TOLERANCE}.",
+                ),
+            ],
+            outputs=[io.Model.Output(tooltip="The model, for a sampler that calls it once a step and adds no noise.")],
+        )
+
+    @classmethod
+    @checked
+    def execute(cls, model: ModelPatcher, tolerance: float = 0.0) -> io.NodeOutput:
+        return io.NodeOutput(recipe.set_forecast(model, tolerance))
 
 
 class XformersNode(RecipeNode):

@@ -19,7 +19,7 @@ from .model.text_encoder import why_not_the_same, wrap_text_encoder
 from .model.wan_patcher import WanPatcher
 from .model.wrap import wrap
 from .prompt import current_node
-from .recipe import KEEPS_ATTENTION, quantization_for, why_no_attention, with_attention
+from .recipe import KEEPS_ATTENTION, quantization_for, why_no_attention, with_attention, with_forecast
 from .ui import status
 from .ui.node_reporter import NodeReporter, OptimizeSettings
 from .vae import SprintVae, speed_up_vae
@@ -116,6 +116,9 @@ def _write_recipe(model: WanPatcher, settings: Settings, said: Reporter) -> None
     attention = settings.attention_plan(by_quality=True)
     if attention and Topic.ATTENTION not in set_by:
         _set_attention(model, attention, said)
+    forecast = settings.forecast_plan()
+    if forecast and Topic.FORECAST not in set_by:
+        with_forecast(model, forecast)
 
 
 def _set_attention(model: WanPatcher, plan: AttentionPlan, said: Reporter) -> None:

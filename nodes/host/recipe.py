@@ -9,6 +9,7 @@ from ...wansprint.attention.choice import AttentionPlan
 from ...wansprint.compile.options import Compilation, resolve_options
 from ...wansprint.engine.recipe import plan_quantization
 from ...wansprint.engine.reporter import Reporter, Topic
+from ...wansprint.forecast.plan import ForecastPlan
 from ...wansprint.graph.run.execution import PLANS, Execution
 from ...wansprint.lora.experts import no_part_text, part_for
 from ...wansprint.lora.file import LoraFile
@@ -19,6 +20,7 @@ from ...wansprint.util.errors import WanSprintError, size_text
 from .compat.patches import Fused, compute_dtype
 from .model.attention import SelfAttention, sample_and_report
 from .model.comfy_host import ComfyHost
+from .model.forecast import sample_with_forecast
 from .model.source import PREFIX
 from .model.wan_patcher import WanPatcher
 from .model.wrap import wrap
@@ -93,6 +95,22 @@ def with_attention(model: WanPatcher, plan: AttentionPlan) -> None:
     if model.recipe.attention is None:
         model.add_wrapper(WrappersMP.OUTER_SAMPLE, sample_and_report)
     model.change_recipe(attention=plan)
+
+
+def set_forecast(model: ModelPatcher, tolerance: float) -> WanPatcher:
+    plan = ForecastPlan.of(tolerance)
+    out = wrap(model)
+    _refuse_second(out, Topic.FORECAST, out.recipe.forecast, plan)
+    out.set_part(Topic.FORECAST)
+    with_forecast(out, plan)
+    out.note(Topic.FORECAST, f"Tolerance {plan.tolerance:g}.")
+    return out
+
+
+def with_forecast(model: WanPatcher, plan: ForecastPlan) -> None:
+    if model.recipe.forecast is None:
+        model.add_wrapper(WrappersMP.SAMPLER_SAMPLE, sample_with_forecast)
+    model.change_recipe(forecast=plan)
 
 
 def set_executor(model: ModelPatcher, mode: str, plan: str, plan_json: str, profile: str) -> WanPatcher:

@@ -17,6 +17,7 @@ from typing import Any
 from ...wansprint.lora.match import EXPERTS, expert_of
 from ...wansprint.util.errors import WanSprintError
 from .encoder_wires import Encoders
+from .long_jobs import long_job_notes
 from .prompt import ANY_TYPE, is_ours, name_of
 from .wiring import Output, Wiring, graph_of, lowest_bit
 
@@ -75,6 +76,7 @@ def plan(
     encoders = Encoders(wiring)
     wires += _encoder_wires(wiring, encoders)
     notes = [*models.notes, *wire_notes]
+    notes += long_job_notes(wiring, models.takers)
     if any(wiring.kind(node).startswith("WanVideoModelLoader") for node in prompt):
         notes.append("WanVideoWrapper's loader has a model type of its own, which WanSprint cannot take.")
     if not models.places and not notes:
@@ -91,6 +93,8 @@ class ModelPaths:
         self.paths: dict[Output, set[ModelPath]] = {}
         self.places: dict[Output, Place] = {}
         self.notes: list[str] = []
+        self.takers: list[str] = []
+        """The samplers and schedulers of the models that we speed up."""
         self._is_wan_file = is_wan_file
         encoders = {node: 1 for node, entry in wiring.prompt.items() if entry["inputs"].get("type") == "wan"}
         self._has_wan_encoder = wiring.from_ancestors(encoders, ("CONDITIONING", "CLIP", "HOOKS"))
@@ -103,6 +107,9 @@ class ModelPaths:
             if not is_ours(wiring.prompt[node]) and set(wiring.types[node]) - NOT_SAMPLED:
                 for paths in arriving.values():
                     self._add_sampler(node, paths)
+            if "steps" in wiring.prompt[node]["inputs"]:
+                usable = (path for paths in arriving.values() for path in paths if not path.refused_node)
+                self.takers += [node] if any(self.is_wan(path.loader[0], node) for path in usable) else []
             # A node that is not installed has no known outputs, and may well pass the model on.
             for slot, wire in enumerate(wiring.types[node] or ["*"]):
                 if arriving and wire in ("MODEL", *ANY_TYPE):

@@ -38,6 +38,7 @@ SPEED_UPS = {
     "WanSprintQuantize": ("model",),
     "WanSprintCompile": ("model",),
     "WanSprintAttention": ("model",),
+    "WanSprintForecast": ("model",),
     "WanSprintXformers": ("model",),
     "WanSprintExecutor": ("model",),
     "WanSprintQuantizeTextEncoder": ("clip",),

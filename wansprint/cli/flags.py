@@ -18,7 +18,10 @@ def dtype_of(args: Namespace, device: torch.device) -> torch.dtype:
 
 
 def settings_of(args: Namespace) -> Settings:
-    # `wansprint compile` has no flags for attention, which needs no compiled package.
+    # `wansprint compile` has no flags for attention or the forecast, which need no compiled package.
     attention = getattr(args, "attention", None)
     tolerance = getattr(args, "tolerance", 0.0)
-    return Settings.of(args.quantize, args.compile, attention, args.keep_blocks, args.preset, args.options, tolerance)
+    forecast = getattr(args, "forecast", None)
+    return Settings.of(
+        args.quantize, args.compile, attention, args.keep_blocks, args.preset, args.options, tolerance, forecast
+    )

@@ -119,6 +119,8 @@ def _generate(command: Parser) -> None:
     _add_loras(command)
     _add_graph_flags(command, ["auto", *BACKENDS, "none"])
     _add_attention(command)
+    text = "forecast the steps of a long job within this error budget. 0 is the default one"
+    command.add_argument("--forecast", type=_within(float, 0, 1), metavar="TOLERANCE", help=text)
     command.add_argument("--text-encoder", choices=["int8", "none"], default="none", help="int8 halves its memory")
     text = "what waits in RAM: nothing, all but the running model, or all but the running block. auto goes by free VRAM"
     command.add_argument("--offload", choices=["auto", "none", "model", "sequential"], default="auto", help=text)

@@ -10,6 +10,7 @@ import torch
 
 from ..attention.choice import MODES, AttentionPlan
 from ..compile.options import BACKENDS, Compilation, resolve_options
+from ..forecast.plan import ForecastPlan
 from ..kernels.select import BlockWork
 from ..lora.request import Fusion
 from ..lora.stack import AddedLora
@@ -55,6 +56,7 @@ class Recipe:
     loras: tuple[AddedLora, ...] = ()
     """The LoRAs of any loader, for the record. The host holds their tensors."""
     execution: Scheduler | None = None
+    forecast: ForecastPlan | None = None
     set_by: Mapping[Topic, str] = field(default_factory=dict, repr=False, compare=False)
     """The node that set each part, where one is there for that part alone. What Optimize chose has no entry."""
 
@@ -116,6 +118,13 @@ def step(name: str, value: object, choices: Sequence[str]) -> str | None:
     return "auto" if value is True else str(value)
 
 
+def forecast_tolerance(value: object) -> float | None:
+    """Reads a user's choice for the forecast, which is on, off or a tolerance."""
+    if value is None or value is False or value == "none":
+        return None
+    return ForecastPlan.of(0 if value is True or value == "auto" else value).tolerance
+
+
 @dataclass(frozen=True)
 class Settings:
     """The settings as users give them. None leaves a step out."""
@@ -127,6 +136,8 @@ class Settings:
     preset: str = "fast"
     options: str = ""
     tolerance: float = 0.0
+    forecast: float | None = None
+    """The forecast's tolerance, where 0 is the default one."""
 
     @staticmethod
     def of(
@@ -137,6 +148,7 @@ class Settings:
         preset: str,
         options: str | Mapping[str, object],
         tolerance: float,
+        forecast: object = None,
     ) -> "Settings":
         """Checks all that it can without a model."""
         kept = str(keep_blocks if isinstance(keep_blocks, (str, int)) else [*keep_blocks])
@@ -146,7 +158,10 @@ class Settings:
         mode = step("attention", attention, tuple(MODES))
         resolve_options(preset, text)
         AttentionPlan.of(mode or "auto", tolerance)
-        return Settings(format, backend, mode, kept, preset, text, tolerance)
+        return Settings(format, backend, mode, kept, preset, text, tolerance, forecast_tolerance(forecast))
+
+    def forecast_plan(self) -> ForecastPlan | None:
+        return None if self.forecast is None else ForecastPlan.of(self.forecast)
 
     def compilation(self) -> Compilation | None:
         return Compilation(self.compile, resolve_options(self.preset, self.options)) if self.compile else None
@@ -170,7 +185,7 @@ class Settings:
 QUALITIES = {
     "exact": Settings(None, "auto", "exact"),
     "balanced": Settings("auto", "auto", "auto"),
-    "fastest": Settings("auto", "auto", "sparse"),
+    "fastest": Settings("auto", "auto", "sparse", forecast=0.0),
 }
 
 

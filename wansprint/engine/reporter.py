@@ -32,6 +32,7 @@ class Topic(Enum):
     QUANTIZE = "Quantize"
     COMPILE = "Compile"
     ATTENTION = "Attention"
+    FORECAST = "Forecast"
     EXECUTOR = "Executor"
     VAE = "VAE"
     GENERAL = "general"

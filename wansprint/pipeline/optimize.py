@@ -13,6 +13,7 @@ from ..engine.builder import Engine, build
 from ..engine.recipe import Settings, report_fusion, settings_for, step
 from ..engine.reporter import OnProgress, Reporter, Topic, no_progress
 from ..engine.ulysses import Ranks, check_shares
+from ..forecast.plan import ForecastStats
 from ..kernels.select import BlockWork
 from ..lora.request import as_loras, fusion_for
 from ..quant.choice import choose_matmul
@@ -24,6 +25,7 @@ from ..util.versions import check_torch
 from ..wan.config import WanConfig
 from .adapters import attach_loras
 from .convert import Expert, quantize_layers
+from .forecast import CallSaver
 from .loras import FusedLoras, in_memory
 from .selection import Selection
 from .source import Places, SourceFiles, parameters_of, places_of
@@ -73,14 +75,19 @@ class Report:
     """It goes on counting, as the pipeline runs."""
     vae: bool = False
     """Whether the VAE is sped up."""
+    forecast: ForecastStats | None = None
+    """It goes on counting too. It is None where no forecast was asked for."""
 
     def as_dict(self) -> dict[str, object]:
         """Returns the report in a form that JSON can hold."""
-        return {each.name: getattr(self, each.name) for each in fields(self)} | {"guard": self.guard.as_dict()}
+        counts = {"guard": self.guard.as_dict(), "forecast": self.forecast and self.forecast.as_dict()}
+        return {each.name: getattr(self, each.name) for each in fields(self)} | counts
 
     def __str__(self) -> str:
         guard = [self.guard.describe(), *self.guard.advice] if self.guard.heads else []
-        return "\n".join([*self.lines, *guard, *(f"Warning: {warning}" for warning in self.warnings)])
+        has_run = self.forecast and (self.forecast.calls or self.forecast.left_alone)
+        forecast = [self.forecast.describe()] if self.forecast and has_run else []
+        return "\n".join([*self.lines, *guard, *forecast, *(f"Warning: {warning}" for warning in self.warnings)])
 
 
 def optimize(
@@ -101,6 +108,7 @@ def optimize(
     vae: bool = True,
     source: Places = None,
     quality: str = "balanced",
+    forecast: str | float | bool | None = BY_QUALITY,
 ) -> Report:
     """Speeds up a diffusers Wan pipeline, or a bare WanTransformer3DModel, in place.
 
@@ -122,7 +130,8 @@ def optimize(
         source: The file, folder or Hub id that the transformers were loaded from, or a list of them. A later change of
             LoRAs reads it, and an fp8_scaled file's scales are read from it. By default it is where `from_pretrained`
             found them.
-        quality: `exact`, `balanced` or `fastest`. It sets those of quantize, compile and attention that are not given.
+        quality: `exact`, `balanced` or `fastest`. It sets quantize, compile, attention and forecast, if not given.
+        forecast: True to forecast the steps of a long job, or a tolerance to do so with. None computes every step.
 
     Raises:
         WanSprintError: With the cause. A named choice runs as named or raises; `auto` falls back, with a warning.
@@ -141,7 +150,9 @@ def optimize(
         preset,
         options,
         tolerance,
+        usual.forecast if forecast is BY_QUALITY else forecast,
     )
+    saver = CallSaver(settings.forecast_plan(), ForecastStats())
     wanted = as_loras(loras)
     with_encoder = _wants_int8(text_encoder, target)
     target.check_whole()
@@ -190,6 +201,9 @@ def optimize(
                 for done in expert.change(stores[expert.name], engines.get(expert.name), ranks, spare):
                     on_progress(f"Converting {expert.name}", done, "")
             attach_loras(target, fused, has_our_blocks=bool(engines))
+            if engines or settings.forecast is not None:
+                for expert in experts:
+                    saver.attach(expert.model)
             if with_encoder:
                 for done in quantize_layers(target.text_encoder, place, move):
                     on_progress("Converting text_encoder", done, "")
@@ -223,6 +237,7 @@ def optimize(
         warnings=reporter.warnings,
         guard=stats,
         vae=with_vae,
+        forecast=saver.stats if saver.plan else None,
     )
 
 

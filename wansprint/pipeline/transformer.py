@@ -192,6 +192,11 @@ class SprintVaceBlock(torch.nn.Module):
 TransformerBlockRegistry.register(SprintBlock, TransformerBlockMetadata(return_hidden_states_index=0))
 
 
+def ranks_of(model: Any) -> Ranks | None:
+    """Returns the ranks that share a model's videos, if it has our blocks."""
+    return next((block.state.ranks for block in model.blocks if isinstance(block, SprintBlock)), None)
+
+
 def _refuse(what: str, way_out: str, /, *_: object, **__: object) -> NoReturn:
     raise WanSprintError(f"A transformer that WanSprint has optimized cannot {what}. {way_out}")
 

@@ -15,7 +15,12 @@ from ..ui.node_reporter import NodeReporter
 from .blocks import Block
 from .wan_model import WanMetaModel
 
-PARTS = {Topic.QUANTIZE: "the weights", Topic.COMPILE: "compiling", Topic.ATTENTION: "attention"}
+PARTS = {
+    Topic.QUANTIZE: "the weights",
+    Topic.COMPILE: "compiling",
+    Topic.ATTENTION: "attention",
+    Topic.FORECAST: "the forecast",
+}
 ATTENTIONS = {Kind.EXACT: "exact attention", Kind.EIGHT_BIT: "8-bit attention", Kind.SPARSE: "sparse attention"}
 
 
@@ -69,7 +74,7 @@ def sample_and_sum_up(run: WrapperExecutor, *args: Any, **kwargs: Any) -> Any:
     status.record(node, "models", ran)
 
     facts = status.report_of(node).facts
-    steps = [sampler["step_s"] for sampler in facts.get("samplers", ())]
+    steps = [sampler["step_s"] for sampler in facts.get("samplers", ()) for _ in sampler["steps_s"]]
     if steps:
         text = f"{figure(statistics.mean(steps))} s a step."
         sparse = [each for each in facts["models"] if "attention_skipped" in each]

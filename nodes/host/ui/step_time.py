@@ -1,6 +1,5 @@
 """Says how long a sampler's steps took: on the last of our nodes before it, and on a Step Timer."""
 
-import statistics
 import time
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -60,10 +59,11 @@ def _timed(
     result = run(guider, sigmas, extra, on_step, *args)
     steps = [end - start for start, end in pairwise(times)]
     if steps:
-        median = statistics.median(steps[1:] or steps)
+        # The first step counts as no longer than the second, since weights load during it.
+        mean = (min(steps[:2]) + sum(steps[1:])) / len(steps)
         first = f"; the first took {figure(steps[0])} s" if len(steps) > 1 else ""
-        status.say(node, f"{figure(median)} s a step in node {current_node()}{first}.", RESULT, folded=folded)
-        status.record(node, "samplers", {"node": current_node(), "step_s": median, "steps_s": steps, **facts})
+        status.say(node, f"{figure(mean)} s a step in node {current_node()}{first}.", RESULT, folded=folded)
+        status.record(node, "samplers", {"node": current_node(), "step_s": mean, "steps_s": steps, **facts})
     return result
 
 
@@ -87,7 +87,7 @@ def speed_against_stock(
 def _side(
     runs: list[dict[str, Any]], seconds: Mapping[str, float], real_node: Callable[[str], str]
 ) -> dict[str, float]:
-    """Sums one side's times. A first step counts as no longer than the second, since weights load during it."""
-    sampling = sum(min(run["steps_s"][:2]) + sum(run["steps_s"][1:]) for run in runs)
+    """Sums one side's times."""
+    sampling = sum(run["step_s"] * len(run["steps_s"]) for run in runs)
     nodes = {real_node(run["node"]) for run in runs}
     return {"sampling_s": sampling, "one_off_s": max(0.0, sum(seconds.get(node, 0) for node in nodes) - sampling)}

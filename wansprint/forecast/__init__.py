@@ -1,0 +1,1 @@
+"""Makes fewer calls of the model, by extrapolating its output within an error budget."""
