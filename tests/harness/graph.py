@@ -49,6 +49,7 @@ class Graph(dict[str, dict[str, Any]]):
         seed: int,
         cfg: float = 1.0,
         node: str | None = None,
+        sampler_name: str = "euler",
     ) -> Link:
         """Adds a sampler for some `steps` of a schedule, with the official workflow's settings."""
         positive, negative, latent = inputs
@@ -60,7 +61,7 @@ class Graph(dict[str, dict[str, Any]]):
             noise_seed=seed,
             steps=of,
             cfg=cfg,
-            sampler_name="euler",
+            sampler_name=sampler_name,
             scheduler="simple",
             positive=positive,
             negative=negative,

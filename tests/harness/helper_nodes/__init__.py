@@ -10,6 +10,7 @@ from comfy_api.latest import ComfyExtension, io
 from torch import Tensor
 
 from .attention import CountXformers, LogContexts, OnlyKernel, Sabotage, TinyFlux
+from .calls import CountCalls, ForcedCalls
 from .cards import EightBitAttentionIsFastest, MultiplyAsInFile, QuantizeWithFastest
 from .files import Encode, LoadFrames, LoadGguf, LoraText, TinyTextEncoder, TinyVae, WeightDigests
 from .in_place import ChangeInPlace, LoadDisTorch, LoadWithOwnLayers, ScaleInPlace
@@ -154,6 +155,8 @@ class Helpers(ComfyExtension):
             LogLayouts,
             Audit,
             ForcedLists,
+            CountCalls,
+            ForcedCalls,
             SolAttn,
             Report,
             LoadedBytes,

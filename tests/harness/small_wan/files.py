@@ -16,6 +16,8 @@ from .twins import TWINS
 
 WEIGHTS = Path(__file__).with_name("weights")
 VAE, TEXT_ENCODER = "small_wan_vae.safetensors", "small_wan_umt5.safetensors"
+TEXT_TO_VIDEO = "text"
+"""The variant that `scripts/train --design text` makes. Its weights are not kept."""
 
 
 def model_name(variant: str, file: str = "fp16") -> str:
@@ -38,6 +40,12 @@ def write_files(models: Path, source: Path = WEIGHTS) -> None:
         save_file(lora, models / "loras" / lora_name(variant))
     shutil.copyfile(source / "vae.safetensors", models / "vae" / VAE)
     _write_text_encoder(models / "text_encoders" / TEXT_ENCODER)
+
+
+def write_text_to_video(models: Path, source: Path) -> None:
+    weights = load_file(source / "transformer.safetensors")
+    save_file(weights, models / "diffusion_models" / model_name(TEXT_TO_VIDEO))
+    save_file(fp8_scaled(weights), models / "diffusion_models" / model_name(TEXT_TO_VIDEO, "fp8_scaled"))
 
 
 def _write_text_encoder(path: Path) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 
 from ..graph import Graph, Link
 from ..server import Server
-from .files import TEXT_ENCODER, VAE, lora_name, model_name
+from .files import TEXT_ENCODER, TEXT_TO_VIDEO, VAE, lora_name, model_name
 from .job import start_image, write_start_image
 from .scenes import NEGATIVE, Scene, at_evening
 
@@ -44,6 +44,12 @@ class Setting:
     """With `stock`: Optimize stands before stock's LoRA loader, and our VAE decodes."""
     patch: str | None = None
     """One of the helper node's."""
+    sampler: str = "euler"
+    forecast: float | None = None
+    """The Forecast node's tolerance."""
+    easycache: float | None = None
+    """EasyCache's threshold. Its other settings are the defaults."""
+    counts_calls: bool = False
 
     def model(self, graph: Graph, variant: str, strength: float) -> Link:
         model = graph.load(model_name(variant, self.file))
@@ -63,6 +69,13 @@ class Setting:
             model = graph.add("HarnessOnlyKernel", model=model, kernel=self.kernel)
         if self.attention == "sparse" or self.quality == "fastest":
             model = graph.add("HarnessAudit", model=model)
+        if self.forecast is not None:
+            model = graph.add("WanSprintForecast", model=model, tolerance=self.forecast)
+        if self.easycache:
+            defaults = {"start_percent": 0.15, "end_percent": 0.95, "verbose": False}
+            model = graph.add("EasyCache", model=model, reuse_threshold=self.easycache, **defaults)
+        if self.counts_calls:
+            model = graph.add("HarnessCountCalls", model=model)
         if self.patch:
             model = graph.add("HarnessPatch", model=model, patch=self.patch)
         model = graph.add("ModelSamplingSD3", model=model, shift=SHIFT)
@@ -129,6 +142,8 @@ class Figures:
     """Of sparse attention: each head's in each call, over all rows."""
     blocks: list[dict[str, Any]]
     """What each sampler reports of its 8-bit blocks."""
+    calls: float
+    """How many calls of the model were computed for a video, if the setting counts them."""
 
     @property
     def psnr(self) -> float:
@@ -141,7 +156,8 @@ def measure(server: Server, setting: Setting, cases: Sequence[Case], reference: 
     loaded = graph.add("VAELoader", vae_name=VAE)
     vae = graph.add("HarnessVaeOnOneDnn", vae=loaded)
     encoder = graph.add("HarnessTinyTextEncoder", clip_name=TEXT_ENCODER, type="wan", device="default")
-    conditions = {scene: _conditions(server, graph, scene, vae, encoder) for _, scene in cases}
+    is_text_to_video = cases[0][0] == TEXT_TO_VIDEO
+    conditions = {scene: _conditions(server, graph, scene, vae, encoder, is_text_to_video) for _, scene in cases}
 
     def videos(side: Setting | None) -> list[Link]:
         if side is None:
@@ -168,13 +184,18 @@ def measure(server: Server, setting: Setting, cases: Sequence[Case], reference: 
         statistics.fmean(skipped or [guard.get("skipped", 0) for guard in guards] or [0]),
         [*map(float, re.findall(r"error over all rows: (\S+)", server.log[logged:]))],
         [each for report in reports for each in report.get("blocks", ())],
+        server.log[logged:].count("computed side") / len(cases),
     )
 
 
-def _conditions(server: Server, graph: Graph, scene: Scene, vae: Link, encoder: Link) -> tuple[Link, ...]:
+def _conditions(
+    server: Server, graph: Graph, scene: Scene, vae: Link, encoder: Link, is_text_to_video: bool
+) -> tuple[Link, ...]:
+    """A text-to-video Wan gets the start image too, and ignores it."""
     if not (server.base / "input" / start_image(scene)).exists():
         write_start_image(scene, server.base / "input")
-    positive, negative = (graph.add("CLIPTextEncode", clip=encoder, text=text) for text in (scene.prompt, NEGATIVE))
+    texts = (scene.caption if is_text_to_video else scene.prompt, NEGATIVE)
+    positive, negative = (graph.add("CLIPTextEncode", clip=encoder, text=text) for text in texts)
     image = graph.add("LoadImage", image=start_image(scene))
     inputs = {"positive": positive, "negative": negative, "vae": vae, "start_image": image, "batch_size": 1}
     node, _ = graph.add("WanImageToVideo", None, **inputs, **scene.clip._asdict())
@@ -184,7 +205,7 @@ def _conditions(server: Server, graph: Graph, scene: Scene, vae: Link, encoder: 
 def _sampled(graph: Graph, side: Setting, experts: list[Link], conditions: tuple[Link, ...], seed: int) -> Link:
     *prompts, latent = conditions
     for model, steps in zip(experts, (range(side.steps // 2), range(side.steps // 2, side.steps)), strict=True):
-        latent = graph.sampler(model, (*prompts, latent), steps, side.steps, seed, side.cfg)
+        latent = graph.sampler(model, (*prompts, latent), steps, side.steps, seed, side.cfg, sampler_name=side.sampler)
     return latent
 
 
