@@ -52,6 +52,11 @@ def pcs(rows: Rows) -> Cells:
     return table
 
 
+def long_job(rows: Rows) -> Cells:
+    stock, ours = (rows[f"{side}, 480p, 20 steps"]["job_s"] for side in ("stock", "fastest"))
+    return [["Stock", "`fastest`"], [f"{stock:.0f} s", f"{ours:.0f} s ({stock / ours:.1f}×)"]]
+
+
 def start(rows: Rows) -> Cells:
     first = f"{rows['stock, 480p, first job']['job_s']:.1f} s"
     return [

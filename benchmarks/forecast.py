@@ -95,7 +95,8 @@ def main() -> None:
         return
     clip = GPU_CLIP if ON_GPU else CPU_CLIP
     scenes = {"plain": [Scene(seed, clip) for seed in range(2)]}
-    jobs = list(itertools.product(MODELS if args.text_to_video else scenes, SAMPLERS))
+    shards = 2 if ON_GPU else 1  # The CPU limits a server there, so two share each job's settings.
+    jobs = list(itertools.product(MODELS if args.text_to_video else scenes, SAMPLERS, range(shards)))
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(len(jobs) if ON_GPU else 1) as threads:
         models = Path(folder, "models")
         write_files(models)
@@ -103,11 +104,12 @@ def main() -> None:
             write_text_to_video(models, args.text_to_video)
             scenes[TEXT_TO_VIDEO] = [Scene(seed, clip, style) for seed, style in enumerate([*STYLES] * args.scenes)]
 
-        def on_own_server(model: str, sampler: str) -> None:
+        def on_own_server(model: str, sampler: str, shard: int) -> None:
             reference = replace(REFERENCE, **SCHEDULES["20 steps"], sampler=sampler)
             flags = GPU_FLAGS if ON_GPU else ["--cpu"]
-            with Server(Path(folder, model + sampler), models, flags, with_optional_libraries() | NO_TF32) as server:
-                for name, setting in settings_for(sampler).items():
+            base = Path(folder, f"{model}-{sampler}-{shard}")
+            with Server(base, models, flags, with_optional_libraries() | NO_TF32) as server:
+                for name, setting in list(settings_for(sampler).items())[shard::shards]:
                     if args.only in name:
                         cases = [(model, scene) for scene in scenes[model]]
                         figures = measure(server, replace(setting, counts_calls=True), cases, reference)

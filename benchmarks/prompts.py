@@ -9,6 +9,9 @@ from harness.graph import Graph, Link
 
 STOCK, STOCK_AT_BEST = "stock", "stock on cuDNN"
 SEEDS = itertools.count(1)
+LONG_JOB = {"strength": 0.0, "steps": 20, "cfg": 3.5}
+TRAINED_CALLS = ("2220200202", "2200020022")
+"""Each expert's calls in each step of the long job, as the forecast usually makes them on the text-to-video Wan."""
 
 
 def image_to_video(
@@ -22,8 +25,16 @@ def image_to_video(
     return tuple(["encode", output] for output in range(3))
 
 
-def job(side: str, size: VideoSize, strength: float = 1.0, loras: str = "", int8_on: str | None = None) -> Graph:
-    """Returns the official 4-step workflow, from the text to the mp4. Our sides have Optimize after the loaders.
+def job(
+    side: str,
+    size: VideoSize,
+    strength: float = 1.0,
+    loras: str = "",
+    int8_on: str | None = None,
+    steps: int = 4,
+    cfg: float = 1.0,
+) -> Graph:
+    """Returns the official workflow, from the text to the mp4. Our sides have Optimize after the loaders.
 
     `loras` ends the LoRAs' names. `int8_on` names a backend, and sets both that and the format.
     """
@@ -38,18 +49,21 @@ def job(side: str, size: VideoSize, strength: float = 1.0, loras: str = "", int8
     positive = graph.add("CLIPTextEncode", "text", clip=clip, text=f"a slow camera moves {' through light' * seed}")
     negative = graph.add("CLIPTextEncode", clip=clip, text="soft morning")
     *prompts, latent = image_to_video(graph, vae, size, positive, negative)
-    for first, expert, model, base in zip((0, 2), EXPERTS, models, STRENGTHS, strict=True):
+    halves = range(steps // 2), range(steps // 2, steps)
+    for half, expert, model, base, calls in zip(halves, EXPERTS, models, STRENGTHS, TRAINED_CALLS, strict=True):
         if int8_on:
             model = graph.compile(graph.quantize(model, format="int8"), backend=int8_on)
-        model = graph.stock_lora(model, f"{expert}{loras}.safetensors", base * strength)
+        if strength:
+            model = graph.stock_lora(model, f"{expert}{loras}.safetensors", base * strength)
         if side == STOCK_AT_BEST:
             model = graph.add("HarnessPatch", model=model, patch="cudnn attention")
-        if side == "fastest":  # random weights are not sparse
+        if side == "fastest":  # random weights are not sparse, and their path is not smooth
+            model = graph.add("HarnessForcedCalls", model=model, calls=calls)
             model = graph.add("HarnessForcedLists", model=model, name="sparse_lists.pt")
         model = graph.add(
             "HarnessPatch", model=graph.add("ModelSamplingSD3", model=model, shift=5.0), patch="time steps"
         )
-        latent = graph.sampler(model, (*prompts, latent), range(first, first + 2), 4, seed, node=expert)
+        latent = graph.sampler(model, (*prompts, latent), half, steps, seed, cfg, expert)
     graph.add("HarnessReport", "report", samples=latent)
     frames = graph.add("VAEDecode", "decode", samples=latent, vae=vae)
     video = graph.add("CreateVideo", images=frames, fps=16.0)

@@ -1,5 +1,6 @@
 """Where a job's time goes, from its nodes' times and its steps', and the drawing of that."""
 
+from itertools import islice
 from pathlib import Path
 
 from runs import Run
@@ -23,8 +24,9 @@ SIDES = {"stock": "Stock", "balanced": "WanSprint"}
 def spans_of(result: Result) -> list[tuple[str, float]]:
     """In the order in which they ran. What a sampler does beside its steps stands before them."""
     steps, spans = iter(result.output("report")["steps"]), []
+    per_expert = len(result.output("report")["steps"]) // 2
     for row in result.entry["wansprint"]["times"]:
-        own = [next(steps), next(steps)] if row["class_type"] == "KSamplerAdvanced" else []
+        own = list(islice(steps, per_expert)) if row["class_type"] == "KSamplerAdvanced" else []
         spans += [(row["node"] if row["node"] in KINDS else REST, row["seconds"] - sum(own))]
         spans += [(STEP, seconds) for seconds in own]
     spans.append((REST, result.seconds - sum(seconds for _, seconds in spans)))

@@ -18,7 +18,7 @@ import torch
 from files import write_encoder, write_files, write_fp16_loras
 from job import SIZES, TINY_SIZES, VideoSize
 from memory import Peaks, capped, card_of, ram_ballast, read_from_disk, read_into_cache, vram_in_use
-from prompts import STOCK, STOCK_AT_BEST, job, round_trip
+from prompts import LONG_JOB, STOCK, STOCK_AT_BEST, job, round_trip
 from runs import Run, report
 from small import cancel_delay, lines
 from timeline import plot, spans_of
@@ -32,7 +32,7 @@ from harness.tiny_files import run_with_comfyui
 
 SIDES = ("balanced", "fastest", "exact", STOCK, STOCK_AT_BEST)
 MAIN_SIDES = ("balanced", STOCK)
-PARTS = ("480p", "720p", "lora", "lean", "cancel", "backends", "vae")
+PARTS = ("480p", "720p", "long", "lora", "lean", "cancel", "backends", "vae")
 # Each has a server of its own.
 OTHER_SERVERS = ("restart", "pcs", "no-triton", "fast")
 # GiB
@@ -110,17 +110,20 @@ class Bench:
             read=read,
             vram_mib=vram,
             warnings=[each["code"] for each in results[-1].entry["wansprint"]["warnings"]],
-            ran=lines(results[-1], "auto chose", "loaded", "disk"),
+            ran=lines(results[-1], "auto chose", "loaded", "disk", "calls computed"),
             spans=spans_of(results[-1]),
         )
 
     def side(self, server: Server, side: str, parts: list[str]) -> None:
         """A server's first job is the first ever if the work folder has no caches yet."""
         is_main = side in MAIN_SIDES
-        if {*parts} - {"vae"}:
+        if {*parts} - {"vae", "long"}:
             self.jobs(server, side, "480p, first job", "480p")
         for size in (size for size in SIZES if size in parts):
             self.jobs(server, side, size, size, runs=RUNS_480P if size == "480p" else 1)
+        if "long" in parts and side in (*MAIN_SIDES, "fastest"):
+            self.jobs(server, side, "480p, warm-up without LoRAs", "480p", **LONG_JOB | {"steps": 2})
+            self.jobs(server, side, "480p, 20 steps", "480p", **LONG_JOB)
         if "lora" in parts and is_main:
             self.jobs(server, side, "480p, after a LoRA change", "480p", strength=0.9)
         if "backends" in parts and side == "balanced":

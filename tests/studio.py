@@ -58,6 +58,10 @@ def attention(mode, node="attention", **inputs):
     return lambda graph, model: graph.attention(model, node, mode=mode, **inputs)
 
 
+def forecast(node="forecast", **inputs):
+    return lambda graph, model: graph.add("WanSprintForecast", node, model=model, **inputs)
+
+
 def xformers(enabled=True, node="xformers", **inputs):
     return lambda graph, model: graph.add("WanSprintXformers", node, model=model, enabled=enabled, **inputs)
 

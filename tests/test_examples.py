@@ -19,6 +19,7 @@ NAMES = [
     "wan22_bake",
     "wan22_flf2v_4step",
     "wan22_i2v_12gb",
+    "wan22_i2v_20step",
     "wan22_i2v_4step",
     "wan22_i2v_lightx2v",
     "wan22_i2v_long",

@@ -24,6 +24,7 @@ from wansprint import WanSprintError, optimize
 from wansprint.attention import choice
 from wansprint.attention.backends import SDPA
 from wansprint.engine.ulysses import Ranks
+from wansprint.forecast import track
 from wansprint.quant import choice as matmul_choice
 from wansprint.quant.table import format_for
 from wansprint.util.quality import relative_error
@@ -97,6 +98,20 @@ def test_forty_heads_and_uneven_tokens_on_2_3_4_and_8_ranks(on_ranks):
         for size, video in result.items():
             assert relative_error(video, reference) < EXACT
             assert torch.equal(video, results[-1][size])
+
+
+def forecast_with_other_sums_on_rank_1(rank):
+    """Another card may round a sum differently. This one is off by so much that it would decide otherwise alone."""
+    pipe, dot = pipeline("t2v"), track._dot
+    report = optimize(pipe, **ON_CPU, parallel=True, forecast=1.0)
+    with mock.patch.object(track, "_dot", lambda first, second: dot(first, second) + 1e5 * rank):
+        return sample(pipe, (32, 32, 5), num_inference_steps=20, guidance_scale=2.0), report.forecast.computed
+
+
+def test_all_ranks_forecast_the_same_steps(on_ranks):
+    (first, computed), (second, also_computed) = on_ranks(forecast_with_other_sums_on_rank_1, 2)
+    assert torch.equal(first, second)
+    assert computed == also_computed < 40
 
 
 def eight_bit(parallel):

@@ -12,7 +12,7 @@ import pytest
 pytest.importorskip("comfyui_workflow_templates_json")
 
 from official import NAMES, OPTIMIZE, OPTIMIZE_INPUTS, check_sped_up, prompt_of, template
-from studio import attention, compile_, mentions, optimize, quantize, stock, stock_lora
+from studio import attention, compile_, forecast, mentions, optimize, quantize, stock, stock_lora
 
 import wansprint.lora.match  # noqa: F401
 from harness.environment import ROOT
@@ -169,3 +169,18 @@ def test_a_long_chain_of_segments_is_planned_up_to_the_limit(plan):
     assert notes == []
     with pytest.raises(WanSprintError, match="10,501 nodes, and WanSprint's limit is 10,000"):
         plan(chain_of_segments(1500))
+
+
+def test_a_long_job_is_told_of_fastest_until_it_has_a_forecast(cpu, plan):
+    def is_told(prompt):
+        return any(mentions(note, "fastest", "steps") for note in plan(prompt)["notes"])
+
+    assert [is_told(cpu.prompt([], steps=steps)) for steps in (8, 9)] == [False, True]
+    chains = [optimize()], [optimize("fastest")], [optimize(), forecast()]
+    assert [is_told(cpu.prompt(chain, steps=20)) for chain in chains] == [True, False, False]
+    for with_loras in (False, True):
+        graph = cpu.prompt([], steps=20)
+        few, many = (graph.add("PrimitiveInt", value=steps) for steps in (4, 20))
+        switch = graph.add("PrimitiveBoolean", value=with_loras)
+        graph["sampler"]["inputs"]["steps"] = graph.add("ComfySwitchNode", switch=switch, on_true=few, on_false=many)
+        assert is_told(graph) != with_loras

@@ -78,6 +78,7 @@ def test_the_image_to_video_template_is_sped_up_from_the_menu_and_runs(canvas):
     canvas.page.get_by_role("menuitem", name="Speed up this workflow").click()
     dialog = canvas.page.get_by_role("region", name="Speed up this workflow")
     expect(dialog).to_contain_text(re.compile("Added one node.*high_noise.*, .*low_noise.*vae.* and umt5", re.DOTALL))
+    expect(dialog).to_contain_text(re.compile("20 steps.*fastest"))
     canvas.screenshot("speed_up")
     [node] = nodes_of(canvas.api_prompt(), OPTIMIZE)
     dialog.get_by_role("button", name="WanSprint Optimize").click()

@@ -4,6 +4,7 @@ A host calls `Forecaster.begin` in each step. It then computes what the returned
 positive prompt's velocity through them and then the negative one's.
 """
 
+import math
 from collections.abc import Hashable, Sequence
 
 import torch
@@ -15,7 +16,7 @@ from .track import Agree, Step, Track
 # An ODE's path turns little in one step. Added noise turns it by more than its own length.
 MOST_TURN = 0.75
 NOT_ONE_CALL = "this sampler does not call the model once a step"
-ADDS_NOISE = "this sampler adds noise"
+ADDS_NOISE = "this sampler adds noise, or the video changes too much in each step"
 
 
 class Branches:
@@ -45,7 +46,7 @@ class Branches:
         self.index = index
         x = latents.to(torch.float32, copy=True)
         if self._has_left_its_path(x, torch.finfo(latents.dtype).eps):
-            self.stats.left_alone = ADDS_NOISE
+            self.stats.obstacle = ADDS_NOISE
             self._tracks = {}
         self._inputs = [*self._inputs[-1:], x]
         # The guided velocity is the positive one less (cfg - 1) times the difference.
@@ -90,8 +91,8 @@ class Branches:
         track = self._tracks[name]
         was_forecast = bool(track.forecast_steps)
         correction = track.check(value, self.step, self._computed)
-        if was_forecast:
-            self.stats.worst_error = max(self.stats.worst_error, min(1, track.error))
+        if was_forecast and math.isfinite(track.error):
+            self.stats.worst_error = max(self.stats.worst_error, track.error)
         return correction
 
     def _has_left_its_path(self, x: Tensor, rounding: float) -> bool:
@@ -129,5 +130,5 @@ class Forecaster:
 
     def start_over(self, cause: str) -> None:
         """Drops every history, so that the next two steps are computed."""
-        self.stats.left_alone = cause
+        self.stats.obstacle = cause
         self._branches = {}

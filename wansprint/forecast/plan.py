@@ -1,12 +1,12 @@
 """A forecast's one setting, and what it reports."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from itertools import pairwise
 
 from ..util.errors import WanSprintError
 
-DEFAULT_TOLERANCE = 0.15
+DEFAULT_TOLERANCE = 0.18
 SHORT_JOB_STEPS = 8
 """A job of so few steps is distilled, and each of them counts."""
 SHORT_JOB = f"{SHORT_JOB_STEPS} steps or fewer are left as they are"
@@ -41,18 +41,23 @@ class ForecastStats:
     computed: int = 0
     worst_error: float = 0.0
     """The error of the worst forecast that the next computed call checked, relative to the model's output."""
-    left_alone: str | None = None
-    """Why calls had to be computed, if it was not their error."""
+    obstacle: str | None = None
+    """The last thing that kept a call from being forecast, other than its error."""
+
+    @property
+    def left_alone(self) -> str | None:
+        """Says why every call was computed, if there was such a cause."""
+        return self.obstacle if self.computed == self.calls else None
 
     def count(self, is_computed: bool) -> None:
         self.calls += 1
         self.computed += is_computed
 
     def as_dict(self) -> dict[str, object]:
-        return asdict(self)
+        return {name: getattr(self, name) for name in ("calls", "computed", "worst_error", "left_alone")}
 
     def describe(self) -> str:
-        if self.left_alone and self.computed == self.calls:
+        if self.left_alone:
             return f"No step is forecast: {self.left_alone}."
         text = f"{self.computed} of {self.calls} calls computed."
         if self.worst_error:

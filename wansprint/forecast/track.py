@@ -14,6 +14,10 @@ MOST_GROWTH = 5.0
 # On the small text-to-video Wan, an early error grows by about (1 - sigma + floor) ** -power into the video.
 SIGNAL_FLOOR = 0.03
 SIGNAL_POWER = 1.5
+# A correction is scaled by gain * (next sigma / sigma) ** fade. An early drift has grown by the time that it is made up
+# for. A late one is undone by the denoising itself, and a multistep sampler would overshoot on its correction.
+CORRECTION_GAIN = 1.3
+CORRECTION_FADE = 8
 
 Agree = Callable[[Tensor], Tensor]
 """Returns the first rank's copy of a small tensor, so that all ranks decide alike."""
@@ -75,9 +79,9 @@ class Track:
         error = (_dot(miss, miss) / _dot(output, output)).sqrt()
         damping = (_dot(change, line) / _dot(line, line)).nan_to_num(0).clamp(LEAST_DAMPING, 1)
         error, self.damping = self.agree(torch.stack([error, damping]))
-        # Each forecast was off by about its share of the reach. The denoising itself undoes a part of that drift.
+        # Each forecast was off by about its share of the reach.
         drift = sum(each.size * (self.sigma - each.sigma) / reach for each in self.forecast_steps)
-        share = drift * step.next_sigma / step.sigma / step.size
+        share = CORRECTION_GAIN * (step.next_sigma / step.sigma) ** CORRECTION_FADE * drift / step.size
         self.value = value
         self.sigma = step.sigma
         self.slope = change / -reach

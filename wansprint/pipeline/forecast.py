@@ -121,7 +121,7 @@ class CallSaver:
 
     def _leave_alone(self, cause: str) -> None:
         if self.plan:
-            self.stats.left_alone = cause
+            self.stats.obstacle = cause
 
     @torch.compiler.disable
     def _velocity(self, loop: Loop, model: Any, x: Tensor, compute: Callable[[], Tensor]) -> Tensor:
@@ -142,8 +142,8 @@ class CallSaver:
     def _forecaster(self, loop: Loop, ranks: Ranks | None) -> Forecaster | None:
         if self.plan is None:
             return None
-        self.stats.left_alone = loop.why_no_forecast()
-        if self.stats.left_alone:
+        self.stats.obstacle = loop.why_no_forecast()
+        if self.stats.obstacle:
             return None
         forecaster = Forecaster(self.plan, loop.pipe.scheduler.sigmas.tolist(), self.stats)
         if ranks:

@@ -30,8 +30,8 @@ def sample_with_forecast(run: WrapperExecutor, guider: Any, sigmas: Tensor, extr
     """Wraps the sampler's loop. ComfyUI has copied the options for this sampling, so nothing outlives it."""
     model = guider.model_patcher
     options = extra["model_options"]
-    stats = ForecastStats(left_alone=why_not_this_schedule(sigmas.tolist()) or _why_not_these_nodes(guider, options))
-    if stats.left_alone:
+    stats = ForecastStats(obstacle=why_not_this_schedule(sigmas.tolist()) or _why_not_these_nodes(guider, options))
+    if stats.obstacle:
         wrapper = partial(_computed, stats)
     else:
         wrapper = partial(_forecast, Forecaster(model.recipe.forecast, sigmas.tolist(), stats), guider)
@@ -114,7 +114,7 @@ def _report(reporter: NodeReporter, stats: ForecastStats) -> None:
     """Says why a sampler was left alone, or else sums up all samplers of the node in one line."""
     node = reporter.node(Topic.FORECAST)
     reporter.record(Topic.FORECAST, "forecasts", {"sampler": current_node(), **stats.as_dict()})
-    if stats.left_alone and stats.computed == stats.calls:
+    if stats.left_alone:
         (reporter.say if stats.left_alone == SHORT_JOB else reporter.show)(Topic.FORECAST, stats.describe())
     samplers = status.report_of(node).facts["forecasts"]
     total = ForecastStats(

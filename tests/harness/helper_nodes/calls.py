@@ -40,9 +40,16 @@ class ForcedCalls(io.ComfyNode):
 
     @classmethod
     def execute(cls, model: ModelPatcher, calls: str) -> io.NodeOutput:
-        def is_due(branches: Any, name: str, _: float) -> bool:
-            return name not in branches._tracks or int(calls[branches.index]) > (name == "difference")
+        branches = of_pack("forecast.forecaster").Branches
+        check_path = branches._has_left_its_path
+
+        def is_due(own: Any, name: str, _: float) -> bool:
+            return int(calls[own.index]) > (name == "difference")
+
+        def unheeded(*arguments: Any) -> bool:
+            check_path(*arguments)
+            return False
 
         return io.NodeOutput(
-            while_sampling(model, patch.object(of_pack("forecast.forecaster").Branches, "_is_due", is_due))
+            while_sampling(model, patch.multiple(branches, _is_due=is_due, _has_left_its_path=unheeded))
         )
