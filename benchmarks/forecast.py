@@ -22,10 +22,11 @@ from harness.small_wan.yardstick import JOBS, REFERENCE, SCHEDULES, Setting, mea
 MODELS = {TEXT_TO_VIDEO: "Text to video", "plain": "Image to video"}
 SAMPLERS = ("euler", "dpmpp_2m")
 """The template's, and the one that is best in few steps against its own 20."""
-MULTISTEP = ("dpmpp_2m", "uni_pc", "res_multistep", "ipndm")
+MULTISTEP = ("dpmpp_2m", "uni_pc")
+"""The best in few steps. res_multistep equals the first, and ipndm is worse."""
 FORECAST, EASYCACHE, FEWER_STEPS = "Forecast", "EasyCache", "Fewer steps"
-TOLERANCES = (0.05, 0.1, 0.0, 0.25, 0.5)
-THRESHOLDS = (0.05, 0.1, 0.2, 0.4, 0.8)
+TOLERANCES = (0.05, 0.1, 0.2, 0.0, 0.6)
+THRESHOLDS = (0.1, 0.2, 0.4, 0.8, 1.6)
 STEPS = (8, 10, 12, 14)
 
 Curve = list[tuple[float, float]]
@@ -35,12 +36,12 @@ Curve = list[tuple[float, float]]
 def settings_for(sampler: str) -> dict[str, Setting]:
     whole = replace(REFERENCE, **SCHEDULES["20 steps"], sampler=sampler)
     settings = {f"{FORECAST}, {each or 'default'}": replace(whole, forecast=each) for each in TOLERANCES}
-    settings |= {f"{EASYCACHE}, {each}": replace(whole, easycache=each) for each in THRESHOLDS}
-    for other, steps in itertools.product(dict.fromkeys([sampler, *MULTISTEP]), STEPS):
-        settings[f"{FEWER_STEPS}, {other}, {steps}"] = replace(whole, sampler=other, steps=steps)
     if sampler == SAMPLERS[0]:
         settings["fastest"] = replace(JOBS["fastest"], **SCHEDULES["20 steps"])
         settings["fastest with every call"] = replace(settings["fastest"], quality="balanced", attention="sparse")
+    settings |= {f"{EASYCACHE}, {each}": replace(whole, easycache=each) for each in THRESHOLDS}
+    for other, steps in itertools.product(dict.fromkeys([sampler, *MULTISTEP]), STEPS):
+        settings[f"{FEWER_STEPS}, {other}, {steps}"] = replace(whole, sampler=other, steps=steps)
     return settings
 
 
@@ -86,7 +87,7 @@ def plot(run: Run, path: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--text-to-video", type=Path, help="a folder that `scripts/train --design text` has written")
-    parser.add_argument("--scenes", type=int, default=3, help="of each style, for the text-to-video Wan")
+    parser.add_argument("--scenes", type=int, default=2, help="of each style, for the text-to-video Wan")
     parser.add_argument("--only", default="", metavar="TEXT", help="measure the settings with this in their name")
     parser.add_argument("--plot", nargs=2, type=Path, metavar=("RUN", "PNG"))
     args = parser.parse_args()
@@ -106,7 +107,8 @@ def main() -> None:
 
         def on_own_server(model: str, sampler: str, shard: int) -> None:
             reference = replace(REFERENCE, **SCHEDULES["20 steps"], sampler=sampler)
-            flags = GPU_FLAGS if ON_GPU else ["--cpu"]
+            # ComfyUI's usual cache would keep every prompt's frames, in each of the servers.
+            flags = ["--cache-classic", *(GPU_FLAGS if ON_GPU else ["--cpu"])]
             base = Path(folder, f"{model}-{sampler}-{shard}")
             with Server(base, models, flags, with_optional_libraries() | NO_TF32) as server:
                 for name, setting in list(settings_for(sampler).items())[shard::shards]:

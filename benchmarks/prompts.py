@@ -1,6 +1,7 @@
 """The prompts of `video.py`. Each has a new text, picture and seed, so that ComfyUI's cache does not answer."""
 
 import itertools
+import math
 
 from files import EXPERTS
 from job import ONE_FRAME, STRENGTHS, TINY_SIZES, VideoSize
@@ -10,8 +11,8 @@ from harness.graph import Graph, Link
 STOCK, STOCK_AT_BEST = "stock", "stock on cuDNN"
 SEEDS = itertools.count(1)
 LONG_JOB = {"strength": 0.0, "steps": 20, "cfg": 3.5}
-TRAINED_CALLS = ("2220200202", "2200020022")
-"""Each expert's calls in each step of the long job, as the forecast usually makes them on the text-to-video Wan."""
+# The steps of the long job, in the order of how often the forecast computes them on the small Wans.
+STEPS_BY_NEED = (0, 1, 10, 11, 19, 2, 4, 7, 9, 15, 18, 3, 13, 6, 17, 5, 8, 12, 14, 16)
 
 
 def image_to_video(
@@ -33,10 +34,12 @@ def job(
     int8_on: str | None = None,
     steps: int = 4,
     cfg: float = 1.0,
+    calls: int = 40,
 ) -> Graph:
     """Returns the official workflow, from the text to the mp4. Our sides have Optimize after the loaders.
 
     `loras` ends the LoRAs' names. `int8_on` names a backend, and sets both that and the format.
+    `fastest` computes so many `calls` of the long job.
     """
     graph, seed = Graph(), next(SEEDS)
     vae = graph.add("VAELoader", vae_name="wan.safetensors")
@@ -50,7 +53,7 @@ def job(
     negative = graph.add("CLIPTextEncode", clip=clip, text="soft morning")
     *prompts, latent = image_to_video(graph, vae, size, positive, negative)
     halves = range(steps // 2), range(steps // 2, steps)
-    for half, expert, model, base, calls in zip(halves, EXPERTS, models, STRENGTHS, TRAINED_CALLS, strict=True):
+    for half, expert, model, base in zip(halves, EXPERTS, models, STRENGTHS, strict=True):
         if int8_on:
             model = graph.compile(graph.quantize(model, format="int8"), backend=int8_on)
         if strength:
@@ -58,7 +61,8 @@ def job(
         if side == STOCK_AT_BEST:
             model = graph.add("HarnessPatch", model=model, patch="cudnn attention")
         if side == "fastest":  # random weights are not sparse, and their path is not smooth
-            model = graph.add("HarnessForcedCalls", model=model, calls=calls)
+            each_step = "".join("2" if step in STEPS_BY_NEED[: math.ceil(calls / 2)] else "0" for step in half)
+            model = graph.add("HarnessForcedCalls", model=model, calls=each_step)
             model = graph.add("HarnessForcedLists", model=model, name="sparse_lists.pt")
         model = graph.add(
             "HarnessPatch", model=graph.add("ModelSamplingSD3", model=model, shift=5.0), patch="time steps"

@@ -42,6 +42,8 @@ PCS = ((16, 28.5), (12, 13))
 RUNS_480P = 2
 TRAINED_DENSITY = 0.5
 """The share of the tiles with which `fastest` skips as much as it does on the small trained Wans."""
+TRAINED_CALLS = 22
+"""Of the long job's 40, `fastest` computes so many on the small text-to-video Wan."""
 
 
 def seconds_of(results: list[Result], node: str) -> float:
@@ -123,7 +125,7 @@ class Bench:
             self.jobs(server, side, size, size, runs=RUNS_480P if size == "480p" else 1)
         if "long" in parts and side in (*MAIN_SIDES, "fastest"):
             self.jobs(server, side, "480p, warm-up without LoRAs", "480p", **LONG_JOB | {"steps": 2})
-            self.jobs(server, side, "480p, 20 steps", "480p", **LONG_JOB)
+            self.jobs(server, side, "480p, 20 steps", "480p", **LONG_JOB, calls=TRAINED_CALLS)
         if "lora" in parts and is_main:
             self.jobs(server, side, "480p, after a LoRA change", "480p", strength=0.9)
         if "backends" in parts and side == "balanced":

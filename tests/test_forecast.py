@@ -24,7 +24,7 @@ LOOSE = forecast(tolerance=1.0)
 
 def sample(studio, chain, change=lambda graph, sampler: None, **settings):
     """Returns the video, and the side and sigma of each call that reached the blocks."""
-    graph = studio.prompt([SHIFT, *chain, COUNT], **JOB | settings)
+    graph = studio.prompt([*chain, COUNT], **JOB | settings)
     change(graph, graph["sampler"]["inputs"])
     logged = len(studio.log)
     video = studio.video(studio.run(graph))

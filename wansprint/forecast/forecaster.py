@@ -13,8 +13,8 @@ from torch import Tensor
 from .plan import ForecastPlan, ForecastStats
 from .track import Agree, Step, Track
 
-# An ODE's path turns little in one step. Added noise turns it by more than its own length.
-MOST_TURN = 0.75
+# Two steps along an ODE's path point much the same way. With added noise, the cosine between them is near 0.
+LEAST_COSINE = 0.3
 NOT_ONE_CALL = "this sampler does not call the model once a step"
 ADDS_NOISE = "this sampler adds noise, or the video changes too much in each step"
 
@@ -45,7 +45,7 @@ class Branches:
     def begin(self, index: int, latents: Tensor, cfg: float | None) -> None:
         self.index = index
         x = latents.to(torch.float32, copy=True)
-        if self._has_left_its_path(x, torch.finfo(latents.dtype).eps):
+        if self._has_left_its_path(x):
             self.stats.obstacle = ADDS_NOISE
             self._tracks = {}
         self._inputs = [*self._inputs[-1:], x]
@@ -95,14 +95,13 @@ class Branches:
             self.stats.worst_error = max(self.stats.worst_error, track.error)
         return correction
 
-    def _has_left_its_path(self, x: Tensor, rounding: float) -> bool:
-        """Tells whether any batch entry is far from the line through its last two latents."""
+    def _has_left_its_path(self, x: Tensor) -> bool:
+        """Tells whether any batch entry has moved in quite another direction than in the step before."""
         if len(self._inputs) < 2:
             return False
-        first, second, now = self.sigmas[self.index - 2 : self.index + 1]
-        expected = torch.lerp(self._inputs[0], self._inputs[1], (first - now) / (first - second))
-        turn, move, size = (each.flatten(1).norm(dim=1) for each in (x - expected, x - self._inputs[1], x))
-        return bool(self.agree(turn - MOST_TURN * move - 2 * rounding * size).max() > 0)
+        first, second = self._inputs
+        cosines = torch.cosine_similarity((second - first).flatten(1), (x - second).flatten(1))
+        return bool(self.agree(cosines).min() < LEAST_COSINE)
 
 
 class Forecaster:
