@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import estimate
+import forecast_curves
 from runs import RESULTS, Row, Run
 
 TEMPLATE = Path(__file__).with_name("figures.template.md")
@@ -55,6 +56,14 @@ def pcs(rows: Rows) -> Cells:
 def long_job(rows: Rows) -> Cells:
     stock, ours = (rows[f"{side}, 480p, 20 steps"]["job_s"] for side in ("stock", "fastest"))
     return [["Stock", "`fastest`"], [f"{stock:.0f} s", f"{ours:.0f} s ({stock / ours:.1f}×)"]]
+
+
+def with_sparse(rows: Rows) -> Cells:
+    table = [["Job", "Every call", "`fastest`"]]
+    for model, name in forecast_curves.MODELS.items():
+        every, ours = (rows[f"{model}, euler, {row}"] for row in ("fastest with every call", "fastest"))
+        table.append([name, f"{every['psnr']:.1f}", f"{ours['psnr']:.1f} ({ours['calls']:.1f} calls)"])
+    return table
 
 
 def start(rows: Rows) -> Cells:
@@ -238,6 +247,9 @@ class Table(NamedTuple):
 TABLES = {
     "job": Table("video", job),
     "pcs": Table("video", pcs),
+    "long_job": Table("video", long_job),
+    "forecast": Table("forecast", forecast_curves.table),
+    "with_sparse": Table("forecast", with_sparse),
     "start": Table("video", start),
     "small_card": Table("video", small_card),
     "lora_change": Table("video", lora_change),

@@ -52,7 +52,19 @@ class Release:
 
 RELEASES = [Release(path.parent) for path in sorted(Path(__file__).parent.glob("released/*/contract.json"))]
 # What no record has yet. The next release's record takes its place.
-UNRELEASED = {"nodes": {}}
+UNRELEASED = {
+    "nodes": {
+        "WanSprintForecast": {
+            "inputs": [
+                {"name": "model", "type": "MODEL"},
+                {"name": "tolerance", "type": "FLOAT", "default": 0.0, "min": 0.0, "max": 1.0, "step": 0.01},
+            ],
+            "required": ["model"],
+            "outputs": ["MODEL"],
+            "is_output": False,
+        }
+    }
+}
 CONTRACTS = {release.folder.name: release.contract for release in RELEASES} | {"unreleased": UNRELEASED}
 CONTRACT = sorted({node for contract in CONTRACTS.values() for node in contract["nodes"]})
 

@@ -55,7 +55,10 @@ class Pages:
             self._advise(MADV_POPULATE_READ)
 
     def trim(self) -> None:
-        """Takes the pages out of the working set on Windows. They stay cached, and count as free RAM again."""
+        """Takes the pages out of the working set on Windows. They stay cached, and count as free RAM again.
+
+        ComfyUI remaps a file for that, which would crash a thread that is reading it.
+        """
         if sys.platform == "win32":
             self._call("VirtualUnlock", c_void_p(self.address), c_size_t(self.size))
 

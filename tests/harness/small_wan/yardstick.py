@@ -124,7 +124,9 @@ SETTINGS = {
 JOBS = {
     LINE: SETTINGS[LINE],
     "Stock on cuDNN": Setting("fp8_scaled", stock=True, patch="cudnn attention"),
-    **{quality: Setting("fp8_scaled", stock=True, quality=quality) for quality in ("exact", "balanced", "fastest")},
+    **{quality: Setting("fp8_scaled", stock=True, quality=quality) for quality in ("exact", "balanced")},
+    # This leaves out the forecast, which has a benchmark of its own.
+    "fastest": Setting("fp8_scaled", stock=True, quality="balanced", attention="sparse"),
 }
 """The rows of the README's table."""
 
