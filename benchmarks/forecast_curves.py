@@ -32,7 +32,8 @@ def fewer_steps(rows: dict[str, Row], job: str) -> Curve:
 
 
 def psnr_at(points: Curve, calls: float) -> float:
-    return float(numpy.interp(calls, *zip(*points, strict=True)))
+    counts, psnrs = zip(*points, strict=True)
+    return float(numpy.interp(calls, counts, psnrs))
 
 
 def table(rows: dict[str, Row]) -> list[list[str]]:

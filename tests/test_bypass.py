@@ -48,7 +48,7 @@ def test_every_node_that_is_bypassed_or_deleted_hands_each_input_to_its_own_outp
     nodes = passing_nodes(canvas.server)
     assert [name for name, _ in nodes["WanSprintOptimize"]] == ["model", "model_low", "vae", "clip"] and len(
         nodes
-    ) == 11
+    ) == 12
     for kind, in_subgraph in [*((kind, False) for kind in nodes), ("WanSprintOptimize", True)]:
         canvas.page.evaluate("() => { app.canvas.setGraph(app.graph); app.graph.clear() }")
         wires = [(name, SOURCES[wire], TAKERS[wire]) for name, wire in nodes[kind]]

@@ -157,6 +157,7 @@ def test_generate_from_a_hub_id_and_the_flags_that_change_the_video(wansprint, f
     assert plain.shape == (9, 32, 64, 3) and distance(plain, video(folders / "5b")) == 0
     for flags in (["--seed", "2"], ["--shift", "9"], ["--cfg", "4"], ["--image", folders / "start.png"]):
         assert distance(plain, video("studio/wan", *flags)) > 0
+    assert distance(video("studio/wan", "--steps", "16"), video("studio/wan", "--steps", "16", "--forecast", "1")) > 0
 
 
 @pytest.mark.gpu

@@ -10,7 +10,7 @@ import torch
 from wansprint.engine.recipe import forecast_tolerance
 from wansprint.forecast.forecaster import Forecaster
 from wansprint.forecast.plan import DEFAULT_TOLERANCE, ForecastPlan, ForecastStats, why_not_this_schedule
-from wansprint.forecast.track import Step
+from wansprint.forecast.track import NoiseStep
 from wansprint.util.errors import WanSprintError
 from wansprint.util.quality import relative_error
 
@@ -55,7 +55,7 @@ def test_a_rougher_path_and_a_smaller_tolerance_get_more_calls():
 
 
 def test_the_budget_is_tighter_at_the_noisy_start():
-    assert Step(0.99, 0.97).weight > 5 * Step(0.7, 0.68).weight
+    assert NoiseStep(0.99, 0.97).weight > 5 * NoiseStep(0.7, 0.68).weight
 
 
 def test_the_negative_prompt_is_called_less_often_where_its_difference_changes_less():

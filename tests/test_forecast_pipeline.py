@@ -6,9 +6,9 @@ import weakref
 import diffusers
 import pytest
 import torch
-from pipelines import EXACT, sample
+from pipelines import EXACT, IMAGE, sample
 
-from harness.tiny_pipelines import pipeline
+from harness.tiny_pipelines import parts, pipeline
 from wansprint import optimize
 from wansprint.util.quality import relative_error
 
@@ -46,6 +46,33 @@ def test_it_saves_calls_says_so_and_repeats_itself(device, kind, with_image):
     assert relative_error(video, reference) < 0.2
     counted(pipe, **size, prompt="a blue boat", num_inference_steps=10)
     assert torch.equal(counted(pipe, **size)[0], video)
+
+
+def video_to_video():
+    pipe = diffusers.WanVideoToVideoPipeline(**parts("t2v"), transformer=pipeline("t2v").transformer)
+    return pipe, {"video": [IMAGE] * 5, "strength": 0.8}
+
+
+def vace():
+    model = diffusers.WanVACETransformer3DModel(num_attention_heads=2, ffn_dim=64, num_layers=1, vace_layers=[0])
+    return diffusers.WanVACEPipeline(**parts("t2v"), transformer=model), {"num_frames": 5}
+
+
+@pytest.mark.parametrize("make", [video_to_video, vace])
+def test_it_follows_the_loops_of_the_other_pipelines(make):
+    def run():
+        job = {"width": 32, "height": 32, "num_inference_steps": 20, "guidance_scale": 2.0, "max_sequence_length": 16}
+        generator = torch.Generator().manual_seed(0)
+        return pipe(prompt="a kite", generator=generator, output_type="latent", **job, **inputs)[0]
+
+    with torch.random.fork_rng([]):
+        torch.manual_seed(0)
+        pipe, inputs = make()
+    pipe.set_progress_bar_config(disable=True)
+    reference = run()
+    report = optimize(pipe, **ONLY_THE_FORECAST)
+    assert relative_error(run(), reference) < 0.2
+    assert report.forecast.computed < report.forecast.calls == 2 * pipe.num_timesteps
 
 
 def test_only_fastest_has_it_unless_it_is_given():
@@ -116,6 +143,15 @@ def test_it_follows_a_bare_transformer_into_another_pipeline():
     )
     other.set_progress_bar_config(disable=True)
     assert sum(counted(other, size=(64, 64, 5))[1]) == report.forecast.computed < 2 * STEPS
+
+
+def test_torch_compile_after_it_changes_nothing():
+    pipe = pipeline("t2v")
+    optimize(pipe, **ONLY_THE_FORECAST)
+    video = sample(pipe, **JOB)
+    pipe.transformer.compile(backend="eager")
+    pipe.transformer_2 = torch.compile(pipe.transformer_2, backend="eager")
+    assert torch.equal(sample(pipe, **JOB), video)
 
 
 def test_it_keeps_no_model_alive():

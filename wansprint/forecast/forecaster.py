@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from .plan import ForecastPlan, ForecastStats
-from .track import Agree, Step, Track
+from .track import Agree, NoiseStep, Track
 
 # Two steps along an ODE's path point much the same way. With added noise, the cosine between them is near 0.
 LEAST_COSINE = 0.3
@@ -39,8 +39,8 @@ class Branches:
         """The same with its correction, or else its forecast."""
 
     @property
-    def step(self) -> Step:
-        return Step(*self.sigmas[self.index : self.index + 2])
+    def step(self) -> NoiseStep:
+        return NoiseStep(*self.sigmas[self.index : self.index + 2])
 
     def begin(self, index: int, latents: Tensor, cfg: float | None) -> None:
         self.index = index

@@ -23,7 +23,7 @@ Agree = Callable[[Tensor], Tensor]
 """Returns the first rank's copy of a small tensor, so that all ranks decide alike."""
 
 
-class Step(NamedTuple):
+class NoiseStep(NamedTuple):
     sigma: float
     next_sigma: float
 
@@ -42,7 +42,7 @@ class Step(NamedTuple):
 class Track:
     """Holds the last computed value and its slope. Values are float32 latents, [batch, channels, frames, H, W]."""
 
-    def __init__(self, value: Tensor, step: Step, agree: Agree) -> None:
+    def __init__(self, value: Tensor, step: NoiseStep, agree: Agree) -> None:
         self.value = value
         self.sigma = step.sigma
         self.agree = agree
@@ -53,21 +53,21 @@ class Track:
         """How wrong the forecast for that value was, in the worst batch entry."""
         self.checked_reach = 0.0
         """How far in sigma that forecast reached."""
-        self.forecast_steps: list[Step] = []
+        self.forecast_steps: list[NoiseStep] = []
         """The steps that have been forecast since."""
 
-    def cost(self, step: Step) -> float:
+    def cost(self, step: NoiseStep) -> float:
         """Estimates the loss from all forecasts since the last computed value, if this step is forecast too."""
         if self.sigma - step.sigma > MOST_GROWTH * self.checked_reach:
             return math.inf
         weighted_reach = sum(each.weight * (self.sigma - each.sigma) for each in (*self.forecast_steps, step))
         return self.error * weighted_reach / self.checked_reach
 
-    def forecast(self, step: Step) -> Tensor:
+    def forecast(self, step: NoiseStep) -> Tensor:
         self.forecast_steps.append(step)
         return self.value + self.damping * self.slope * (step.sigma - self.sigma)
 
-    def check(self, value: Tensor, step: Step, output: Tensor) -> Tensor | None:
+    def check(self, value: Tensor, step: NoiseStep, output: Tensor) -> Tensor | None:
         """Takes a computed value, and measures the error of its forecast relative to the model's `output`.
 
         It returns what to add to this step's velocity to make up for the steps that were forecast, or None.

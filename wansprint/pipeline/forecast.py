@@ -20,6 +20,7 @@ from .transformer import ranks_of
 
 # These pipelines call the model with the positive prompt, then with the negative one, and then step their scheduler.
 PIPELINES = "diffusers.pipelines.wan."
+PROMPTS = ("prompt_embeds", "negative_prompt_embeds")
 # Any other code between a pipeline and its model may call the model in another way.
 IN_BETWEEN = ("torch.", "accelerate.", "diffusers.hooks.", __name__)
 OTHER_LOOP = "the model is not called directly by one of diffusers' Wan pipelines"
@@ -43,9 +44,11 @@ class Loop(NamedTuple):
         if frame is None or not frame.f_globals.get("__name__", "").startswith(PIPELINES):
             return None
         known = frame.f_locals
+        if not {"self", *PROMPTS} <= known.keys():
+            return None
         pipe = known["self"]
         cfg = known.get("current_guidance_scale", pipe.guidance_scale) if pipe.do_classifier_free_guidance else None
-        return Loop(pipe, cfg, (known["prompt_embeds"], known["negative_prompt_embeds"]))
+        return Loop(pipe, cfg, tuple(known[name] for name in PROMPTS))
 
     @property
     def step_index(self) -> int:
@@ -97,6 +100,7 @@ class CallSaver:
             self._leave_alone(OTHER_CACHE)
             return
 
+        @torch.compiler.disable  # Dynamo cannot trace a weak proxy, and our blocks are compiled already.
         @wraps(type(model).forward)
         def forward(model: Any, *args: Any, **kwargs: Any) -> Any:
             stock = model.__class__.forward
@@ -110,7 +114,6 @@ class CallSaver:
 
         setattr(model, name, MethodType(forward, weakref.proxy(model)))
 
-    @torch.compiler.disable
     def _loop(self, model: Any) -> Loop | None:
         """Returns the calling loop, unless its calls are to be left as they are."""
         is_patched = model.is_cache_enabled or not model.__class__.forward.__module__.startswith("diffusers.")
@@ -123,7 +126,6 @@ class CallSaver:
         if self.plan:
             self.stats.obstacle = cause
 
-    @torch.compiler.disable
     def _velocity(self, loop: Loop, model: Any, x: Tensor, compute: Callable[[], Tensor]) -> Tensor:
         timesteps = loop.pipe.scheduler.timesteps
         if timesteps not in self.samplings:

@@ -72,7 +72,7 @@ class Setting:
         if self.forecast is not None:
             model = graph.add("WanSprintForecast", model=model, tolerance=self.forecast)
         if self.easycache:
-            defaults = {"start_percent": 0.15, "end_percent": 0.95, "verbose": False}
+            defaults: dict[str, Any] = {"start_percent": 0.15, "end_percent": 0.95, "verbose": False}
             model = graph.add("EasyCache", model=model, reuse_threshold=self.easycache, **defaults)
         if self.counts_calls:
             model = graph.add("HarnessCountCalls", model=model)
