@@ -12,7 +12,7 @@ from harness.graph import Graph, Link
 STOCK, STOCK_AT_BEST = "stock", "stock on cuDNN"
 SEEDS = itertools.count(1)
 LONG_JOB: dict[str, Any] = {"strength": 0.0, "steps": 20, "cfg": 3.5}
-# The steps of the long job, in the order of how often the forecast computes them on the small Wans.
+# The steps of the long job, roughly by how often the forecast computes them on the small Wans.
 STEPS_BY_NEED = (0, 1, 10, 11, 19, 2, 4, 7, 9, 15, 18, 3, 13, 6, 17, 5, 8, 12, 14, 16)
 
 

@@ -109,7 +109,8 @@ class ModelPaths:
                     self._add_sampler(node, paths)
             if "steps" in wiring.prompt[node]["inputs"]:
                 usable = (path for paths in arriving.values() for path in paths if not path.refused_node)
-                self.takers += [node] if any(self.is_wan(path.loader[0], node) for path in usable) else []
+                if any(self.is_wan(path.loader[0], node) for path in usable):
+                    self.takers.append(node)
             # A node that is not installed has no known outputs, and may well pass the model on.
             for slot, wire in enumerate(wiring.types[node] or ["*"]):
                 if arriving and wire in ("MODEL", *ANY_TYPE):

@@ -16,6 +16,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from ..engine.ulysses import Ranks
 from ..forecast.forecaster import Branches, Forecaster
 from ..forecast.plan import SHORT_JOB, SHORT_JOB_STEPS, ForecastPlan, ForecastStats, why_not_this_schedule
+from .target import has_another_forward
 from .transformer import ranks_of
 
 # These pipelines call the model with the positive prompt, then with the negative one, and then step their scheduler.
@@ -96,7 +97,7 @@ class CallSaver:
         """Replaces the model's forward pass. It refers to the model weakly, so that no cycle keeps that alive."""
         # accelerate's offload keeps the forward pass under this name, and puts it back after each video.
         name = "_old_forward" if hasattr(model, "_old_forward") else "forward"
-        if getattr(getattr(model, name), "__func__", None) is not type(model).forward:
+        if has_another_forward(model, name):
             self._leave_alone(OTHER_CACHE)
             return
 

@@ -85,8 +85,8 @@ class Report:
 
     def __str__(self) -> str:
         guard = [self.guard.describe(), *self.guard.advice] if self.guard.heads else []
-        has_run = self.forecast and (self.forecast.calls or self.forecast.left_alone)
-        forecast = [self.forecast.describe()] if self.forecast and has_run else []
+        stats = self.forecast
+        forecast = [stats.describe()] if stats and (stats.calls or stats.left_alone) else []
         return "\n".join([*self.lines, *guard, *forecast, *(f"Warning: {warning}" for warning in self.warnings)])
 
 

@@ -210,10 +210,10 @@ def check_blocks(model: WanTransformer3DModel, name: str, config: WanConfig) -> 
                     "blocks would not call. Take it out, or optimize with nothing but LoRAs."
                 )
         for inner, module in block.named_modules(prefix=path):
-            if module._forward_hooks or module._forward_pre_hooks or _has_another_forward(module):
+            if module._forward_hooks or module._forward_pre_hooks or has_another_forward(module):
                 raise WanSprintError(f"{inner} has a hook or a patched forward, which would be lost. {AFTER}")
 
 
-def _has_another_forward(module: torch.nn.Module) -> bool:
+def has_another_forward(module: torch.nn.Module, attribute: str = "forward") -> bool:
     """Looks past accelerate, which undoes its hook by storing the class's own method on the instance."""
-    return getattr(module.forward, "__func__", None) is not type(module).forward
+    return getattr(getattr(module, attribute), "__func__", None) is not type(module).forward

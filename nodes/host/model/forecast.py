@@ -30,11 +30,12 @@ def sample_with_forecast(run: WrapperExecutor, guider: Any, sigmas: Tensor, extr
     """Wraps the sampler's loop. ComfyUI has copied the options for this sampling, so nothing outlives it."""
     model = guider.model_patcher
     options = extra["model_options"]
-    stats = ForecastStats(obstacle=why_not_this_schedule(sigmas.tolist()) or _why_not_these_nodes(guider, options))
+    schedule = sigmas.tolist()
+    stats = ForecastStats(obstacle=why_not_this_schedule(schedule) or _why_not_these_nodes(guider, options))
     if stats.obstacle:
         wrapper = partial(_computed, stats)
     else:
-        wrapper = partial(_forecast, Forecaster(model.recipe.forecast, sigmas.tolist(), stats), guider)
+        wrapper = partial(_forecast, Forecaster(model.recipe.forecast, schedule, stats), guider)
     add_wrapper(WrappersMP.CALC_COND_BATCH, wrapper, options, is_model_options=True)
     result = run(guider, sigmas, extra, *args)
     _report(model.reporter, stats)
