@@ -106,10 +106,21 @@ def with_a_slow_node(cpu):
     return graph
 
 
-def test_nothing_is_compiled_beside_a_stock_sampler(cpu):
-    graph = with_a_slow_node(cpu)
+def add_a_stock_sampler(graph):
     stock = graph.sampler(["loader", 0], graph.random_inputs((32, 32, 1)), range(1), 1, 0)
     graph.add("SaveLatent", samples=stock, filename_prefix="latents")
+
+
+def take_the_sampler_out(graph):
+    slow = graph["sampler"]["inputs"]["latent_image"]
+    graph["sampler"] = {"class_type": "LatentMultiply", "inputs": {"multiplier": 1, "samples": slow}}
+    graph.add("WanSprintDoctor", model=["optimize", 0])
+
+
+@pytest.mark.parametrize("change", [add_a_stock_sampler, take_the_sampler_out])
+def test_nothing_is_compiled_beside_a_stock_sampler_or_for_none(cpu, change):
+    graph = with_a_slow_node(cpu)
+    change(graph)
     prompt = cpu.queue(graph)
     time.sleep(2)
     children = cpu.process.children()

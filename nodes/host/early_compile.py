@@ -65,11 +65,16 @@ def nodes_to_run_first(prompt: Prompt) -> set[str]:
 
 
 def _all_samplers_compile() -> bool:
-    """Tells whether every sampler has a compiled model. Any other would compete with the compilers for the machine."""
+    """Tells whether there are samplers, each with a compiled model. Any other would compete with the compilers."""
     prompt = running_prompt()
-    for node in with_ancestors(prompt, output_nodes(prompt)):
-        if "LATENT" in output_types(prompt[node].get("class_type")) and input_wire_types(prompt, node) & MODEL_WIRES:
-            ancestors = with_ancestors(prompt, [node], lambda wire: wire in MODEL_WIRES or wire in ANY_TYPE)
-            if not any(prompt[each].get("class_type") in COMPILING_NODES for each in ancestors):
-                return False
-    return True
+    samplers = [
+        node
+        for node in with_ancestors(prompt, output_nodes(prompt))
+        if "LATENT" in output_types(prompt[node].get("class_type")) and input_wire_types(prompt, node) & MODEL_WIRES
+    ]
+    return bool(samplers) and all(_has_compiled_model(prompt, sampler) for sampler in samplers)
+
+
+def _has_compiled_model(prompt: Prompt, sampler: str) -> bool:
+    ancestors = with_ancestors(prompt, [sampler], lambda wire: wire in MODEL_WIRES or wire in ANY_TYPE)
+    return any(prompt[node].get("class_type") in COMPILING_NODES for node in ancestors)
