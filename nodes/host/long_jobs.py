@@ -26,18 +26,15 @@ def long_job_notes(wiring: Wiring, samplers: Sequence[str]) -> list[str]:
 
 
 def _number(wiring: Wiring, node: str, name: str) -> int | None:
-    """Returns an input's whole number. The official templates send it through primitives and a switch."""
+    value = _value(wiring, node, name)
+    return value if isinstance(value, int) else None
+
+
+def _value(wiring: Wiring, node: str, name: str) -> object:
+    """Returns an input's value. The official templates send it through primitives and a switch."""
     while name in wiring.inputs[node]:
         node = wiring.inputs[node][name][0]
         name = "value"
         if wiring.kind(node) == "ComfySwitchNode":
-            name = "on_true" if _setting(wiring, node, "switch") else "on_false"
-    value = wiring.prompt[node]["inputs"].get(name)
-    return value if isinstance(value, int) else None
-
-
-def _setting(wiring: Wiring, node: str, name: str) -> object:
-    """Returns an input's value, from its widget or from the primitive that is wired to it."""
-    if name in wiring.inputs[node]:
-        return wiring.prompt[wiring.inputs[node][name][0]]["inputs"].get("value")
+            name = "on_true" if _value(wiring, node, "switch") else "on_false"
     return wiring.prompt[node]["inputs"].get(name)

@@ -21,7 +21,7 @@ from ..weights.store import FLAT, WeightStore
 from .selection import Selection
 from .source import READING, Digest, SourceFiles, digest_of
 from .target import check_fusion
-from .transformer import SprintBlock
+from .transformer import our_blocks
 
 
 class FusedLoras:
@@ -92,7 +92,7 @@ class FusedLoras:
     def _write(self, model: Any) -> None:
         groups = {id(group): group for module in model.modules() for group in _offload_groups(module)}
         pinned = {weight: copy for group in groups.values() for weight, copy in group.cpu_param_dict.items()}
-        for block in _our_blocks(model):
+        for block in our_blocks(model):
             own = block.state.engine.config.block_shapes
             names = {block.prefix + name for name in own}
             if names & self._unwritten:
@@ -116,10 +116,6 @@ class FusedLoras:
                     f"The LoRAs of {self.source.name} cannot change, since that would undo an edit of "
                     f"{to_diffusers(name)}. Save the edited model, and load it from there."
                 )
-
-
-def _our_blocks(model: Any) -> Iterator[SprintBlock]:
-    return (module for module in model.modules() if isinstance(module, SprintBlock))
 
 
 def _home(model: Any, name: str) -> Tensor | None:

@@ -20,7 +20,7 @@ from ..util.errors import WanSprintError
 from ..wan.config import WanConfig
 from ..wan.names import from_diffusers, to_diffusers
 from ..weights.model_file import EXPERTS
-from .transformer import SprintBlock
+from .transformer import our_blocks
 
 PLAIN_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 AFTER = "Do that after optimize."
@@ -122,7 +122,7 @@ def _refuse_half_changed(*_: object) -> None:
 
 
 def check_transformer(model: torch.nn.Module, name: str) -> None:
-    if any(isinstance(module, SprintBlock) for module in model.modules()):
+    if our_blocks(model):
         raise WanSprintError(
             f"{name} is optimized already. wansprint.set_loras changes its LoRAs. For other settings, load it again."
         )

@@ -192,9 +192,13 @@ class SprintVaceBlock(torch.nn.Module):
 TransformerBlockRegistry.register(SprintBlock, TransformerBlockMetadata(return_hidden_states_index=0))
 
 
+def our_blocks(model: torch.nn.Module) -> list[SprintBlock]:
+    return [module for module in model.modules() if isinstance(module, SprintBlock)]
+
+
 def ranks_of(model: Any) -> Ranks | None:
     """Returns the ranks that share a model's videos, if it has our blocks."""
-    return next((block.state.ranks for block in model.blocks if isinstance(block, SprintBlock)), None)
+    return next((block.state.ranks for block in our_blocks(model)), None)
 
 
 def _refuse(what: str, way_out: str, /, *_: object, **__: object) -> NoReturn:
