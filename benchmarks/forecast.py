@@ -20,7 +20,7 @@ from harness.small_wan.files import TEXT_TO_VIDEO, write_files, write_text_to_vi
 from harness.small_wan.scenes import CPU_CLIP, GPU_CLIP, STYLES, Scene
 from harness.small_wan.yardstick import JOBS, REFERENCE, SCHEDULES, Setting, measure
 
-TOLERANCES = (0.05, 0.1, 0.2, 0.0, 0.6)
+TOLERANCES = (0.025, 0.05, 0.1, 0.0, 0.4)
 THRESHOLDS = (0.1, 0.2, 0.4, 0.8, 1.6)
 STEPS = (8, 10, 12, 14)
 

@@ -1,7 +1,6 @@
 """The prompts of `video.py`. Each has a new text, picture and seed, so that ComfyUI's cache does not answer."""
 
 import itertools
-import math
 from typing import Any
 
 from files import EXPERTS
@@ -53,6 +52,7 @@ def job(
     positive = graph.add("CLIPTextEncode", "text", clip=clip, text=f"a slow camera moves {' through light' * seed}")
     negative = graph.add("CLIPTextEncode", clip=clip, text="soft morning")
     *prompts, latent = image_to_video(graph, vae, size, positive, negative)
+    sorted_calls = [step for step in STEPS_BY_NEED for _ in ("positive", "negative")]
     halves = range(steps // 2), range(steps // 2, steps)
     for half, expert, model, base in zip(halves, EXPERTS, models, STRENGTHS, strict=True):
         if int8_on:
@@ -62,7 +62,7 @@ def job(
         if side == STOCK_AT_BEST:
             model = graph.add("HarnessPatch", model=model, patch="cudnn attention")
         if side == "fastest":  # random weights are not sparse, and their path is not smooth
-            each_step = "".join("2" if step in STEPS_BY_NEED[: math.ceil(calls / 2)] else "0" for step in half)
+            each_step = "".join(str(sorted_calls[:calls].count(step)) for step in half)
             model = graph.add("HarnessForcedCalls", model=model, calls=each_step)
             model = graph.add("HarnessForcedLists", model=model, name="sparse_lists.pt")
         model = graph.add(

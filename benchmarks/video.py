@@ -43,7 +43,7 @@ RUNS_480P = 2
 TRAINED_DENSITY = 0.5
 """The share of the tiles with which `fastest` skips as much as it does on the small trained Wans."""
 TRAINED_CALLS = 22
-"""Of the long job's 40, `fastest` computes so many on the small text-to-video Wan, rounded up to whole steps."""
+"""Of the long job's 40, `fastest` computes so many on the small text-to-video Wan, rounded up."""
 
 
 def seconds_of(results: list[Result], node: str) -> float:

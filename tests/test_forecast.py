@@ -19,7 +19,7 @@ JOB = {"steps": STEPS, "cfg": 2.0, "size": (32, 32, 5), "prompt_tokens": 16}
 COUNT = stock("HarnessCountCalls")
 SHIFT = stock("ModelSamplingSD3", shift=5.0)
 # Random weights take a rough path, on which the default tolerance forecasts little.
-LOOSE = forecast(tolerance=1.0)
+LOOSE = forecast(tolerance=0.3)
 
 
 def sample(studio, chain, change=lambda graph, sampler: None, **settings):

@@ -14,7 +14,7 @@ from wansprint.util.quality import relative_error
 
 STEPS = 16
 JOB = {"size": (32, 32, 5), "num_inference_steps": STEPS, "guidance_scale": 2.0}
-ONLY_THE_FORECAST = {"quantize": None, "compile": None, "attention": None, "vae": False, "forecast": 1.0}
+ONLY_THE_FORECAST = {"quantize": None, "compile": None, "attention": None, "vae": False, "forecast": 0.4}
 
 
 def counted(pipe, **changes):
@@ -38,7 +38,7 @@ def test_it_saves_calls_says_so_and_repeats_itself(device, kind, with_image):
     pipe = pipeline(kind, with_image).to(device)
     size = {"size": (64, 64, 5)}
     reference, _ = counted(pipe, **size)
-    report = optimize(pipe, quantize=None, compile=None, attention="exact", forecast=1.0)
+    report = optimize(pipe, quantize=None, compile=None, attention="exact", forecast=0.4)
     video, calls = counted(pipe, **size)
     assert sum(calls) == report.forecast.computed < report.forecast.calls == 2 * STEPS
     assert f"{sum(calls)} of {2 * STEPS} calls computed" in str(report)

@@ -6,7 +6,7 @@ from itertools import pairwise
 
 from ..util.errors import WanSprintError
 
-DEFAULT_TOLERANCE = 0.3
+DEFAULT_TOLERANCE = 0.2
 SHORT_JOB_STEPS = 8
 """A job of so few steps is distilled, and each of them counts."""
 SHORT_JOB = f"{SHORT_JOB_STEPS} steps or fewer are left as they are"

@@ -11,9 +11,8 @@ from torch import Tensor
 LEAST_DAMPING = 0.5
 # A forecast reaches at most this many times as far as the last one that was checked.
 MOST_GROWTH = 5.0
-# On the small text-to-video Wan, an early error grows by about (1 - sigma + floor) ** -power into the video.
+# On the small text-to-video Wan, an early error grows into the video with the inverse square of 1 - sigma + this.
 SIGNAL_FLOOR = 0.03
-SIGNAL_POWER = 1.5
 # A correction is scaled by gain * (next sigma / sigma) ** fade. An early drift has grown by the time that it is made up
 # for. A late one is undone by the denoising itself, and a multistep sampler would overshoot on its correction.
 CORRECTION_GAIN = 1.3
@@ -36,7 +35,8 @@ class NoiseStep(NamedTuple):
         """What an error in this step's velocity costs the video. The last step's is infinite."""
         if self.next_sigma <= 0:
             return math.inf
-        return self.size / self.next_sigma / (1 - self.next_sigma + SIGNAL_FLOOR) ** SIGNAL_POWER
+        signal = 2 * (1 - self.next_sigma + SIGNAL_FLOOR)  # It is about 1 halfway.
+        return self.size / self.next_sigma / signal**2
 
 
 class Track:
