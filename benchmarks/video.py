@@ -42,7 +42,7 @@ PCS = ((16, 28.5), (12, 13))
 RUNS_480P = 2
 TRAINED_DENSITY = 0.5
 """The share of the tiles with which `fastest` skips as much as it does on the small trained Wans."""
-TRAINED_CALLS = 22
+TRAINED_CALLS = 21
 """Of the long job's 40, `fastest` computes so many on the small text-to-video Wan, rounded up."""
 
 
