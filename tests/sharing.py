@@ -26,6 +26,7 @@ GROUPS = {
 }
 # The slowest of the other files follow, so that the workers end together.
 SLOW = ["compile_backends", "stock_nodes", "variants", "set_loras", "pipeline", "faults", "memory", "fuse"]
+SLOW += ["workers", "single_files", "sheets"]
 SLOW += ["checkpoints", "gaps", "parallel", "examples", "executor", "patches", "command_line", "profile_node", "wiring"]
 ORDER = ["compile", *MEANWHILE, *GROUPS["browser"], *GROUPS["libraries"], *SLOW]
 IS_WORKER = "PYTEST_XDIST_WORKER" in os.environ

@@ -2,22 +2,21 @@
 
 import itertools
 import json
-import os
 import re
 import shutil
 import signal
 import subprocess
-import sys
 import time
 from pathlib import Path
 
-import av
 import huggingface_hub
 import numpy as np
 import psutil
 import pytest
 import torch
+from clips import clips_in, distance, frames_of, python, write_image
 from diffusers.loaders.single_file_utils import convert_wan_transformer_to_diffusers
+from PIL import Image
 from pipelines import IMAGE, fused_by_diffusers
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
@@ -28,10 +27,12 @@ from harness import random_wan
 from harness.environment import ROOT
 from harness.graph import Graph
 from harness.tiny_pipelines import pipeline
+from wansprint.batch.worker import ENCODING
 from wansprint.cli.main import main
 from wansprint.cli.parser import make_parser
 from wansprint.graph.profile.results import read_profile
 from wansprint.util.errors import WanSprintError
+from wansprint.util.new_file import numbered
 from wansprint.util.video import write_video
 from wansprint.weights.model_file import read_models
 
@@ -45,7 +46,9 @@ FLAGS = {
     "compile": f"{GRAPH} {DEVICE}",
     "profile": f"-o --output --tokens --sms --warmup --runs --seconds {GRAPH} --attention --tolerance {DEVICE}",
     "generate": "--prompt --negative-prompt --image -o --output --size --frames --steps --cfg --shift --seed --fps "
-    f"--lora {GRAPH} --attention --tolerance --text-encoder --offload --tile-vae --timeout {DEVICE}",
+    f"--lora {GRAPH} --attention --tolerance --text-encoder --offload --tile-vae --timeout {DEVICE} "
+    "--model-low --umt5 --vae --comfyui --jobs --like --last-image --cfg-low --switch-step --sampler --quality "
+    "--forecast --workers --ray",
     "cache": "--timings",
 }
 
@@ -57,22 +60,6 @@ def folders(tmp_path_factory):
         pipeline(kind).save_pretrained(root / kind)
     IMAGE.resize((64, 48)).save(root / "start.png")
     return root
-
-
-def python(*arguments):
-    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
-    return {"args": [sys.executable, *map(str, arguments)], "env": {**os.environ, "PYTHONPATH": path}, "text": True}
-
-
-def frames_of(path):
-    with av.open(str(path)) as container:
-        return np.stack([frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)]).astype(float)
-
-
-def distance(first, second):
-    """Returns the mean difference of two videos, in levels of 255."""
-    assert first.shape == second.shape
-    return np.abs(first - second).mean()
 
 
 @pytest.mark.parametrize("command", FLAGS)
@@ -123,7 +110,7 @@ def test_generate_gives_diffusers_own_video(wansprint, folders, models):
         inputs = {"prompt": "a red kite", "width": 64, "height": 48, "num_frames": 9, "num_inference_steps": 3}
         pipe, generator = fused_by_diffusers(pipeline("i2v"), lightning, *strengths), torch.Generator().manual_seed(1)
         [frames] = pipe(IMAGE.resize((64, 48)), **inputs, guidance_scale=1, generator=generator).frames
-        return frames_of(write_video(frames, 16, folders, [f"{strengths}.mp4"]))
+        return frames_of(write_video(frames, 16, folders, [f"{strengths}.mp4"], ENCODING))
 
     reference = by_diffusers(3.0, 1.0)
     assert 2 * distance(frames_of(exact), reference) < distance(by_diffusers(1.0, 3.0), reference)
@@ -158,6 +145,39 @@ def test_generate_from_a_hub_id_and_the_flags_that_change_the_video(wansprint, f
     for flags in (["--seed", "2"], ["--shift", "9"], ["--cfg", "4"], ["--image", folders / "start.png"]):
         assert distance(plain, video("studio/wan", *flags)) > 0
     assert distance(video("studio/wan", "--steps", "16"), video("studio/wan", "--steps", "16", "--forecast", "1")) > 0
+
+
+def test_a_folder_takes_a_last_image_and_each_experts_cfg_and_steps_as_diffusers_does(wansprint, folders, tmp_path):
+    last = write_image(tmp_path / "last.png", 1, (64, 48))
+    flags = ["--image", folders / "start.png", "--last-image", last, "--cfg-low", "4", "--switch-step", "2"]
+    ours = frames_of(wansprint("generate", folders / "i2v", *JOB, *flags, *EAGER, "--device", "cpu")["path"])
+
+    def by_diffusers(high_steps, **inputs):
+        pipe = pipeline("i2v")
+        pipe.scheduler.set_timesteps(3)
+        pipe.register_to_config(boundary_ratio=(float(pipe.scheduler.timesteps[high_steps - 1]) - 1) / 1000)
+        inputs = {"last_image": Image.open(last), "guidance_scale_2": 4, **inputs}
+        inputs |= {"width": 64, "height": 48, "num_frames": 9, "num_inference_steps": 3, "guidance_scale": 1.000001}
+        [frames] = pipe(
+            IMAGE.resize((64, 48)), "a red kite", **inputs, generator=torch.Generator().manual_seed(1)
+        ).frames
+        return frames_of(write_video(frames, 16, tmp_path, numbered("by diffusers", 1, ".mp4"), ENCODING))
+
+    others = by_diffusers(1), by_diffusers(2, last_image=None), by_diffusers(2, guidance_scale_2=1)
+    assert distance(ours, by_diffusers(2)) < min(distance(ours, other) for other in others) / 2
+
+
+def test_a_sheet_on_a_folder_gives_each_row_the_clip_that_it_gets_alone(wansprint, folders, models, tmp_path):
+    flags = [folders / "5b", *JOB, *EAGER, "--device", "cpu"]
+    flags[flags.index("64x48")] = "64x32"
+    image = folders / "start.png"
+    lora = models / "loras/lightning.safetensors"
+    (tmp_path / "rows.csv").write_text(f"name,image,lora,shift\na,,{lora},9\nb,{image},,\nc,,,\n", "utf-8")
+    assert wansprint("generate", *flags, "--jobs", "rows.csv", "-o", "clips")["rendered"] == 3
+    for name, own in {"a": ["--lora", lora, "--shift", "9"], "b": ["--image", image], "c": []}.items():
+        wansprint("generate", *flags, *own, "-o", f"alone/{name}.mp4")
+    assert clips_in(tmp_path / "clips") == clips_in(tmp_path / "alone")
+    assert len(set(clips_in(tmp_path / "clips").values())) == 3
 
 
 @pytest.mark.gpu
@@ -226,14 +246,11 @@ def test_bake_writes_what_the_save_node_writes_and_stock_loads_it(wansprint, cpu
 
 
 @pytest.mark.parametrize("name", FORMATS)
-def test_bake_reads_each_format_as_stock_does_or_sends_it_to_the_node(wansprint, cpu, models, name):
+def test_bake_reads_each_format_as_stock_does(wansprint, cpu, models, name):
     tensors, metadata = FORMATS[name][0](load_file(models / "diffusion_models/fp16.safetensors"))
     others = {"vae.decoder.weight": torch.zeros(2)} if "prefix" in name else {}
     save_file(tensors | others, source := models / f"diffusion_models/to bake {name}.safetensors", metadata)
     flags = ["--quantize", "none", "--dtype", "float32", "-o", source.with_stem(f"from {name}")]
-    if name in ("INT8 ConvRot", "NVFP4"):
-        assert "use WanSprint Save" in wansprint("bake", source, *flags, status=1)["error"]
-        return
     [file] = wansprint("bake", source, *flags)["files"]
     assert not [key for key in load_file(file["path"]) if "vae" in key]
     # E5M2 is rounded again, to E4M3.

@@ -7,16 +7,17 @@ from .util.errors import WanSprintError
 from .util.versions import __version__
 
 if TYPE_CHECKING:
+    from .engine.report import Report
     from .lora.request import Lora
     from .pipeline.adapters import set_loras
-    from .pipeline.optimize import Report, optimize
+    from .pipeline.optimize import optimize
 
 __all__ = ["Lora", "Report", "WanSprintError", "__version__", "optimize", "set_loras"]
 
 # These are imported on first use, since torch and diffusers take seconds, and ComfyUI's nodes need no diffusers.
 _HOMES = {
     "Lora": ".lora.request",
-    "Report": ".pipeline.optimize",
+    "Report": ".engine.report",
     "optimize": ".pipeline.optimize",
     "set_loras": ".pipeline.adapters",
 }

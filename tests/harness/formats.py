@@ -13,6 +13,9 @@ KITCHEN_LAYOUTS = {
     "float8_e4m3fn": ("TensorCoreFP8Layout", {}),
     "nvfp4": ("TensorCoreNVFP4Layout", {}),
     "int8_tensorwise": ("TensorWiseINT8Layout", {"per_channel": True, "convrot": True}),
+    "mxfp8": ("TensorCoreMXFP8Layout", {}),
+    "convrot_w4a4": ("TensorCoreConvRotW4A4Layout", {}),
+    "asym_w4a8_int8": ("AsymW4A8Int8Layout", {}),
 }
 # Where a block of a K-quant keeps its fp16 scales. The gguf package decodes these types, but cannot encode them.
 K_SCALES = {"Q4_K": (slice(0, 4), [8e-5, 6e-4]), "Q6_K": (slice(208, 210), [4e-5])}

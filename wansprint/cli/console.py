@@ -13,6 +13,7 @@ BAR = "{desc}: {percentage:3.0f}%|{bar:24}| {elapsed}{postfix}"
 class CommandResult(NamedTuple):
     data: Mapping[str, object]  # --json prints this, so its keys are never renamed or removed.
     text: str
+    has_failed: bool = False  # Part of the work has failed, and the result says which.
 
 
 class Console:
@@ -34,6 +35,11 @@ class Console:
         self._bar.update(min(done, 1) - self._bar.n)
         if done >= 1:
             self.close()
+
+    def say(self, text: str) -> None:
+        """Prints a line above the bar."""
+        if os.environ.get("RANK", "0") == "0":
+            tqdm.write(text, file=sys.stderr)
 
     def close(self) -> None:
         if self._bar is not None:

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import torch
 
-from ..engine.recipe import Settings
-from ..util.devices import default_dtype
+from ..engine.recipe import Settings, settings_for
+from ..util.devices import default_dtype, file_dtype
 
 
 def dtype_of(args: Namespace, device: torch.device) -> torch.dtype:
@@ -14,14 +14,11 @@ def dtype_of(args: Namespace, device: torch.device) -> torch.dtype:
     if args.dtype:
         return getattr(torch, args.dtype)
     is_file = "model" in args and Path(args.model).expanduser().is_file()
-    return torch.float16 if is_file and device.type != "cpu" else default_dtype(device)
+    return file_dtype(device) if is_file else default_dtype(device)
 
 
 def settings_of(args: Namespace) -> Settings:
-    # `wansprint compile` has no flags for attention or the forecast, which need no compiled package.
-    attention = getattr(args, "attention", None)
-    tolerance = getattr(args, "tolerance", 0.0)
-    forecast = getattr(args, "forecast", None)
-    return Settings.of(
-        args.quantize, args.compile, attention, args.keep_blocks, args.preset, args.options, tolerance, forecast
-    )
+    """Returns the quality's settings, with those that flags override. Not every subcommand has every flag."""
+    usual = vars(settings_for(getattr(args, "quality", None) or "balanced"))
+    given = {name: value for name, value in vars(args).items() if name in usual and value is not None}
+    return Settings.of(**usual | given)

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 from contextlib import closing, redirect_stdout
 
-from ..util.errors import WanSprintError, first_line
+from ..util.errors import WanSprintError, cause_of
 from ..util.versions import check_torch
 from .console import CommandResult, Console
 from .parser import UsageError, make_parser
@@ -36,29 +36,25 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except (Exception, KeyboardInterrupt) as error:
         if args.debug:
             raise
-        return _fail(_cause(error), args.json, INTERRUPTED if isinstance(error, KeyboardInterrupt) else FAILED)
+        if isinstance(error, KeyboardInterrupt):
+            return _fail("Interrupted.", args.json, INTERRUPTED)
+        if isinstance(error, UsageError):
+            return _fail(str(error), args.json, MISUSED)
+        hint = "" if isinstance(error, WanSprintError) else " (--debug shows where.)"
+        return _fail(cause_of(error) + hint, args.json, FAILED)
     finally:
         for number, handler in earlier.items():
             signal.signal(number, handler)
-    if result is not None:
-        _print(json.dumps(result.data) if args.json else result.text)
-    return 0
+    if result is None:
+        return 0
+    _print(json.dumps(result.data) if args.json else result.text)
+    return FAILED if result.has_failed else 0
 
 
 def _stop_signals() -> list[signal.Signals]:
     """Returns this system's termination signals, except those that the caller has us ignore, as nohup does."""
     numbers = (number for number in signal.Signals if number.name in ("SIGTERM", "SIGHUP", "SIGBREAK"))
     return [number for number in numbers if signal.getsignal(number) != signal.SIG_IGN]
-
-
-def _cause(error: BaseException) -> str:
-    if isinstance(error, KeyboardInterrupt):
-        return "Interrupted."
-    if isinstance(error, WanSprintError):
-        return str(error)
-    if "OutOfMemory" in type(error).__name__:
-        return "The card ran out of memory. Close other programs, or for generate try --offload."
-    return f"{type(error).__name__}: {first_line(error)} (--debug shows where.)"
 
 
 def _fail(cause: str, as_json: bool, status: int) -> int:

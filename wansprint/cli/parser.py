@@ -5,21 +5,16 @@ Scripts depend on these names, so none is ever renamed or removed. A subcommand'
 
 import argparse
 import re
-from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
 from ..compile.options import BACKENDS, PRESETS
 from ..graph.profile.grid import DEFAULT_SMS, DEFAULT_TOKENS, Grid
 from ..util.versions import __version__
+from .values import CLIP_FLAGS, lora, tolerance_or_none, within
 
-NUMBER = r"[-+]?(?:(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?|nan|inf(?:inity)?)"
-# "0,8" may be 0.8 or a pair of strengths. One that ends in 0 or 1 is taken as a pair, such as 3,1 or 1,0.
-DECIMAL_COMMA = re.compile(r"[-+]?\d+,(?![01]\Z)\d+")
-ANY_MODEL = "a .safetensors file, a diffusers folder or a Hub id"
-MOST_PIXELS = 16_384
-MOST_FRAMES = 4093
+ANY_MODEL = "a .safetensors or .gguf file, a diffusers folder or a Hub id"
+OF_QUALITY = ("quantize", "compile", "attention", "keep_blocks", "preset", "options", "tolerance", "forecast")
 
 
 class UsageError(Exception):
@@ -101,33 +96,42 @@ def _profile(command: Parser) -> None:
 
 
 def _generate(command: Parser) -> None:
-    """Makes an mp4 with a diffusers pipeline. Under torchrun, the ranks share the work."""
-    command.add_argument("model", help="a diffusers folder or a Hub id")
-    command.add_argument("--prompt", required=True)
-    command.add_argument("--negative-prompt", help="used with --cfg above 1")
-    text = "the first frame. It is cropped to the video's shape"
-    command.add_argument("--image", type=Path, metavar="FILE", help=text)
-    text = "by default wansprint_00001_.mp4, or the next"
-    command.add_argument("-o", "--output", type=Path, metavar="FILE", help=text)
-    command.add_argument("--size", type=_size, default=(832, 480), metavar="WxH", help="default: 832x480")
-    command.add_argument("--frames", type=_within(int, 1, MOST_FRAMES), default=81, help="4n + 1; default: 81")
-    command.add_argument("--steps", type=_within(int, 1, 1000), default=50, help="default: 50; 4 with Lightx2v")
-    command.add_argument("--cfg", type=_within(float, 0, 100), default=5.0, help="default: 5; 1 with Lightx2v")
-    command.add_argument("--shift", type=_within(float, 0.01, 100), help="by default the scheduler's own")
-    command.add_argument("--seed", type=_within(int, 0, 2**64 - 1), default=0, help="default: 0")
-    command.add_argument("--fps", type=_within(int, 1, 240), help="default: 16, and 24 for the 5B model")
+    """Makes an mp4, or one for each row of a sheet, from ComfyUI's single files or a diffusers pipeline."""
+    command.add_argument(
+        "model", nargs="?", help="a model's file or its high-noise one, a diffusers folder or a Hub id"
+    )
+    command.add_argument("--model-low", metavar="FILE", help="the low-noise expert")
+    command.add_argument("--umt5", metavar="FILE", help="the text encoder, for a single file")
+    command.add_argument("--vae", metavar="FILE", help="for a single file")
+    command.add_argument("--comfyui", type=Path, metavar="FOLDER", help="find files by their names in this ComfyUI")
+    text = "the new file, by default wansprint_00001_.mp4 or the next. With --jobs, the folder"
+    command.add_argument("-o", "--output", type=Path, metavar="PATH", help=text)
+    text = "a CSV or JSON Lines file. Its columns are name, lora and the flags from --prompt to --fps"
+    command.add_argument("--jobs", type=Path, metavar="SHEET", help=text)
+    command.add_argument("--like", type=Path, metavar="MP4", help="take all settings that are not given from this clip")
+    for name, flag in CLIP_FLAGS.items():
+        command.add_argument(f"--{name}", type=flag.parse, metavar=flag.metavar, help=flag.help)
     _add_loras(command)
+    text = "default: balanced. The flags from --quantize to --forecast override its parts"
+    command.add_argument("--quality", choices=["exact", "balanced", "fastest"], help=text)
     _add_graph_flags(command, ["auto", *BACKENDS, "none"])
     _add_attention(command)
-    text = "forecast the steps of a long job within this error budget. 0 is the default one"
-    command.add_argument("--forecast", type=_within(float, 0, 1), metavar="TOLERANCE", help=text)
-    command.add_argument("--text-encoder", choices=["int8", "none"], default="none", help="int8 halves its memory")
-    text = "what waits in RAM: nothing, all but the running model, or all but the running block. auto goes by free VRAM"
+    text = "forecast the steps of a long job within this error budget, or none. 0 is the default one"
+    command.add_argument("--forecast", type=tolerance_or_none, metavar="TOLERANCE", help=text)
+    command.add_argument("--text-encoder", choices=["int8", "none"], help="int8 halves its memory")
+    text = "for a folder, what waits in RAM: nothing, all but the running model, or all but the running block"
     command.add_argument("--offload", choices=["auto", "none", "model", "sequential"], default="auto", help=text)
     command.add_argument("--tile-vae", action="store_true", help="not needed for Wan's own VAEs, which fit the VRAM")
-    text = "seconds that a rank waits for the others; default: 600"
-    command.add_argument("--timeout", type=_within(float, 1, 86_400), default=600, help=text)
-    _add_device(command, "by default bfloat16; float32 on a CPU")
+    text = "render a sheet on so many workers, one for each card. More share the cards"
+    command.add_argument("--workers", type=within(int, 1, 1024), metavar="N", help=text)
+    command.add_argument(
+        "--ray", metavar="ADDRESS", help="render a sheet on this Ray cluster, by default on every card"
+    )
+    text = "seconds to wait for the other ranks, or for a card in a cluster; default: 600"
+    command.add_argument("--timeout", type=within(float, 1, 86_400), default=600, help=text)
+    _add_device(command, "by default float16 for a file, as in ComfyUI, else bfloat16; float32 on a CPU")
+    # These come from --like or from the quality, unless they are given.
+    command.set_defaults(**dict.fromkeys(OF_QUALITY))
 
 
 def _cache(command: Parser) -> None:
@@ -161,7 +165,7 @@ def _add_loras(command: Parser) -> None:
     text = (
         "a file or hf://owner/repository/file, with a strength, or one for each expert as in :3,1. Repeat it for more"
     )
-    command.add_argument("--lora", type=_lora, action="append", default=[], metavar="FILE[:STRENGTH]", help=text)
+    command.add_argument("--lora", type=lora, action="append", default=[], metavar="FILE[:STRENGTH]", help=text)
 
 
 def _add_keep_blocks(command: Parser) -> None:
@@ -181,38 +185,3 @@ def _add_attention(command: Parser) -> None:
     modes = ["auto", "exact", "8bit", "sparse", "none"]
     command.add_argument("--attention", choices=modes, default="auto", help="default: auto")
     command.add_argument("--tolerance", type=float, default=0.0, help="the relative error that a head may have")
-
-
-def _lora(text: str) -> tuple[str, float | tuple[float, ...]]:
-    """Parses FILE, FILE:STRENGTH or FILE:HIGH,LOW into the file and its strength or strengths."""
-    found = re.fullmatch(rf"(.+): ?({NUMBER}(?:, ?{NUMBER})*)", text, re.DOTALL | re.IGNORECASE)
-    if found is None:
-        return text, 1.0
-    if DECIMAL_COMMA.fullmatch(found[2]):
-        high, low = found[2].split(",")
-        raise argparse.ArgumentTypeError(
-            f"the strength {found[2]} may be {high}.{low}, or {high} for the high-noise expert and {low} for the "
-            f"low-noise one. Write :{high}.{low} or :{high}.0,{int(low)}.0"
-        )
-    strengths = tuple(map(float, found[2].split(",")))
-    if len(strengths) > 2:
-        raise argparse.ArgumentTypeError(f"{found[2]} is more than two strengths. Write fractions with a point")
-    return found[1], strengths if len(strengths) > 1 else strengths[0]
-
-
-def _size(text: str) -> tuple[int, int]:
-    found = re.fullmatch(r"(\d{1,5}) ?[x×*] ?(\d{1,5})", text.lower())
-    if found is None or not all(0 < int(side) <= MOST_PIXELS for side in found.groups()):
-        raise argparse.ArgumentTypeError(f"{text!r} is no size like 832x480, with up to {MOST_PIXELS} pixels a side")
-    return int(found[1]), int(found[2])
-
-
-def _within(kind: Callable[[str], float], least: float, most: float) -> Callable[[str], float]:
-    def convert(text: str) -> float:
-        with suppress(ValueError):
-            if least <= kind(text) <= most:
-                return kind(text)
-        noun = "whole number" if kind is int else "number"
-        raise argparse.ArgumentTypeError(f"{text!r} is no {noun} from {least} to {most}")
-
-    return convert

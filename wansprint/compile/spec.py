@@ -173,8 +173,7 @@ class Job:
     def key(self) -> str:
         source = Path(inspect.getfile(self.spec.function)).read_text(encoding="utf-8")
         facts = (self.spec, source, self.options, self.kernels, self.backend)
-        machine = (_software(), _cpu(), _accelerator(self.device))
-        return f"{self.spec.name}-{key_of((facts, machine))}"
+        return f"{self.spec.name}-{key_of((facts, machine_key(self.device)))}"
 
 
 class JobUnpickler(pickle.Unpickler):
@@ -183,6 +182,11 @@ class JobUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         _, found, inner = module.rpartition(".wansprint.")
         return super().find_class(f"wansprint.{inner}" if found else module, name)
+
+
+def machine_key(device: torch.device) -> str:
+    """Identifies the machines that can run each other's packages."""
+    return key_of((_software(), _cpu(), _accelerator(device)))
 
 
 @functools.cache

@@ -63,6 +63,15 @@ class Engine:
     def work(self) -> BlockWork:
         return BlockWork(self.config.width, self.config.feed_forward)
 
+    def choices(self) -> dict[str, Any]:
+        """Returns what runs, under the names of `Report`'s fields."""
+        quantization = self.recipe.quantization
+        return {
+            "quantize": quantization.format.name if quantization else None,
+            "compile": self.compiled.backend,
+            "attention": self.attention_backend.name if self.attention_backend else None,
+        }
+
     def kind(self, block: int) -> BlockKind:
         return self.recipe.block_kind(self.config, block)
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 
 from ..wan.config import WanConfig
+from ..weights.plan import StreamingMemory
 from .block import BlockConfig
 
 # A token holds so many tensors of the model's width at the peak of `before`, and so many of the feed-forward's width at
@@ -31,6 +32,10 @@ SMALLEST_CHUNK = 4096
 # the gap that Q, K or V has left. This was measured on cudaMallocAsync, which ComfyUI chooses.
 GAPS = 1.3
 WIDE_GAPS = 1.85
+# This is for the prompt and the libraries' workspaces.
+MARGIN = 256 << 20
+# Each token takes this much for RoPE's table and a sampler's copies of the latents.
+TOKEN_BYTES = 6 << 10
 
 
 class Chunking(NamedTuple):
@@ -110,3 +115,9 @@ class BlockMemory:
         """Returns the chunk whose widest temporary is as large as Q."""
         widest = self.feed_forward * max(self.accumulator_size or 0, self.dtype.itemsize)
         return max(SMALLEST_CHUNK, tokens * self.row // widest)
+
+
+def sampler_need(running: int, x: int, tokens: int, streaming: StreamingMemory) -> int:
+    """Returns a sampler's bytes beside the loaded weights. A block takes `running` bytes, of which its input is `x`."""
+    converting = x + streaming.sources + streaming.work
+    return max(running, converting) + streaming.held + MARGIN + TOKEN_BYTES * tokens

@@ -23,6 +23,8 @@ TOKENS = Axis("tokens", 81_920, exported=8190, checked=(77, 1031))
 TIMESTEPS = Axis("timesteps", 4096, exported=5, checked=(2, 1))
 PROMPT = Axis("prompt", 65_536, exported=512, checked=(33, 512))
 IMAGE = Axis("image", 65_536, exported=257, checked=(19, 257))
+# This is 1920×1088 with 1025 frames, where attention takes an hour a step on the fastest cards.
+MOST_TOKENS = 1 << 21
 
 
 class BlockSpecs(NamedTuple):

@@ -21,6 +21,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ..util import cache
+from ..util.devices import device_name
 from ..util.errors import WanSprintError, first_line, is_transient
 from ..util.libraries import installed_versions
 from ..util.versions import version_of
@@ -79,6 +80,9 @@ class KernelSelector:
     def __init__(self) -> None:
         self._probes: dict[Hashable, ProbeResult] = {}
         self._timings: dict[Hashable, dict[str, float]] = {}
+        self.used_timings: dict[str, dict[str, float]] = {}
+        """The timings that this process goes by, under keys that any process on this kind of card understands."""
+        self._adopted: dict[str, Mapping[str, float]] = {}
         self._transient: set[Hashable] = set()
         self._builds: dict[Hashable, Future[None]] = {}
         self._threads = ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="wansprint-build")
@@ -140,8 +144,11 @@ class KernelSelector:
         key = (task, tuple(names), device)
         if key in self._timings:
             return self._timings[key]
-        path = cache.cache_folder() / f"timing-{cache.key_of((task, tuple(names), _machine(device)))}.txt"
-        seconds = _read_timings(path, names)
+        shared_key = cache.key_of((task, tuple(names), _machine(device)))
+        path = cache.cache_folder() / f"timing-{shared_key}.txt"
+        adopted = self._adopted.get(shared_key, {})
+        is_adopted = all(adopted.get(name, 0) > 0 for name in names)
+        seconds = {name: adopted[name] for name in names} if is_adopted else _read_timings(path, names)
         if seconds is None:
             self.wait_for(list(self._builds), check_cancel)  # A build holds the GIL, which would show in the times.
             with _without_side_effects(device):
@@ -157,8 +164,14 @@ class KernelSelector:
                 _write(path, json.dumps(seconds))
             else:
                 self._transient.add(key)
-        self._timings[key] = seconds
+        self._timings[key] = self.used_timings[shared_key] = seconds
         return seconds
+
+    def adopt(self, timings: Mapping[str, Mapping[str, float]]) -> None:
+        """Goes by another process's `used_timings` from now on, and so chooses the kernels that it chose."""
+        self._adopted |= timings
+        self._timings.clear()
+        self.used_timings |= {key: dict(seconds) for key, seconds in timings.items()}
 
     def begin_run(self) -> None:
         """Forgets transient failures and noisy timings, so that they are measured again."""
@@ -171,6 +184,7 @@ class KernelSelector:
         """Forgets everything, also on disk. Returns the number of stored timings that it removed."""
         self._probes.clear()
         self._timings.clear()
+        self._adopted.clear()
         return len(cache.clear(cache.TIMING))
 
 
@@ -293,8 +307,7 @@ def kernel_sources() -> str:
 
 
 def _machine(device: torch.device) -> tuple[object, ...]:
-    card = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
-    return card, torch.__version__, installed_versions(LIBRARIES), kernel_sources()
+    return device_name(device), torch.__version__, installed_versions(LIBRARIES), kernel_sources()
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from typing import Any
 from ..util.codes import CodedWarning
 from ..util.errors import WanSprintError
 from ..util.hub import REPOSITORY, fetch_file, fetch_if_there
-from .delta import Delta, in_fixed_order
+from .delta import Delta, in_fixed_order, widened
 from .experts import no_part_text, part_for
 from .file import LoraFile, read_lora
 from .layer import Shapes
@@ -79,6 +79,15 @@ class Fusion:
     loras: tuple[AddedLora, ...]
     lines: tuple[str, ...]
     warnings: tuple[CodedWarning, ...]
+
+    def check_no_control(self, shapes: Shapes) -> None:
+        for name, deltas in self.deltas.items():
+            shape = widened(tuple(shapes[name]), deltas)
+            if shape != tuple(shapes[name]):
+                raise WanSprintError(
+                    f"A control LoRA gives {name} {shape[1]} channels, which only ComfyUI's nodes fill. "
+                    "Use that LoRA in ComfyUI."
+                )
 
 
 def as_loras(loras: object) -> list[Lora]:

@@ -82,10 +82,10 @@ def stack_warnings(
         if inside:
             text = f"{model_file} has {inside} baked in, and now also gets {lora}. Take out the loader of that LoRA."
             yield CodedWarning(Code.LORA_ALREADY_BAKED, text)
-        elif _is_lightx2v(lora.name):
+        elif is_lightx2v(lora.name):
             new.append(lora)
-    in_file = [f"{lora} (baked into {model_file})" for lora in baked if _is_lightx2v(lora.name)]
-    if not baked and _is_lightx2v(model_file):
+    in_file = [f"{lora} (baked into {model_file})" for lora in baked if is_lightx2v(lora.name)]
+    if not baked and is_lightx2v(model_file):
         in_file = [f"the one that {model_file} is named for"]
     if new and len(new) + len(in_file) > 1:
         listed = " and ".join(map(str, [*new, *in_file]))
@@ -93,7 +93,7 @@ def stack_warnings(
         yield CodedWarning(Code.TWO_LIGHTX2V, text)
 
 
-def _is_lightx2v(name: str | None) -> bool:
+def is_lightx2v(name: str | None) -> bool:
     return LIGHTX2V.search(name or "") is not None
 
 

@@ -20,7 +20,6 @@ from ..weights.source import Patches
 from ..weights.store import FLAT, WeightStore
 from .selection import Selection
 from .source import READING, Digest, SourceFiles, digest_of
-from .target import check_fusion
 from .transformer import our_blocks
 
 
@@ -51,7 +50,7 @@ class FusedLoras:
     def checked(self, model: Any, selection: Selection, reporter: Reporter) -> Fusion:
         """Returns what a selection would fuse. It raises all that can be known, and changes nothing."""
         fusion = report_fusion(selection.fusion(), reporter)
-        check_fusion(fusion, self.source.shapes)
+        fusion.check_no_control(self.source.shapes)
         stale = self._stale(Patches(fusion.deltas))
         if stale:
             with self._changing(model, stale):

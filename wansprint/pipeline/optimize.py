@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from ..attention.choice import AttentionPlan
 from ..attention.guard import GuardStats
 from ..engine.builder import Engine, build
 from ..engine.recipe import Settings, report_fusion, settings_for, step
+from ..engine.report import Report
 from ..engine.reporter import OnProgress, Reporter, Topic, no_progress
 from ..engine.ulysses import Ranks, check_shares
 from ..forecast.plan import ForecastStats
@@ -33,7 +34,6 @@ from .target import (
     MODELS,
     PipelineTarget,
     check_blocks,
-    check_fusion,
     check_present,
     check_scaled,
     check_transformer,
@@ -48,46 +48,6 @@ class _Default(str):
 
 
 BY_QUALITY = _Default("auto")
-
-
-@dataclass(frozen=True)
-class Report:
-    device: str
-    loras: dict[str, list[tuple[str, float]]]
-    """Each fused file's name and strength, by transformer."""
-    quantize: str | None
-    """It is `fp8`, `int8` or None."""
-    compile: str | None
-    """It is `aoti` or `jit`, or None where the blocks run eagerly."""
-    attention: str | None
-    """The name of the backend."""
-    text_encoder: str | None
-    ranks: int
-    bytes_before: int
-    bytes_after: int
-    """Both count the weights of the transformers and the text encoder."""
-    seconds: float
-    lines: list[str]
-    """What was chosen, and why."""
-    warnings: list[str]
-    """Fallbacks, and likely mistakes. They are logged too."""
-    guard: GuardStats = field(repr=False)
-    """It goes on counting, as the pipeline runs."""
-    vae: bool = False
-    """Whether the VAE is sped up."""
-    forecast: ForecastStats | None = None
-    """It goes on counting too. It is None where no forecast was asked for."""
-
-    def as_dict(self) -> dict[str, object]:
-        """Returns the report in a form that JSON can hold."""
-        counts = {"guard": self.guard.as_dict(), "forecast": self.forecast and self.forecast.as_dict()}
-        return {each.name: getattr(self, each.name) for each in fields(self)} | counts
-
-    def __str__(self) -> str:
-        guard = [self.guard.describe(), *self.guard.advice] if self.guard.heads else []
-        stats = self.forecast
-        forecast = [stats.describe()] if stats and (stats.calls or stats.left_alone) else []
-        return "\n".join([*self.lines, *guard, *forecast, *(f"Warning: {warning}" for warning in self.warnings)])
 
 
 def optimize(
@@ -188,7 +148,7 @@ def optimize(
             if not scaled:
                 check_scaled(model, name)
             fusion = report_fusion(fusion_for(files, shapes, target.expert(name)), reporter)
-            check_fusion(fusion, shapes)
+            fusion.check_no_control(shapes)
             experts.append(Expert(name, model, fusion, read_from, scaled, place, move))
         engines = _engines(experts, settings, settings.attention_plan(attention is BY_QUALITY), ranks, stats, reporter)
         stores = {expert.name: expert.store(engines.get(expert.name)) for expert in experts}
@@ -225,9 +185,7 @@ def optimize(
     return Report(
         device=str(place),
         loras={expert.name: [(str(lora.name), lora.strength) for lora in expert.fusion.loras] for expert in experts},
-        quantize=first.recipe.quantization.format.name if first and first.recipe.quantization else None,
-        compile=first.compiled.backend if first else None,
-        attention=first.attention_backend.name if first and first.attention_backend else None,
+        **(first.choices() if first else dict.fromkeys(("quantize", "compile", "attention"))),
         text_encoder="int8" if with_encoder else None,
         ranks=ranks.size if ranks else 1,
         bytes_before=before,

@@ -3,7 +3,7 @@
 Each refusal names its cause and the way out, and comes before anything is changed.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,8 +11,6 @@ import torch
 from diffusers import WanAnimateTransformer3DModel, WanTransformer3DModel, WanVACETransformer3DModel
 from diffusers.models.transformers import transformer_wan, transformer_wan_animate, transformer_wan_vace
 
-from ..lora.delta import widened
-from ..lora.request import Fusion
 from ..quant.sources import check_not_codes
 from ..quant.spec import WeightSpec
 from ..util.devices import device_named
@@ -168,16 +166,6 @@ def check_scaled(model: torch.nn.Module, name: str) -> None:
     )
     for path, weight in model.named_parameters():
         check_not_codes(WeightSpec(from_diffusers(path), weight.detach()), name, way_out)
-
-
-def check_fusion(fusion: Fusion, shapes: Mapping[str, torch.Size]) -> None:
-    for name, deltas in fusion.deltas.items():
-        shape = widened(shapes[name], deltas)
-        if shape != shapes[name]:
-            raise WanSprintError(
-                f"A control LoRA gives {name} {shape[1]} channels, which diffusers' pipelines do not fill. "
-                "Use that LoRA in ComfyUI."
-            )
 
 
 def block_paths(model: torch.nn.Module) -> list[str]:

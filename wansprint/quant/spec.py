@@ -34,6 +34,12 @@ class WeightSpec:
         return widened(self.decoded_shape or tuple(self.source.shape), self.deltas)
 
     @property
+    def file_size(self) -> int:
+        """The bytes of the source. One of comfy-kitchen's tensors holds several."""
+        parts = self.source.state_dict("").values() if hasattr(self.source, "state_dict") else [self.source]
+        return sum(part.nbytes for part in parts)
+
+    @property
     def seed(self) -> int:
         return zlib.crc32(self.name.encode())
 

@@ -105,6 +105,19 @@ def store_package(key: str, built: Path) -> Path:
     return first
 
 
+def adopt_package(name: str, content: bytes) -> None:
+    """Stores another worker's package in place of this machine's own, whose last bits may differ."""
+    if not PACKAGE.fullmatch(name):
+        raise WanSprintError(f"{name!r} is no package's name.")
+    key = name.rpartition("-")[0]
+    own = find_package(key)
+    if own and own.name != name:
+        _try_remove(own)
+    with tempfile.TemporaryDirectory() as folder, suppress(OSError):  # Then this machine compiles for itself.
+        Path(folder, name).write_bytes(content)
+        store_package(key, Path(folder, name))
+
+
 def store_failure(facts: object, cause: str) -> None:
     with suppress(OSError):
         cache_folder().mkdir(parents=True, exist_ok=True)

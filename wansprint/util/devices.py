@@ -34,8 +34,17 @@ def device_named(name: str | int | torch.device | None) -> torch.device:
         raise WanSprintError(f"This torch cannot use the device {device}.") from None
 
 
+def device_name(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+
+
 def default_dtype(device: torch.device) -> torch.dtype:
     return torch.float32 if device.type == "cpu" else torch.bfloat16
+
+
+def file_dtype(device: torch.device) -> torch.dtype:
+    """Returns the dtype that ComfyUI computes a Wan in, and so the default for a single file."""
+    return torch.float32 if device.type == "cpu" else torch.float16
 
 
 def free_memory(device: torch.device) -> float:

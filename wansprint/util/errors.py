@@ -27,6 +27,15 @@ def first_line(error: BaseException) -> str:
     return (str(error).strip() or type(error).__name__).splitlines()[0][:300]
 
 
+def cause_of(error: BaseException) -> str:
+    """Words any error for the user of a command."""
+    if isinstance(error, WanSprintError):
+        return str(error)
+    if "OutOfMemory" in type(error).__name__:
+        return "Memory ran out. Close other programs, or choose a smaller size."
+    return encodable(f"{type(error).__name__}: {first_line(error)}")
+
+
 def check_finite(name: str, value: object) -> None:
     """Refuses NaN and infinity. NaN passes any range check that is written as a refusal, including ComfyUI's."""
     if isinstance(value, float) and not math.isfinite(value):

@@ -57,9 +57,9 @@ def check_writable(folder: Path) -> None:
 
 
 @contextmanager
-def new_file(folder: Path, names: Iterable[str], size: int) -> Iterator[NewFile]:
+def new_file(folder: Path, names: Iterable[str], size: int, draft_name: str = "") -> Iterator[NewFile]:
     """Opens a temporary file for `size` bytes, which on success gets the first of `names` that is free."""
-    draft = folder / f".{uuid.uuid4().hex}.partial"
+    draft = folder / (draft_name or f".{uuid.uuid4().hex}.partial")
     try:
         free = shutil.disk_usage(folder).free
         if free < size:
@@ -84,14 +84,24 @@ def new_file(folder: Path, names: Iterable[str], size: int) -> Iterator[NewFile]
 def _publish(draft: Path, names: Iterable[str]) -> Path:
     for name in names:
         path = draft.with_name(name)
-        # The name is claimed first, since a rename would replace a file that has it.
         with suppress(FileExistsError):
-            path.touch(exist_ok=False)
-            break
-    else:  # Another file has taken the only name meanwhile, and that must not cost hours of work.
-        return _publish(draft, numbered(path.stem, 1, path.suffix))
+            _name_without_replacing(draft, path)
+            return path
+    # Another file has taken the only name meanwhile, and that must not cost hours of work.
+    return _publish(draft, numbered(path.stem, 1, path.suffix))
+
+
+def _name_without_replacing(draft: Path, path: Path) -> None:
+    """Gives the file its name in one step, so that a kill leaves nothing under that name, or all of the file."""
+    if os.name == "nt":
+        draft.rename(path)
+        return
     try:
-        return draft.replace(path)
-    except OSError:
-        path.unlink()
-        raise
+        path.hardlink_to(draft)
+    except OSError:  # exFAT and some shares have no links. There an empty file claims the name.
+        path.touch(exist_ok=False)
+        try:
+            draft.replace(path)
+        except OSError:
+            path.unlink()
+            raise

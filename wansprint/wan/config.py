@@ -83,13 +83,18 @@ class WanConfig:
         return self.width // self.heads
 
     @property
+    def is_5b(self) -> bool:
+        """Tells whether it works with Wan 2.2's own VAE, as only the 5B model does."""
+        return self.latents == 48
+
+    @property
     def pixels_per_token(self) -> int:
-        return 32 if self.latents == 48 else 16
+        return 32 if self.is_5b else 16
 
     @property
     def frames_per_second(self) -> int:
         """The frame rate that the model was trained at."""
-        return 24 if self.latents == 48 else 16
+        return 24 if self.is_5b else 16
 
     @property
     def block_shapes(self) -> dict[str, Shape]:

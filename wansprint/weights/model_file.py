@@ -18,6 +18,7 @@ from ..util.hub import local_model
 from ..util.tensor_file import open_tensors, read_header, read_tensors
 from ..wan.config import WanConfig
 from ..wan.names import from_diffusers
+from .packed_files import KITCHEN_FORMATS, KITCHEN_PARTS, LISTED_MARKERS, marked_spec, markers_of, read_gguf
 
 EXPERTS = ("transformer", "transformer_2")
 CLASSES = ("WanTransformer3DModel", "WanVACETransformer3DModel")
@@ -39,7 +40,6 @@ WEIGHTS = (*CONFIGS, "diffusion_pytorch_model*.safetensors*", "transformer*/*.sa
 MARKS = ("scaled_fp8", "comfy_quant", "input_scale", "scale_input")
 # With one of these, ComfyUI's loader decodes the file.
 MARKERS = ("scaled_fp8", "comfy_quant")
-MARKED = "_quantization_metadata"
 
 
 @dataclass(frozen=True)
@@ -175,6 +175,8 @@ def read_wan_configs(model: str) -> list[WanConfig]:
     path = local_model(model, CONFIGS)
     if path.is_dir():
         return [WanConfig.of_config(config) for config in read_configs(path, model)]
+    if _is_gguf(path):
+        return [each.config for each in read_models(model)]
     shapes, metadata = read_header(path, path.name)
     return [WanConfig.of_shapes(native_names(shapes), _settings(metadata, path.name), path.name)]
 
@@ -182,6 +184,9 @@ def read_wan_configs(model: str) -> list[WanConfig]:
 def read_models(model: str) -> list[StoredModel]:
     """Returns the one model, or the high-noise expert and the low-noise one. The tensors stay memory-mapped."""
     path = local_model(model, WEIGHTS)
+    if _is_gguf(path):
+        specs = {key: replace(spec, name=key) for key, spec in native_names(read_gguf(path)).items()}
+        return [_whole(path.name, specs, specs, {}, {})]
     if not path.is_dir():
         tensors, metadata = read_tensors(path, path.name)
         return [_stored(path.name, native_names(tensors), _settings(metadata, path.name), metadata)]
@@ -202,6 +207,10 @@ def read_weights(path: Path) -> Iterator[tuple[dict[str, Tensor], str]]:
             variants[re.sub(r"-\d+-of-", "", shard.name)].append(shard)
         for shards in variants.values():
             yield Transformer(str(folder), tuple(shards), {}).native_tensors(_mapped), str(folder)
+
+
+def _is_gguf(path: Path) -> bool:
+    return path.suffix.lower() == ".gguf" and path.is_file()
 
 
 def _mapped(shard: Path) -> dict[str, Tensor]:
@@ -230,29 +239,50 @@ def _stored(
     metadata: Mapping[str, str],
     declared: WanConfig | None = None,
 ) -> StoredModel:
-    if any(key.endswith(".pre_quant_scale") for key in tensors):
-        raise WanSprintError(f"{name} has a pre_quant_scale, which WanSprint cannot apply. Use another model file.")
-    is_marked = MARKED in metadata or any(key.endswith(MARKERS) for key in tensors)
-    weights = [key for key in tensors if key.rpartition(".")[2] not in (*SCALES, *MARKS)]
-    specs = {key: _spec(name, key, tensors, is_marked) for key in weights}
+    return _whole(name, specs_of(name, tensors, metadata), tensors, settings, metadata, declared)
+
+
+def _whole(
+    name: str,
+    specs: Mapping[str, WeightSpec],
+    keys: Iterable[str],
+    settings: Mapping[str, Any],
+    metadata: Mapping[str, str],
+    declared: WanConfig | None = None,
+) -> StoredModel:
     shapes = {key: spec.shape for key, spec in specs.items()}
     config = WanConfig.of_shapes(shapes, settings, name)
-    _check_whole(name, declared or config, shapes, tensors)
+    _check_whole(name, declared or config, shapes, keys)
     return StoredModel(name, config, settings, specs, metadata)
 
 
-def _spec(name: str, key: str, tensors: Mapping[str, Tensor], is_marked: bool) -> WeightSpec:
-    tensor = tensors[key]
-    # Marked INT8 may be rotated, which only its marker tells.
-    spec = scaled_spec(key, tensor, scale_of(key, tensors)) if tensor.is_floating_point() or not is_marked else None
-    if spec is None and is_marked:
-        raise WanSprintError(
-            f"{name} holds {key} in a format that only ComfyUI can decode. Load it in ComfyUI, and use WanSprint Save."
-        )
-    if spec is None:
-        raise WanSprintError(f"{name} holds {key} in a format that WanSprint cannot decode. Use another model file.")
-    check_not_codes(spec, name)
-    return spec
+def specs_of(name: str, tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> dict[str, WeightSpec]:
+    """Describes the weights of the file `name`, each with its scales."""
+    if any(key.endswith(".pre_quant_scale") for key in tensors):
+        raise WanSprintError(f"{name} has a pre_quant_scale, which WanSprint cannot apply. Use another model file.")
+    is_marked = LISTED_MARKERS in metadata or any(key.endswith(MARKERS) for key in tensors)
+    markers = {f"{_without_prefix(layer)}.weight": each for layer, each in markers_of(name, tensors, metadata).items()}
+    specs = {}
+    for key in (key for key in tensors if key.rpartition(".")[2] not in (*SCALES, *MARKS, *KITCHEN_PARTS)):
+        marker = markers.get(key, {})
+        tensor = tensors[key]
+        if marker.get("format") in KITCHEN_FORMATS:
+            spec = marked_spec(key, tensors, marker)
+        elif tensor.is_floating_point() or not is_marked:  # Marked codes of an unknown format may be rotated.
+            spec = scaled_spec(key, tensor, scale_of(key, tensors))
+        else:
+            spec = None
+        if spec is None:
+            raise WanSprintError(
+                f"{name} holds {key} in a format that WanSprint cannot decode. Use another model file."
+            )
+        check_not_codes(spec, name)
+        specs[key] = spec
+    return specs
+
+
+def _without_prefix(name: str) -> str:
+    return name.removeprefix(next((prefix for prefix in PREFIXES if name.startswith(prefix)), ""))
 
 
 def _check_whole(name: str, config: WanConfig, shapes: Mapping[str, Sequence[int]], keys: Iterable[str]) -> None:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..quant.format import CHANNEL_DTYPE, Format, Plain, Shape
+from ..quant.sources import readable_on
 from ..quant.spec import WeightSpec
 from ..util.pages import Pages
 from .centres import centres_of, parameters_for
@@ -85,6 +86,19 @@ class Tensors(WeightSource):
 
     def spec(self, name: str, tensor: Tensor | None = None) -> WeightSpec:
         return WeightSpec(name, self._values[name] if tensor is None else tensor)
+
+
+class Specs(WeightSource):
+    """A source of a mapped file's tensors, each with its scales."""
+
+    def __init__(
+        self, specs: Mapping[str, WeightSpec], tensors: Mapping[str, TensorInfo], device: torch.device
+    ) -> None:
+        super().__init__(tensors)
+        self._specs = {name: readable_on(device, specs[name]) for name in tensors}
+
+    def spec(self, name: str, tensor: Tensor | None = None) -> WeightSpec:
+        return self._specs[name] if tensor is None else WeightSpec(name, tensor)
 
 
 def plain_info(tensor: Tensor, is_linear: bool = False) -> TensorInfo:

@@ -15,9 +15,9 @@ from comfy.ldm.wan.model import WanModel
 from comfy.model_base import BaseModel
 from torch import Tensor
 
-from ....wansprint.engine.memory import GAPS, BlockMemory
+from ....wansprint.engine.memory import GAPS, BlockMemory, sampler_need
 from ....wansprint.engine.runner import chunk_tokens
-from ....wansprint.engine.specs import BATCH, FRAMES, HEIGHT, PROMPT, WIDTH
+from ....wansprint.engine.specs import BATCH, FRAMES, HEIGHT, MOST_TOKENS, PROMPT, WIDTH
 from ....wansprint.util.errors import WanSprintError, size_text
 from ....wansprint.weights.plan import StreamingMemory
 from ..compat.changes import changes_in_options, is_chunked_ffn
@@ -29,13 +29,7 @@ from .wan_model import WanMetaModel
 
 # At its peak the stock block holds so many tensors of [tokens, width].
 STOCK_COPIES = 11
-# This is for the prompt and the libraries' workspaces.
-MARGIN = 256 << 20
-# Each token takes this much for RoPE's table and a sampler's copies of the latents.
-TOKEN_BYTES = 6 << 10
 
-# This is 1920×1088 with 1025 frames, where attention takes an hour a step on the fastest cards.
-MOST_TOKENS = 1 << 21
 ADVICE = "Choose a smaller size or fewer frames, or sample in context windows."
 
 
@@ -83,8 +77,7 @@ class SamplerMemory:
             running = max(way.usual_need(batch, tokens, chunk) for way, chunk in self.ways)
         else:
             running = int(GAPS * STOCK_COPIES * x) + self.streaming.sources
-        converting = x + self.streaming.sources + self.streaming.work
-        return max(running, converting) + self.streaming.held + MARGIN + TOKEN_BYTES * tokens
+        return sampler_need(running, x, tokens, self.streaming)
 
     def least(self, input_shape: Sequence[int]) -> int:
         """Returns the bytes of one sample's tokens, Q, K and V. No chunking helps below that."""

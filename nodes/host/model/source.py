@@ -140,12 +140,11 @@ class SourceWeights(WeightSource):
             )
         spec = self.spec(f"{layer}.weight")
         check_not_codes(spec, "The model that the loader gives")
-        parts = spec.source.state_dict("").values() if isinstance(spec.source, QuantizedTensor) else [spec.source]
         # With dynamic VRAM the module holds the file's 16-bit tensors, whatever weight_dtype the loader was given.
         config = getattr(self.patcher.model, "model_config", None)
         loaded_as = None if config is None or config.quant_config else config.unet_config["dtype"]
         format = format_in_file(spec, self.patcher.load_device, loaded_as)
-        return TensorInfo(shape, format, True, sum(part.nbytes for part in parts))
+        return TensorInfo(shape, format, True, spec.file_size)
 
     def multiplied_as_stored(self) -> dict[str, Tensor]:
         """Returns the weights, by layer, that stock ComfyUI would multiply in the file's own packed format.
