@@ -253,9 +253,9 @@ def test_bake_reads_each_format_as_stock_does(wansprint, cpu, models, name):
     flags = ["--quantize", "none", "--dtype", "float32", "-o", source.with_stem(f"from {name}")]
     [file] = wansprint("bake", source, *flags)["files"]
     assert not [key for key in load_file(file["path"]) if "vae" in key]
-    # E5M2 is rounded again, to E4M3.
+    # E5M2 is rounded again, to E4M3. Stock rounds the activations of an INT8 layer.
     assert cpu.sample([], model=f"from {name}").distance(cpu.sample([], model=source.stem)) < (
-        0.03 if "e5m2" in name else 0.003
+        0.03 if "e5m2" in name else 0.02 if "INT8" in name else 0.003
     )
 
 
@@ -369,7 +369,7 @@ MISTAKES = {
     "steps of 16, such as 832x480": ("generate t2v --prompt a --size 830x480", 1),
     "Give one with --image": ("generate i2v --prompt a", 1),
     "Leave --image out": ("generate t2v --prompt a --image start.png", 1),
-    "The image page.safetensors cannot be read": ("generate i2v --prompt a --image page.safetensors", 1),
+    "page.safetensors cannot be read": ("generate i2v --prompt a --image page.safetensors", 1),
     "has no model_index.json": ("generate t2v/transformer --prompt a", 1),
     "old.mp4 exists": ("generate t2v --prompt a -o old.mp4", 1),
     "has to end in .mp4": ("generate t2v --prompt a -o video.gif", 1),

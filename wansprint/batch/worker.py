@@ -19,8 +19,8 @@ from .record import Record
 
 # One pass of the text encoder takes the prompts of so many of the next clips too.
 CLIPS_AHEAD = 64
-# x264's result depends on its number of threads, which by default follows the machine's cores.
-ENCODING = {"threads": "4"}
+# By default x264's result depends on the machine's cores and vector instructions, and on what its memory held before.
+ENCODING = {"threads": "4", "x264-params": "cpu-independent=1"}
 
 
 class Order(NamedTuple):
