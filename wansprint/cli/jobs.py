@@ -1,5 +1,7 @@
 """Renders the rows of a sheet that are not done yet, and shows how far that is."""
 
+import math
+import statistics
 import threading
 import time
 from argparse import Namespace
@@ -24,13 +26,13 @@ class SheetProgress:
     """Stores each finished clip, and draws the one bar of the run. The renderer and the encoder each have a thread."""
 
     def __init__(self, folder: ClipFolder, total: int, console: Console) -> None:
+        self.workers = 1
         self._folder = folder
         self._total = total
         self._console = console
         self._ended = 0
-        self._seconds_a_clip: float | None = None
-        self._rendered = 0
-        self._started = time.monotonic()
+        self._seconds: list[float] = []
+        self._expected_end: float | None = None
         self._lock = threading.RLock()
 
     def deliver(self, finished: Finished) -> None:
@@ -40,18 +42,18 @@ class SheetProgress:
             if finished.error:
                 self._console.say(_failure(self._folder, finished.line))
             else:
-                self._rendered += 1
-                self._seconds_a_clip = (time.monotonic() - self._started) / self._rendered
+                self._seconds.append(finished.record.seconds)
+                rounds = math.ceil((self._total - self._ended) / self.workers)
+                self._expected_end = time.monotonic() + rounds * statistics.fmean(self._seconds)
             self.on_progress("", 0, "")
 
     def on_progress(self, stage: str, done: float, detail: str) -> None:
         with self._lock:
             parts = [f"{self._ended} of {self._total} clips"]
-            if self._seconds_a_clip is None:
+            if self._expected_end is None:
                 parts.append(stage and f"{stage.lower()} {done:.0%}")
             elif self._ended < self._total:
-                end = self._started + self._seconds_a_clip * (self._rendered + self._total - self._ended)
-                parts.append(f"{tqdm.format_interval(max(0, end - time.monotonic()))} left")
+                parts.append(f"{tqdm.format_interval(max(0, self._expected_end - time.monotonic()))} left")
             self._console.progress("Rendering", self._ended / self._total, ", ".join(filter(None, parts)))
 
 
@@ -111,6 +113,7 @@ def _render(
         raise WanSprintError("Workers take every card, so --device is cuda or cpu. CUDA_VISIBLE_DEVICES picks cards.")
     progress.on_progress("Starting the workers", 0, "")
     with seats_in(args.ray, args.workers, args.device) as seats:
+        progress.workers = len(seats)
         dispatcher = Dispatcher(source.setup, orders, progress.deliver, console.say)
         dispatcher.run(seats, args.timeout)
     return [f"On {kind.card}:\n{text}" for kind, text in dispatcher.texts.items()]
