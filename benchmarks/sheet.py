@@ -19,18 +19,17 @@ import numpy
 import torch
 from files import write_encoder, write_files
 from job import STRENGTHS
-from memory import card_of
+from memory import card_of, ram_ballast
 from PIL import Image
 from runs import report
-from video import Bench
+from video import PCS, Bench
 
 from harness import random_wan
 from harness.tiny_files import run_with_comfyui
 from wansprint.native.renderer import CLIPS_PER_TURN
 
 CLIPS = 2 * CLIPS_PER_TURN
-SMALL_CARD = 16
-PARTS = ("whole", "canvas", "small", "workers")
+PARTS = ("whole", "canvas", "small", "pc", "workers")
 
 
 def write_sheet(work: Path, name: str, clips: int) -> Path:
@@ -80,13 +79,18 @@ def render(bench: Bench, name: str, clips: int, *more: str) -> None:
         result = json.loads(subprocess.check_output(command, cwd=work, env={**environ, **caches}))
     videos = sorted(folder.glob("*.mp4"))
     ends = sorted(path.stat().st_mtime for path in videos)
-    busy = [percent for at, percent in samples if ends[0] <= at <= ends[-1]]
     half = clips // 2
+
+    def busy_until(end: float) -> float | None:
+        percents = [percent for at, percent in samples if ends[0] <= at <= end]
+        return statistics.mean(percents) / 100 if percents else None
+
     report(
         name,
         clip_s=(ends[-1] - ends[half - 1]) / half,
         first_s=ends[0] - started,
-        busy=statistics.mean(busy) / 100 if busy else None,
+        busy=busy_until(ends[-1]),
+        busy_until_last_but_one=busy_until(ends[-2]),
         ends=[round(end - started, 2) for end in ends],
         seconds=[row["seconds"] for row in result["rows"]],
         warnings=sorted({warning for row in result["rows"] for warning in row["warnings"]}),
@@ -117,12 +121,18 @@ def main() -> None:
         bench = Bench(work, args.tiny)
         if "whole" in args.parts:
             render(bench, "whole", CLIPS)
+        vram, ram = PCS[0]
         if "small" in args.parts:
-            with card_of(SMALL_CARD, bench.idle):
+            with card_of(vram, bench.idle):
                 render(bench, "small", CLIPS)
         if "canvas" in args.parts:
             with bench.serve() as server:
                 bench.jobs(server, "balanced", "canvas", "480p", runs=4, warm_up=1)
+        if "pc" in args.parts and not args.tiny:
+            ballast = ram_ballast(ram)
+            with card_of(vram, bench.idle):
+                render(bench, "pc", CLIPS)
+            del ballast
         if "workers" in args.parts:
             render(bench, "workers", 4, "--workers", "2")
 

@@ -197,7 +197,8 @@ def torchrun(ranks, *arguments):
 
 @pytest.mark.long
 def test_generate_under_torchrun(wansprint, folders, device):
-    flags = [folders / "t2v", *JOB, *EAGER, "--size", "48x48", "--device", device.type]
+    flags = [folders / "t2v", *JOB, *EAGER, "--device", device.type]
+    flags[flags.index("64x48")] = "48x48"
     done = subprocess.run(**torchrun(2 if device.type == "cpu" else 1, *flags, "--json"), capture_output=True)
     assert done.returncode == 0, done.stderr
     shared, alone = json.loads(done.stdout), wansprint("generate", *flags)

@@ -19,26 +19,26 @@ from wansprint.native.renderer import FileRenderer
 CLEAN = """name,prompt,negative-prompt,cfg,seed,lora,lora
 kite,"a kite, red; ""high"" up",blur,3.5,12,style.safetensors:0.5,
 café,"two
-lines",,1,7,,
+lines",,1,7000000,,
 """
 VARIANTS = {
     "byte-order mark and CRLF.csv": "\ufeff" + CLEAN.replace("\n", "\r\n"),
     "semicolons and decimal commas.csv": (
         "sep=;\nName;Prompt;Negative Prompt;CFG;Seed;LoRA 1;LoRA 2;;\n"
-        'kite;"a kite, red; ""high"" up";blur;3,5;12,0;;style.safetensors:0.5;;\ncafé;"two\nlines";;1;7;;;;\n'
+        'kite;"a kite, red; ""high"" up";blur;3,5;12,0;;style.safetensors:0.5;;\ncafé;"two\nlines";;1;7.000.000;;;;\n'
     ),
     "title, notes and empty rows.CSV": (
         "Night 3, by name,,\n,,\n\n, NAME ,--prompt,negative_prompt,cfg,seed,lora,# Notes\n,,,\n"
         ',kite.mp4, "a kite, red; ""high"" up",blur ,"3,5",12,"""style.safetensors"":0.5",redo\n\n'
-        ', NAME ,--prompt,negative_prompt,cfg,seed,lora,# Notes\n,café,"two\nlines",,1.0,7\n,,,,,,,a remark\n'
+        ', NAME ,--prompt,negative_prompt,cfg,seed,lora,# Notes\n,café,"two\nlines",,1.0,"7,000,000"\n,,,,,,,a remark\n'
     ),
     "tabs.txt": (
         'name\tprompt\tnegativePrompt\tcfg\tseed\tlora\nkite\t"a kite, red; ""high"" up"\tblur\t3.5\t12\t'
-        'style.safetensors:0.5\ncafé\t"two\nlines"\t\t1\t7\tnone'
+        'style.safetensors:0.5\ncafé\t"two\nlines"\t\t1\t7 000 000\tnone'
     ),
     "lines.jsonl": (
         '{"name": "kite", "prompt": "a kite, red; \\"high\\" up", "negative_prompt": "blur", "cfg": 3.5, "seed": 12, '
-        '"lora": ["style.safetensors:0.5"]}\r\n\n{"Name": "café", "prompt": "two\\nlines", "cfg": 1, "seed": "7", '
+        '"lora": ["style.safetensors:0.5"]}\r\n\n{"Name": "café", "prompt": "two\\nlines", "cfg": 1, "seed": "7000000", "Remarks": true, '
         '"image": null}'
     ),
 }
@@ -69,7 +69,7 @@ def test_each_row_gives_the_clip_of_its_flags(render, wansprint, flags, tmp_path
     assert mentions(wansprint.err, "Rendering: 100%", "2 of 2 clips")
     own = {
         "kite": ["--prompt", 'a kite, red; "high" up', "--negative-prompt", "blur", "--cfg", "3.5", "--seed", "12"],
-        "café": ["--prompt", "two\nlines", "--cfg", "1", "--seed", "7"],
+        "café": ["--prompt", "two\nlines", "--cfg", "1", "--seed", "7000000"],
     }
     own["kite"] += ["--lora", "sheets/style.safetensors:0.5"]
     for name, settings in own.items():

@@ -119,6 +119,7 @@ class ClipFolder:
         writer.writerows(map(self._cells, self.outcomes.values()))
         draft = self.path / DRAFT
         try:
+            draft.unlink(missing_ok=True)  # It may still be a second name of the last clip.
             draft.write_bytes(encodable(text.getvalue()).encode("utf-8-sig"))
             draft.replace(self.results)
             self.why_no_results = None

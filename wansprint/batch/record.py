@@ -5,7 +5,7 @@ import hashlib
 import json
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -75,25 +75,21 @@ class Record:
                 )
         return None
 
-    def as_comment(self) -> str:
-        """Returns the JSON to store. People pass clips on, so its paths do not name the user's home folder."""
-        public = replace(
+    def public(self) -> "Record":
+        """Returns the record with `~` for the home folder. People pass clips on, and it has the user's name."""
+        return replace(
             self,
             flags={flag: _from_home(text) if flag in FILE_FLAGS else text for flag, text in self.flags.items()},
             loras=[(_from_home(path), strengths) for path, strengths in self.loras],
             files={_from_home(path): digest for path, digest in self.files.items()},
         )
-        content = {each.name: getattr(public, each.name) for each in fields(self)}
-        return json.dumps({"wansprint": {"format": RECORD_FORMAT, "version": __version__, **content}})
+
+    def as_comment(self) -> str:
+        return json.dumps({"wansprint": {"format": RECORD_FORMAT, "version": __version__, **vars(self)}})
 
     def is_same_clip(self, other: "Record") -> bool:
         """Tells whether both have the same settings and files. A file may have been moved or renamed."""
         return self._identity() == other._identity()
-
-    def check_files(self) -> None:
-        for path, digest in self.files.items():
-            if fingerprint(path) != digest:
-                raise WanSprintError(f"{path} is missing here, or is not the file that it was when the run began.")
 
     def _identity(self) -> object:
         flags = {flag: self.files.get(text) if flag in FILE_FLAGS else text for flag, text in self.flags.items()}

@@ -79,6 +79,8 @@ def _column(title: str) -> str:
     """Turns a title such as `Negative Prompt`, `--negative_prompt` or `LoRA 2` into its flag's name."""
     words = re.sub(r"[\s_-]+", "-", title.casefold()).strip("-")
     words = re.sub(r"^(negative|last|cfg|switch)(?=[a-z])", r"\1-", words)
+    if re.fullmatch("(note|comment|remark)s?", words):
+        return NOTE
     return REPEATABLE if re.fullmatch(rf"{REPEATABLE}(s|-?\d+)", words) else words
 
 
@@ -147,7 +149,7 @@ def _json_rows(path: Path, text: str, columns: Collection[str]) -> Iterator[Row]
             for item in value if isinstance(value, list) else [value]:
                 if isinstance(item, str):
                     row.add(_column(title), item)
-                elif item is not None and not title.startswith(NOTE):
+                elif item is not None and not _column(title).startswith(NOTE):
                     row.fault = f"{title[:40]} is neither text nor a number."
         row.fault = _why_unknown([title for title, _ in pairs], columns) or row.fault
         yield row

@@ -15,12 +15,12 @@ from ..kernels.select import selector
 from ..util.devices import device_name
 from ..util.errors import WanSprintError
 from ..util.video import encode_video
-from .record import Record
+from .record import Record, fingerprint
 
 # One pass of the text encoder takes the prompts of so many of the next clips too.
 CLIPS_AHEAD = 64
 # By default x264's result depends on the machine's cores and vector instructions, and on what its memory held before.
-ENCODING = {"threads": "4", "x264-params": "cpu-independent=1"}
+ENCODING = {"threads": "8", "x264-params": "cpu-independent=1"}
 
 
 class Order(NamedTuple):
@@ -29,6 +29,13 @@ class Order(NamedTuple):
     line: int
     clip: Clip
     record: Record
+    files: Mapping[str, str]
+    """The fingerprint of each file that it needs, by its full path."""
+
+    def check_files(self) -> None:
+        for path, digest in self.files.items():
+            if fingerprint(path) != digest:
+                raise WanSprintError(f"{path} is missing here, or is not the file that it was when the run began.")
 
 
 class Finished(NamedTuple):
@@ -67,7 +74,7 @@ class Worker:
         sound = {}
         for order in orders:
             try:
-                order.record.check_files()
+                order.check_files()
             except WanSprintError as error:
                 self._write(order, Rendered(order.clip, error=error))
             else:

@@ -24,6 +24,8 @@ IMAGE_FLAGS = ("image", "last-image")
 LIGHTX2V_STEPS = 4
 WITH_COMMA = re.compile(r"\d*,\d+")
 WHOLE_WITH_DECIMALS = re.compile(r"(\d+)[.,]00?")
+# With one separator, as in 1.000, the number might have decimals.
+IN_THOUSANDS = re.compile(r"\d{1,3}([.,'\s])\d{3}(\1\d{3})+")
 SCIENTIFIC = re.compile(r"(?i)\d([.,]\d+)?e\+?\d+")
 
 Values = Mapping[str, Any]
@@ -90,7 +92,7 @@ class Orders:
             text = f"A row's LoRAs replace those of the command, so this clip has {clip.steps} steps without Lightx2v."
             self._note(f"Warning: line {line}: {text}")
             record = replace(record, warnings=[text])
-        return Order(line, clip, record)
+        return Order(line, clip, record.public(), record.files)
 
     def _check(self, clip: Clip) -> None:
         self._source.check(clip)
@@ -124,6 +126,8 @@ def _value(flag: str, text: str) -> Any:
         raise argparse.ArgumentTypeError(f"the spreadsheet has rounded it to {text}. Format that column as text")
     if kind == WHOLE and whole:
         return parse(whole[1])
+    if kind == WHOLE and IN_THOUSANDS.fullmatch(text):
+        return parse(re.sub(r"\D", "", text))
     if kind == DECIMAL and WITH_COMMA.fullmatch(text):
         return parse(text.replace(",", "."))
     return parse(text.strip('"') if flag in IMAGE_FLAGS else text)

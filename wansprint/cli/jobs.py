@@ -91,7 +91,7 @@ def _left_to_do(args: Namespace, sheet: Sheet, folder: ClipFolder, orders: Order
                 raise WanSprintError(row.fault)
             folder.check_name(row)
             order = orders.of_row(row, args.jobs.parent, decimal_commas)
-        except WanSprintError as error:
+        except Exception as error:  # A library may raise anything for a row's file.
             folder.fail(row.line, error)
             console.say(_failure(folder, row.line))
         else:

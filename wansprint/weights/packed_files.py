@@ -25,7 +25,7 @@ class KitchenFormat(NamedTuple):
 
     layout: str
     values_per_byte: int
-    parts: Mapping[str, tuple[str, torch.dtype | None]]
+    parts: Mapping[str, tuple[str, str | None]]
     """Maps each of the layout's tensors to its key in the file, and to its dtype if the file may hold it as bytes."""
     settings: Mapping[str, object]
     """The settings that a layer's marker may have, with their defaults."""
@@ -39,16 +39,16 @@ KITCHEN_FORMATS = {
     "nvfp4": KitchenFormat(
         "TensorCoreNVFP4Layout",
         2,
-        {"scale": ("weight_scale_2", None), "block_scale": ("weight_scale", torch.float8_e4m3fn)},
+        {"scale": ("weight_scale_2", None), "block_scale": ("weight_scale", "float8_e4m3fn")},
         {},
     ),
-    "mxfp8": KitchenFormat("TensorCoreMXFP8Layout", 1, {"scale": ("weight_scale", torch.float8_e8m0fnu)}, {}),
+    "mxfp8": KitchenFormat("TensorCoreMXFP8Layout", 1, {"scale": ("weight_scale", "float8_e8m0fnu")}, {}),
     "convrot_w4a4": KitchenFormat("TensorCoreConvRotW4A4Layout", 2, ONE_SCALE, {"convrot_groupsize": CONVROT_GROUP}),
     "asym_w4a8_int8": KitchenFormat(
         "AsymW4A8Int8Layout",
         2,
         {
-            "scale": ("weight_s_rel", torch.float8_e4m3fn),
+            "scale": ("weight_s_rel", "float8_e4m3fn"),
             "s_channel": ("weight_s_channel", None),
             "codebook": ("weight_codebook", None),
         },
@@ -79,7 +79,7 @@ def marked_spec(key: str, tensors: Mapping[str, Tensor], marker: Mapping[str, An
     library = required("comfy_kitchen.tensor", "comfy-kitchen")
     settings = {name: marker.get(name, default) for name, default in format.settings.items()}
     for name, (stored, dtype) in format.parts.items():
-        settings[name] = tensors[layer + stored].view(dtype) if dtype else tensors[layer + stored]
+        settings[name] = tensors[layer + stored].view(getattr(torch, dtype)) if dtype else tensors[layer + stored]
     shape = (len(codes), codes.shape[1] * format.values_per_byte)
     params = library.get_layout_class(format.layout).Params(**settings, orig_dtype=torch.float32, orig_shape=shape)
     return kitchen_spec(key, library.QuantizedTensor(codes, format.layout, params))

@@ -19,7 +19,7 @@ WAN = "wan2.1"  # ComfyUI has this name for every Wan in a model's config.
 MOVE_IT = "is tied to the original layers. Put that node after WanSprint's nodes."
 NO_CFG_SPLIT = (
     "MultiGPU CFG Split cannot be used with WanSprint's nodes, whose model is made for one device. Take one of them "
-    "out. At cfg 1 it has nothing to split, and `wansprint generate` under torchrun shares one video among cards."
+    "out. At cfg 1 it has nothing to split, and `wansprint generate --workers` renders a clip on each card."
 )
 NO_TRAINING = (
     "A node asks for a copy of the model with weights of its own, as Train LoRA does, and WanSprint's model has none. "
