@@ -53,6 +53,18 @@ def pcs(rows: Rows) -> Cells:
     return table
 
 
+def sheet(rows: Rows) -> Cells:
+    cases = {"whole": "The whole card", "small": "16 GiB of VRAM", "pc": "The same, 28.5 GiB of RAM free"}
+    for case in (*cases, "workers"):
+        digests = rows[case]["digests"]
+        if digests != rows["whole"]["digests"][: len(digests)]:
+            raise ValueError(f"The clips of {case} differ, and the page says that they do not.")
+    table = [["Case", "A clip", "Busy"], ["The canvas", f"{rows['balanced, canvas']['job_s']:.1f} s", ""]]
+    return table + [
+        [name, f"{rows[case]['clip_s']:.1f} s", f"{rows[case]['busy']:.1%}"] for case, name in cases.items()
+    ]
+
+
 def long_job(rows: Rows) -> Cells:
     stock, ours = (rows[f"{side}, 480p, 20 steps"]["job_s"] for side in ("stock", "fastest"))
     return [["Stock", "`fastest`"], [f"{stock:.0f} s", f"{ours:.0f} s ({stock / ours:.1f}×)"]]
@@ -247,6 +259,7 @@ class Table(NamedTuple):
 TABLES = {
     "job": Table("video", job),
     "pcs": Table("video", pcs),
+    "sheet": Table("sheet", sheet),
     "long_job": Table("video", long_job),
     "forecast": Table("forecast", forecast_curves.table),
     "with_sparse": Table("forecast", with_sparse),
