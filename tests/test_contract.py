@@ -22,6 +22,10 @@ import wansprint
 from harness.client import OPENER
 from harness.environment import ROOT
 from harness.server import PACK_FOLDER
+from harness.tiny_pipelines import pipeline
+from wansprint.cli import generate
+from wansprint.cli.console import Console
+from wansprint.cli.parser import make_parser
 from wansprint.graph.profile.summary import plain_table
 
 FP8 = ("Quantize", {"format": "fp8"})
@@ -137,8 +141,22 @@ def test_the_routes_the_history_and_the_websocket_keep_their_keys(cpu, models):
     assert broken("api", surface.api_keys(cpu, RELEASES[0].model(models))) == []
 
 
-def test_the_commands_keep_their_flags():
-    assert broken("commands", surface.commands()) == []
+def test_the_commands_keep_their_flags(tmp_path, monkeypatch):
+    """Most of generate's defaults depend on the model, so they are taken from a run on a folder, as a release had."""
+    pipeline("t2v").save_pretrained(tmp_path / "wan")
+    monkeypatch.setattr(generate, "_render_one", lambda args, source, orders, *_: (source.setup, orders.of_flags("")))
+    setup, order = generate.run(
+        make_parser().parse_args(["generate", str(tmp_path / "wan"), "--prompt=a"]), Console(True)
+    )
+    in_effect = vars(setup) | vars(setup.settings) | vars(order.clip) | {"size": list(order.clip.size)}
+    today = surface.commands()
+    command = today["commands"]["generate"]
+    for flag, argument in command["flags"].items():
+        if argument["default"] is None and flag not in ("--prompt", "--negative-prompt", "--fps"):
+            argument["default"] = in_effect.get(flag.removeprefix("--").replace("-", "_"))
+    assert command["positional"][0]["values"] == "?"  # The model may now be left out, for --like.
+    command["positional"][0]["values"] = None
+    assert broken("commands", today) == []
 
 
 def test_the_python_names_keep_their_parameters_and_fields():

@@ -104,6 +104,10 @@ def test_the_python_package(form, source, models, cache_without_patch_embed, tmp
     result = wansprint(f"generate wan {job}")
     assert (result["report"]["quantize"], result["report"]["compile"]) == ("int8", "aoti")
     assert frame_count(tmp_path / result["path"]) == 9
+    (tmp_path / "models").symlink_to(models)
+    (tmp_path / "rows.csv").write_text("name,prompt\nkite,a kite\nsea,the sea")
+    files = "tiny_ti2v.safetensors --umt5 tiny_umt5.safetensors --vae tiny_vae_22.safetensors --comfyui ."
+    assert wansprint(f"generate {files} --size 64x32 --frames 5 --steps 2 --jobs rows.csv -o clips")["rendered"] == 2
     assert wansprint("doctor")["sections"]["Versions"][0] == f"WanSprint {project()['version']}"
     assert wansprint("bake wan --lora lightx2v.safetensors:3,1")["files"][1]["fp8_layers"] == 30
     assert wansprint("profile wan --tokens 40 --runs 1 --warmup 0")["profile"]["complete"]

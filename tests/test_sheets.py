@@ -38,8 +38,8 @@ VARIANTS = {
     ),
     "lines.jsonl": (
         '{"name": "kite", "prompt": "a kite, red; \\"high\\" up", "negative_prompt": "blur", "cfg": 3.5, "seed": 12, '
-        '"lora": ["style.safetensors:0.5"]}\r\n\n{"Name": "café", "prompt": "two\\nlines", "cfg": 1, "seed": "7000000", "Remarks": true, '
-        '"image": null}'
+        '"lora": ["style.safetensors:0.5"]}\r\n\n{"Name": "café", "prompt": "two\\nlines", "cfg": 1, '
+        '"seed": "7000000", "Remarks": true, "image": null}'
     ),
 }
 

@@ -112,6 +112,7 @@ def fp16_experts(models):
     return {"t2v": ("t2v_a", "t2v_b"), "i2v": ("fp16", "low")}
 
 
+@pytest.mark.core
 def test_the_defaults_are_the_official_workflows(generate, studio, models, fp16_experts):
     experts = fp16_experts["t2v"]
     ours = generate(*single_files(models, "t2v", *experts), *SMALL, *TEXTS, *UNCOMPILED, *on(studio))
@@ -130,6 +131,7 @@ def test_lightx2v_takes_4_steps_at_cfg_1_from_one_image_or_two(generate, studio,
     ours = generate(*single_files(models, "i2v", *experts), *SMALL, *TEXTS, *flags, *UNCOMPILED, *on(studio))
     assert mentions(generate.result["notes"][0], "lightx2v_I2V", 4, "cfg 1")
     assert generate.result["report"]["loras"]["transformer_2"] == [["lightx2v_I2V.safetensors", 1.0]]
+    studio.forget()  # On a card, stock ComfyUI 0.33 gives another video when it uses this LoRA a second time.
     settings = {"images": images[:count], "loras": [(lora, 3.0), (lora, 1.0)], "experts": experts}
     assert distance(ours, on_canvas(studio, "i2v", [(2, 1.0), (4, 1.0)], 4, 5.0, **settings)) < rounding(studio)
 
@@ -260,7 +262,7 @@ def test_a_small_card_streams_takes_turns_and_gives_the_same_clips(
 
     loads.clear()
     monkeypatch.setattr(memory.CardMemory, "free_memory", room_for_half_an_expert)
-    monkeypatch.setattr("wansprint.native.transformer.Transformer.need", lambda *_: 0)
+    monkeypatch.setattr("wansprint.native.transformer.FileExpert.need", lambda *_: 0)
     monkeypatch.setattr(memory.CardMemory, "unload_for", lambda *_: None)
     monkeypatch.setattr("wansprint.vae.strips.StripCosts.fitting", lambda *_: [1])
     wansprint(*flags, "-o", "small")

@@ -7,6 +7,7 @@ import time
 import psutil
 import pytest
 import torch
+from clips import UNCOMPILED, clips_in, results_in, single_files, write_image
 from safetensors.torch import load_file
 from studio import Studio, compile_, fuse, mentions, quantize, stock_lora
 from test_compile_backends import doctor
@@ -122,6 +123,22 @@ def test_bake_writes_what_it_writes_on_linux(windows, command, wansprint, models
     said = windows.run(windows.pack / "wansprint", "bake", target, "--lora", lora, "-o", target.with_stem("猫 2"))
     assert load_file(target.with_stem("猫 2"))["blocks.0.ffn.0.weight"].dtype == torch.float8_e4m3fn
     assert "modèles cuits" in said
+
+
+def test_a_sheet_renders_with_no_install_and_goes_on_where_it_was(windows, command, models):
+    folder = windows.portable / "nuit d'été"
+    folder.mkdir()
+    image = windows.path(write_image(folder / "猫.png", 0))
+    lora = windows.path(models / "loras/lightning.safetensors")
+    flags = ["generate", *single_files(models, "i2v"), "--size", "32x32", "--frames", "5", "--steps", "2", *UNCOMPILED]
+    for seed, done_before in ((1, 0), (2, 1)):
+        rows = f"Name;Prompt;Image;Seed;LoRA\r\n猫;a;{image};{seed};{lora}:0.5\r\nb;b;猫.png\r\n"
+        (folder / "rows.csv").write_bytes(rows.encode("utf-8-sig"))
+        assert command(*flags, "--jobs", folder / "rows.csv", "-o", folder)["done_before"] == done_before
+    assert [row["file"] for row in results_in(folder, ";")] == ["猫_2.mp4", "b.mp4"]
+    command("generate", "--like", folder / "猫.mp4", "-o", folder / "again.mp4")
+    clips = clips_in(folder)
+    assert clips["again"] == clips["猫"] != clips["猫_2"]
 
 
 def test_the_cache_is_in_the_users_folder_and_is_cleared(windows, command):

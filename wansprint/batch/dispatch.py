@@ -14,7 +14,7 @@ from ..util.errors import WanSprintError, cause_of
 from ..util.libraries import required
 from ..util.versions import __version__
 from .cluster import Seat
-from .ray_worker import Kind, Prepared
+from .ray_worker import Prepared, WorkerKind
 from .worker import CLIPS_AHEAD, Finished, Order, largest_of
 
 DIED_TWICE = "Its worker died twice on this clip. It may need more memory than that machine has."
@@ -29,7 +29,7 @@ class State(Enum):
 
 
 @dataclass(eq=False)
-class Member:
+class RemoteWorker:
     """What is known of one worker."""
 
     seat: Seat
@@ -37,7 +37,7 @@ class Member:
     is_second_try: bool
     """Whether the worker before it on this seat died before it was prepared."""
     state: State = State.STARTING
-    kind: Kind = field(init=False)
+    kind: WorkerKind = field(init=False)
     group_size: int = 1
     held: dict[int, Order] = field(default_factory=dict)
     """The orders that it has been given and has not delivered, by line."""
@@ -47,7 +47,7 @@ class Dispatcher:
     def __init__(
         self, setup: Setup, orders: Sequence[Order], deliver: Callable[[Finished], None], warn: Callable[[str], None]
     ) -> None:
-        self.texts: dict[Kind, str] = {}
+        self.texts: dict[WorkerKind, str] = {}
         """What the first worker of each kind has chosen."""
         self._setup = setup
         self._deliver = deliver
@@ -55,11 +55,11 @@ class Dispatcher:
         self._ray = required("ray")
         self._queue = deque(orders)
         self._clips = orders[0].clip, largest_of(orders)
-        self._members: list[Member] = []
-        self._calls: dict[Any, tuple[Member, Callable[[Member, Any], None]]] = {}
+        self._members: list[RemoteWorker] = []
+        self._calls: dict[Any, tuple[RemoteWorker, Callable[[RemoteWorker, Any], None]]] = {}
         """Each running call of an actor, with what handles its result."""
         self._timings: dict[str, Mapping[str, float]] = {**selector.used_timings}
-        self._packages: dict[Kind, dict[str, bytes]] = {}
+        self._packages: dict[WorkerKind, dict[str, bytes]] = {}
         self._retried: set[int] = set()
 
     def run(self, seats: Sequence[Seat], timeout: float) -> None:
@@ -78,7 +78,7 @@ class Dispatcher:
                 self._advance(member)
 
     def _start(self, seat: Seat, is_second_try: bool) -> None:
-        member = Member(seat, seat.start(self._setup), is_second_try)
+        member = RemoteWorker(seat, seat.start(self._setup), is_second_try)
         self._members.append(member)
         self._calls[member.actor.kind.remote(__version__)] = member, self._on_started
 
@@ -91,7 +91,7 @@ class Dispatcher:
         else:
             handler(member, result)
 
-    def _advance(self, member: Member) -> None:
+    def _advance(self, member: RemoteWorker) -> None:
         if member.state is State.STARTED and not self._awaits_first_of_kind(member):
             member.state = State.PREPARING
             shared = Prepared(self._timings, self._packages.get(member.kind, {}))
@@ -104,12 +104,12 @@ class Dispatcher:
                 upcoming = [order.clip for order in islice(self._queue, CLIPS_AHEAD)]
                 self._calls[member.actor.render.remote(orders, upcoming)] = member, self._on_rendered
 
-    def _awaits_first_of_kind(self, member: Member) -> bool:
+    def _awaits_first_of_kind(self, member: RemoteWorker) -> bool:
         """One worker of a kind times the kernels and compiles. The others then take its results."""
         preparing = (other.kind.card for other in self._members if other.state is State.PREPARING)
         return member.kind not in self._packages and member.kind.card in preparing
 
-    def _take(self, member: Member) -> list[Order]:
+    def _take(self, member: RemoteWorker) -> list[Order]:
         """A clip that is tried again has a worker to itself, so that a second death shows which clip is the cause."""
         if not self._queue or self._retried & member.held.keys():
             return []
@@ -118,11 +118,11 @@ class Dispatcher:
         count = min(member.group_size, math.ceil(len(self._queue) / len(self._members)))
         return [self._queue.popleft() for _ in range(count)]
 
-    def _on_started(self, member: Member, kind: Kind) -> None:
+    def _on_started(self, member: RemoteWorker, kind: WorkerKind) -> None:
         member.kind = kind
         member.state = State.STARTED
 
-    def _on_prepared(self, member: Member, prepared: Prepared) -> None:
+    def _on_prepared(self, member: RemoteWorker, prepared: Prepared) -> None:
         self._timings = {**prepared.timings, **self._timings}
         self._packages.setdefault(member.kind, dict(prepared.packages))
         self.texts.setdefault(member.kind, prepared.text)
@@ -130,15 +130,15 @@ class Dispatcher:
         member.state = State.FREE
         self._calls[member.actor.collect.remote()] = member, self._on_finished
 
-    def _on_rendered(self, member: Member, _: None) -> None:
+    def _on_rendered(self, member: RemoteWorker, _: None) -> None:
         member.state = State.FREE
 
-    def _on_finished(self, member: Member, finished: Finished) -> None:
+    def _on_finished(self, member: RemoteWorker, finished: Finished) -> None:
         self._calls[member.actor.collect.remote()] = member, self._on_finished
         del member.held[finished.line]
         self._deliver(finished)
 
-    def _lose(self, member: Member, error: BaseException) -> None:
+    def _lose(self, member: RemoteWorker, error: BaseException) -> None:
         """Gives back a worker's clips, and starts another in its place unless that could not work either."""
         self._ray.kill(member.actor)
         self._members.remove(member)

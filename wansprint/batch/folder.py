@@ -34,7 +34,7 @@ FAILED = "failed"
 
 
 @dataclass
-class Outcome:
+class RowOutcome:
     """One line of the results."""
 
     line: int
@@ -49,7 +49,7 @@ class ClipFolder:
     def __init__(self, path: Path, sheet_path: Path, sheet: Sheet) -> None:
         self.path = path
         self.results = path / (sheet_path.stem + RESULTS)
-        self.outcomes = {row.line: Outcome(row.line, row.name and row.name + SUFFIX) for row in sheet.rows}
+        self.outcomes = {row.line: RowOutcome(row.line, row.name and row.name + SUFFIX) for row in sheet.rows}
         self.why_no_results: str | None = None
         self._delimiter = sheet.delimiter
         self._first_lines = {_folded(row.name): row.line for row in reversed(sheet.rows)}
@@ -115,7 +115,7 @@ class ClipFolder:
         """Replaces the results whole. Excel locks a file that it shows, and that must not stop the clips."""
         text = io.StringIO()
         writer = csv.writer(text, delimiter=self._delimiter)
-        writer.writerow(vars(Outcome(0, "")))
+        writer.writerow(vars(RowOutcome(0, "")))
         writer.writerows(map(self._cells, self.outcomes.values()))
         draft = self.path / DRAFT
         try:
@@ -132,7 +132,7 @@ class ClipFolder:
         return sum(each.outcome == outcome for each in self.outcomes.values())
 
     def _done(self, line: int, path: Path, record: Record) -> None:
-        self.outcomes[line] = Outcome(line, path.name, DONE, record.seconds, record.warnings)
+        self.outcomes[line] = RowOutcome(line, path.name, DONE, record.seconds, record.warnings)
 
     def _names(self, name: str) -> Iterator[str]:
         """Yields the clip's own name, and then numbered ones after its newest version that no other row has."""
@@ -149,7 +149,7 @@ class ClipFolder:
         record = Record.read(path) if _folded(path.stem) != _folded(name) else None
         return record is not None and _folded(record.name) == _folded(name)
 
-    def _cells(self, each: Outcome) -> Sequence[object]:
+    def _cells(self, each: RowOutcome) -> Sequence[object]:
         seconds = "" if each.seconds is None else f"{each.seconds:.1f}"
         seconds = seconds.replace(".", ",") if self._delimiter == ";" else seconds
         file, warnings, error = (

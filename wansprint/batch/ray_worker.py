@@ -8,7 +8,7 @@ import torch
 
 from ..compile.graphs import package_store
 from ..compile.spec import machine_key
-from ..engine.renderer import Clip, Place, Setup
+from ..engine.renderer import CardShare, Clip, Setup
 from ..engine.reporter import no_progress
 from ..kernels.select import selector
 from ..util import cache
@@ -19,7 +19,7 @@ from .sources import open_source
 from .worker import Finished, Order, Worker
 
 
-class Kind(NamedTuple):
+class WorkerKind(NamedTuple):
     """Workers with one kind of card share their kernels' timings. With one kind of machine, they share packages too."""
 
     card: str
@@ -44,17 +44,17 @@ class RayWorker:
         self._finished: SimpleQueue[Finished] = SimpleQueue()
         torch.set_num_threads(threads)
 
-    def kind(self, version: str) -> Kind:
+    def kind(self, version: str) -> WorkerKind:
         if version != __version__:
             raise WanSprintError(f"It has WanSprint {__version__}, and this machine has {version}.")
         device = device_named(self._device)
-        return Kind(device_name(device), machine_key(device))
+        return WorkerKind(device_name(device), machine_key(device))
 
     def prepare(self, first: Clip, largest: Clip, shared: Prepared) -> Prepared:
         selector.adopt(shared.timings)
         for name, content in shared.packages.items():
             cache.adopt_package(name, content)
-        place = Place(device_named(self._device), self._share)
+        place = CardShare(device_named(self._device), self._share)
         self._worker = Worker(open_source(self._setup), place, self._finished.put, no_progress)
         renderer = self._worker.renderer
         renderer.prepare(first, largest)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ..doctor.privacy import redact
-from ..engine.renderer import Clip, ModelSource, Place, Rendered
+from ..engine.renderer import CardShare, Clip, ModelSource, Rendered
 from ..engine.reporter import OnProgress
 from ..kernels.select import selector
 from ..util.devices import device_name
@@ -49,7 +49,7 @@ class Finished(NamedTuple):
 
 class Worker:
     def __init__(
-        self, source: ModelSource, place: Place, deliver: Callable[[Finished], None], on_progress: OnProgress
+        self, source: ModelSource, place: CardShare, deliver: Callable[[Finished], None], on_progress: OnProgress
     ) -> None:
         """`deliver` is called on the worker's own thread, for one clip at a time."""
         self.renderer = source.renderer(place, on_progress)

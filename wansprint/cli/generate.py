@@ -12,7 +12,7 @@ from ..batch.folder import SUFFIX
 from ..batch.record import Record
 from ..batch.sources import open_source
 from ..batch.worker import Finished, Worker
-from ..engine.renderer import ModelSource, Place, Setup
+from ..engine.renderer import CardShare, ModelSource, Setup
 from ..engine.ulysses import Ranks, under_torchrun
 from ..util.devices import device_named
 from ..util.errors import WanSprintError
@@ -92,7 +92,7 @@ def _render_one(
     device = device_named(args.device)
     results: list[Finished] = []
     with _ranks(device, args.timeout) as has_ranks:
-        worker = Worker(source, Place(device, is_shared_by_ranks=has_ranks), results.append, console.progress)
+        worker = Worker(source, CardShare(device, is_shared_by_ranks=has_ranks), results.append, console.progress)
         worker.render_all([order])
         [(_, record, video, error)] = results
         if error:

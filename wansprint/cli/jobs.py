@@ -15,7 +15,7 @@ from ..batch.dispatch import Dispatcher
 from ..batch.folder import DONE, FAILED, ClipFolder
 from ..batch.sheet import Sheet, read_sheet
 from ..batch.worker import Finished, Order, Worker
-from ..engine.renderer import ModelSource, Place
+from ..engine.renderer import CardShare, ModelSource
 from ..util.devices import device_named
 from ..util.errors import WanSprintError
 from .clips import COLUMNS, Orders, has_decimal_commas
@@ -106,7 +106,7 @@ def _render(
 ) -> list[str]:
     """Returns the text of what was chosen."""
     if not args.ray and (args.workers or 1) == 1:
-        worker = Worker(source, Place(device_named(args.device)), progress.deliver, progress.on_progress)
+        worker = Worker(source, CardShare(device_named(args.device)), progress.deliver, progress.on_progress)
         worker.render_all(orders)
         return [str(worker.renderer.report())]
     if args.device not in (None, "cpu", "cuda"):

@@ -84,7 +84,7 @@ class Rendered:
     warnings: list[str] = field(default_factory=list)
 
 
-class Sampling(NamedTuple):
+class SamplerDefaults(NamedTuple):
     """The sampler's settings that a model gets if no flag says otherwise."""
 
     steps: int
@@ -93,7 +93,7 @@ class Sampling(NamedTuple):
     sampler: str | None = None
 
 
-class Place(NamedTuple):
+class CardShare(NamedTuple):
     """Where a renderer runs."""
 
     device: torch.device
@@ -121,7 +121,7 @@ class Renderer(ABC):
     def report(self) -> Report: ...
 
 
-class ExpertFile(NamedTuple):
+class ExpertHeader(NamedTuple):
     origin: Origin
     shapes: Shapes
 
@@ -129,7 +129,7 @@ class ExpertFile(NamedTuple):
 class ModelSource(ABC):
     """A model as its headers describe it. It checks clips without a card, and without reading a weight."""
 
-    def __init__(self, setup: Setup, config: WanConfig, experts: Mapping[str | None, ExpertFile]) -> None:
+    def __init__(self, setup: Setup, config: WanConfig, experts: Mapping[str | None, ExpertHeader]) -> None:
         """The keys of `experts` are `high` and `low`, or None for a model that has no experts."""
         self.setup = setup
         self.config = config
@@ -138,10 +138,10 @@ class ModelSource(ABC):
         self._loras: dict[Lora, LoraFile] = {}
 
     @abstractmethod
-    def usual_sampling(self) -> Sampling: ...
+    def usual_sampling(self) -> SamplerDefaults: ...
 
     @abstractmethod
-    def renderer(self, place: Place, on_progress: OnProgress) -> Renderer: ...
+    def renderer(self, place: CardShare, on_progress: OnProgress) -> Renderer: ...
 
     def lightx2v_in(self, loras: Sequence[Lora]) -> str | None:
         """Names the LoRA or the model that is distilled to 4 steps, if there is one."""

@@ -11,14 +11,14 @@ from ..forecast.forecaster import Forecaster
 from ..forecast.plan import ForecastStats
 from .latents import Conditioning
 from .samplers import TIMESTEPS
-from .transformer import Transformer
+from .transformer import FileExpert
 
 
 @dataclass
 class Guidance:
     """Serves one expert's steps of one clip. All tensors are on the device."""
 
-    model: Transformer
+    model: FileExpert
     sigmas: Sequence[float]
     prompts: Sequence[Tensor]
     """The positive prompt, and the negative one unless cfg is 1."""

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from ..engine.host import Host
-from ..engine.renderer import Place
+from ..engine.renderer import CardShare
 from ..util.devices import free_memory
 from ..util.pages import Pages
 from ..weights.page_cache import Schedule, page_cache
@@ -16,7 +16,7 @@ RESERVED = 600 << 20
 
 
 class CardMemory(Host):
-    def __init__(self, place: Place) -> None:
+    def __init__(self, place: CardShare) -> None:
         self.device = place.device
         self._share = place.share
         self._stores: list[WeightStore] = []

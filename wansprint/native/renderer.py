@@ -13,7 +13,7 @@ from torch import Tensor
 from ..attention.guard import GuardStats
 from ..engine.builder import build
 from ..engine.recipe import report_fusion
-from ..engine.renderer import Clip, ModelSource, Place, Rendered, Renderer
+from ..engine.renderer import CardShare, Clip, ModelSource, Rendered, Renderer
 from ..engine.report import Report
 from ..engine.reporter import OnProgress, Reporter
 from ..forecast.forecaster import Forecaster
@@ -26,7 +26,7 @@ from .guidance import Guidance
 from .latents import Conditioning, Vae
 from .memory import CardMemory
 from .samplers import SAMPLERS, schedule
-from .transformer import Transformer
+from .transformer import FileExpert
 from .umt5 import Umt5, padded
 
 # Where the experts take turns on the card, each takes so many clips in its turn. A change may read a whole file.
@@ -49,7 +49,7 @@ class FileRenderer(Renderer):
         models: Mapping[str | None, StoredModel],
         umt5: Umt5,
         vae: Vae,
-        place: Place,
+        place: CardShare,
         on_progress: OnProgress,
     ) -> None:
         self._source = source
@@ -77,7 +77,7 @@ class FileRenderer(Renderer):
             recipe, config, device, dtype, reporter=self._reporter, host=self._memory, stats=GuardStats()
         )
         self._vae.choose_kernels(device, self._reporter)
-        self._experts = {expert: Transformer(model, self._engine) for expert, model in self._models.items()}
+        self._experts = {expert: FileExpert(model, self._engine) for expert, model in self._models.items()}
         need = max(self._need(largest, expert) for expert in self._experts)
         if not self._memory.holds_all([each.store for each in self._experts.values()], need):
             self.offload = "sequential"

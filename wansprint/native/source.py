@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from ..engine.metadata import Origin
-from ..engine.renderer import Clip, ExpertFile, ModelSource, Place, Renderer, Sampling, Setup
+from ..engine.renderer import CardShare, Clip, ExpertHeader, ModelSource, Renderer, SamplerDefaults, Setup
 from ..engine.reporter import OnProgress
 from ..lora.match import EXPERTS
 from ..util.errors import WanSprintError
@@ -13,9 +13,9 @@ from .renderer import FileRenderer
 from .umt5 import Umt5
 
 # These are the settings of ComfyUI's official workflows.
-TWO_EXPERTS = Sampling(20, 3.5, 5.0, "euler")
-WAN_5B = Sampling(20, 5.0, 8.0, "uni_pc")
-WAN_21 = Sampling(30, 6.0, 8.0, "uni_pc")
+TWO_EXPERTS = SamplerDefaults(20, 3.5, 5.0, "euler")
+WAN_5B = SamplerDefaults(20, 5.0, 8.0, "uni_pc")
+WAN_21 = SamplerDefaults(30, 6.0, 8.0, "uni_pc")
 
 
 class SingleFiles(ModelSource):
@@ -29,7 +29,7 @@ class SingleFiles(ModelSource):
         )
         self.models = {expert: _read_expert(str(path)) for expert, path in paths.items()}
         experts = {
-            expert: ExpertFile(Origin.of(model.name, model.metadata), {k: s.shape for k, s in model.specs.items()})
+            expert: ExpertHeader(Origin.of(model.name, model.metadata), {k: s.shape for k, s in model.specs.items()})
             for expert, model in self.models.items()
         }
         first, *others = self.models.values()
@@ -40,7 +40,7 @@ class SingleFiles(ModelSource):
         self.umt5 = Umt5(Path(setup.umt5))
         self.vae = Vae(Path(setup.vae), first.config)
 
-    def usual_sampling(self) -> Sampling:
+    def usual_sampling(self) -> SamplerDefaults:
         if self.config.is_5b:
             return WAN_5B
         return TWO_EXPERTS if len(self.experts) > 1 else WAN_21
@@ -50,7 +50,7 @@ class SingleFiles(ModelSource):
         for text in (clip.prompt, clip.negative_prompt):
             self.umt5.tokenize(text)
 
-    def renderer(self, place: Place, on_progress: OnProgress) -> Renderer:
+    def renderer(self, place: CardShare, on_progress: OnProgress) -> Renderer:
         if place.is_shared_by_ranks:
             raise WanSprintError("Under torchrun, generate needs a diffusers folder. For single files, use --workers.")
         return FileRenderer(self, self.models, self.umt5, self.vae, place, on_progress)

@@ -26,7 +26,7 @@ from ..weights.store import WeightStore
 THETA = 10_000
 
 
-class Transformer:
+class FileExpert:
     def __init__(self, model: StoredModel, engine: Engine) -> None:
         self.engine = engine
         tensors = {}

@@ -6,7 +6,7 @@ import diffusers
 import torch
 import transformers
 
-from ..engine.renderer import Place
+from ..engine.renderer import CardShare
 from ..util.devices import free_memory
 from ..util.errors import WanSprintError, first_line
 
@@ -29,7 +29,7 @@ def hide_progress_bars() -> None:
     transformers.utils.logging.disable_progress_bar()
 
 
-def fitting_offload(pipe: Any, place: Place, quantized: set[str]) -> str:
+def fitting_offload(pipe: Any, place: CardShare, quantized: set[str]) -> str:
     """Returns the least offload that fits. `quantized` names the components that will have 8-bit weights."""
     models = {name: model for name, model in pipe.components.items() if isinstance(model, torch.nn.Module)}
     sizes = [

@@ -10,7 +10,7 @@ import diffusers
 import torch
 
 from ..engine.metadata import Origin
-from ..engine.renderer import Clip, ExpertFile, ModelSource, Place, Rendered, Renderer, Sampling, Setup
+from ..engine.renderer import CardShare, Clip, ExpertHeader, ModelSource, Rendered, Renderer, SamplerDefaults, Setup
 from ..engine.report import Report
 from ..engine.reporter import OnProgress
 from ..lora.match import EXPERTS
@@ -41,11 +41,13 @@ class PipelineFolder(ModelSource):
             found = f"is {self._index['_class_name']}" if "_class_name" in self._index else "has no model_index.json"
             raise WanSprintError(f"{model} {found}. generate needs the folder of a {' or a '.join(loading.PIPELINES)}.")
         configs = model_file.read_configs(folder, model)
-        experts: dict[str | None, ExpertFile] = {}
+        experts: dict[str | None, ExpertHeader] = {}
         for expert, config in zip(EXPERTS if len(configs) > 1 else [None], configs, strict=True):
             with torch.device("meta"):
                 weights = parameters_of(diffusers.WanTransformer3DModel.from_config(config))
-            experts[expert] = ExpertFile(Origin(Path(model).name), {name: each.shape for name, each in weights.items()})
+            experts[expert] = ExpertHeader(
+                Origin(Path(model).name), {name: each.shape for name, each in weights.items()}
+            )
         if setup.is_quiet:
             loading.hide_progress_bars()
         super().__init__(setup, WanConfig.of_config(configs[0]), experts)
@@ -54,8 +56,8 @@ class PipelineFolder(ModelSource):
     def takes_image(self) -> bool:
         return self.config.channels > self.config.latents or bool(self._index.get("expand_timesteps"))
 
-    def usual_sampling(self) -> Sampling:
-        return Sampling(50, 5.0)
+    def usual_sampling(self) -> SamplerDefaults:
+        return SamplerDefaults(50, 5.0)
 
     def check(self, clip: Clip) -> None:
         super().check(clip)
@@ -64,14 +66,14 @@ class PipelineFolder(ModelSource):
         if clip.image:
             required("ftfy")  # diffusers' image pipeline calls it without checking that it is installed.
 
-    def renderer(self, place: Place, on_progress: OnProgress) -> Renderer:
+    def renderer(self, place: CardShare, on_progress: OnProgress) -> Renderer:
         if self.setup.offload not in ("auto", "none") and place.device.type == "cpu":
             raise WanSprintError("--offload needs a card to run on.")
         return PipelineRenderer(self, place, on_progress)
 
 
 class PipelineRenderer(Renderer):
-    def __init__(self, source: ModelSource, place: Place, on_progress: OnProgress) -> None:
+    def __init__(self, source: ModelSource, place: CardShare, on_progress: OnProgress) -> None:
         self._source = source
         self._place = place
         self._on_progress = on_progress
