@@ -51,7 +51,7 @@ class SheetProgress:
         with self._lock:
             parts = [f"{self._ended} of {self._total} clips"]
             if self._expected_end is None:
-                parts.append(stage and f"{stage.lower()} {done:.0%}")
+                parts.append(f"{stage.lower()} {done:.0%}" if done else stage.lower())
             elif self._ended < self._total:
                 parts.append(f"{tqdm.format_interval(max(0, self._expected_end - time.monotonic()))} left")
             self._console.progress("Rendering", self._ended / self._total, ", ".join(filter(None, parts)))
