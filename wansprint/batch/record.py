@@ -19,6 +19,7 @@ from ..util.video import comment_of
 
 RECORD_FORMAT = 1
 FILE_FLAGS = ("model", "model-low", "umt5", "vae", "image", "last-image")
+IN_FOLDERS = ("*.json", "*/*.json", "*/*.safetensors")
 # A larger file is known by its size and so many pieces, which takes milliseconds where all of it takes a minute.
 PIECES = 256
 PIECE_BYTES = 128 << 10
@@ -101,9 +102,9 @@ def fingerprint(place: str) -> str:
     path = Path(place)
     if not (path.is_absolute() and path.exists()):
         return place
-    files = sorted(file for pattern in ("*.json", "*/*.json", "*/*.safetensors") for file in path.glob(pattern))
+    files = sorted(file for pattern in IN_FOLDERS for file in path.glob(pattern)) if path.is_dir() else [path]
     try:
-        digests = [_digest(file, stamp_of(file)) for file in (files if path.is_dir() else [path])]
+        digests = [_digest(file, stamp_of(file)) for file in files]
     except OSError as error:
         raise WanSprintError(f"{path} cannot be read: {error.strerror}.") from None
     return hashlib.sha256(b"".join(digests)).hexdigest()[:32]

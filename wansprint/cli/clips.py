@@ -43,7 +43,7 @@ class Orders:
         self._say = say
         given = {flag: getattr(args, flag.replace("-", "_")) for flag in COLUMNS}
         self._defaults = self._with_paths({flag: value for flag, value in given.items() if value is not None}, Path())
-        self._checked: set[object] = set()
+        self._read_images: set[Path] = set()
         for warning in source.warnings:
             self._note(f"Warning: {warning}")
         self._lightx2v = source.lightx2v_in(self._defaults["lora"])
@@ -96,14 +96,11 @@ class Orders:
 
     def _check(self, clip: Clip) -> None:
         self._source.check(clip)
-        for path in (path for path in clip.images if path not in self._checked):
+        for path in (path for path in clip.images if path not in self._read_images):
             read_image(path)
-            self._checked.add(path)
-        if clip.lora not in self._checked:
-            for expert in self._source.experts:
-                for _, text in self._source.fusion(clip.lora, expert).warnings:
-                    self._note(f"Warning: {text}")
-            self._checked.add(clip.lora)
+            self._read_images.add(path)
+        for text in self._source.check_loras(clip.lora):
+            self._note(f"Warning: {text}")
 
     def _note(self, text: str) -> None:
         if text not in self.notes:

@@ -18,7 +18,8 @@ class CommandResult(NamedTuple):
 
 class Console:
     def __init__(self, quiet: bool) -> None:
-        self.quiet = quiet or os.environ.get("RANK", "0") != "0"  # Under torchrun only rank 0 draws.
+        self._is_first_rank = os.environ.get("RANK", "0") == "0"  # Under torchrun only that one writes.
+        self.quiet = quiet or not self._is_first_rank
         self._stage: str | None = None
         self._bar: tqdm | None = None
 
@@ -38,7 +39,7 @@ class Console:
 
     def say(self, text: str) -> None:
         """Prints a line above the bar."""
-        if os.environ.get("RANK", "0") == "0":
+        if self._is_first_rank:
             tqdm.write(text, file=sys.stderr)
 
     def close(self) -> None:

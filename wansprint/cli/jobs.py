@@ -67,7 +67,6 @@ def render_sheet(args: Namespace, source: ModelSource, orders: Orders, console: 
         folder.write_results()
         if left:
             lines += _render(args, source, left, SheetProgress(folder, len(left), console), console)
-        folder.write_results()
     failed = [_failure(folder, line) for line, each in folder.outcomes.items() if each.outcome == FAILED]
     counts = {"rendered": folder.count(DONE) - earlier, "done_before": earlier, "failed": len(failed)}
     lines += [*failed, "Clips: {rendered} rendered, {done_before} done before, {failed} failed.".format(**counts)]

@@ -136,6 +136,7 @@ class ModelSource(ABC):
         self.experts = experts
         self.warnings: list[str] = []
         self._loras: dict[Lora, LoraFile] = {}
+        self._lora_warnings: dict[tuple[Lora, ...], list[str]] = {}
 
     @abstractmethod
     def usual_sampling(self) -> SamplerDefaults: ...
@@ -163,6 +164,13 @@ class ModelSource(ABC):
         fusion = fusion_for(files, shapes, expert, origin.baked, origin.file)
         fusion.check_no_control(shapes)
         return fusion
+
+    def check_loras(self, loras: tuple[Lora, ...]) -> list[str]:
+        """Refuses LoRAs that do not fit every expert, and returns the warnings. Each set is matched once."""
+        if loras not in self._lora_warnings:
+            texts = (text for expert in self.experts for _, text in self.fusion(loras, expert).warnings)
+            self._lora_warnings[loras] = list(dict.fromkeys(texts))
+        return self._lora_warnings[loras]
 
     def check(self, clip: Clip) -> None:
         """Refuses a clip that this model cannot make."""

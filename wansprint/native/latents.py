@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..attention.context import MASK_CHANNELS
 from ..engine.renderer import FRAMES_PER_LATENT, Clip
 from ..engine.reporter import Reporter, Topic
 from ..kernels.convolution_choice import choose_convolutions
@@ -22,7 +23,6 @@ from ..wan.config import WanConfig
 from ..wan.latent_statistics import MEANS, STANDARD_DEVIATIONS
 from .memory import CardMemory
 
-MASK_CHANNELS = 4
 CPU = torch.device("cpu")
 
 

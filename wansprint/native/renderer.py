@@ -10,7 +10,6 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
-from ..attention.guard import GuardStats
 from ..engine.builder import build
 from ..engine.recipe import report_fusion
 from ..engine.renderer import CardShare, Clip, ModelSource, Rendered, Renderer
@@ -73,9 +72,7 @@ class FileRenderer(Renderer):
         dtype = getattr(torch, setup.dtype) if setup.dtype else file_dtype(device)
         recipe = setup.settings.recipe(config, device, dtype, self._reporter)
         recipe = replace(recipe, attention=setup.settings.attention_plan(by_quality=not setup.is_attention_named))
-        self._engine = build(
-            recipe, config, device, dtype, reporter=self._reporter, host=self._memory, stats=GuardStats()
-        )
+        self._engine = build(recipe, config, device, dtype, reporter=self._reporter, host=self._memory)
         self._vae.choose_kernels(device, self._reporter)
         self._experts = {expert: FileExpert(model, self._engine) for expert, model in self._models.items()}
         need = max(self._need(largest, expert) for expert in self._experts)

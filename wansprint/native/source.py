@@ -2,13 +2,14 @@
 
 from pathlib import Path
 
+from ..attention.context import MASK_CHANNELS
 from ..engine.metadata import Origin
 from ..engine.renderer import CardShare, Clip, ExpertHeader, ModelSource, Renderer, SamplerDefaults, Setup
 from ..engine.reporter import OnProgress
 from ..lora.match import EXPERTS
 from ..util.errors import WanSprintError
 from ..weights.model_file import StoredModel, read_models
-from .latents import MASK_CHANNELS, Vae
+from .latents import Vae
 from .renderer import FileRenderer
 from .umt5 import Umt5
 

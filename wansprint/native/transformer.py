@@ -31,9 +31,7 @@ class FileExpert:
         self.engine = engine
         tensors = {}
         # They stand in the order of their use, which is the order in which they are streamed.
-        for name in sorted(
-            model.config.shapes, key=lambda name: name.startswith("blocks") + 2 * name.startswith("head")
-        ):
+        for name in sorted(model.config.shapes, key=lambda name: (name.startswith("head"), name.startswith("blocks"))):
             spec = model.specs[name]
             is_linear = len(spec.shape) == 2
             small = Plain(torch.float32 if name.startswith("patch_embedding") else engine.dtype)

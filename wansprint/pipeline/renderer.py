@@ -111,7 +111,7 @@ class PipelineRenderer(Renderer):
         pipe.set_progress_bar_config(disable=True)
         self._scheduler = pipe.scheduler
         self._boundary = pipe.config.boundary_ratio
-        self._of_setup = [text for text in self._report.warnings if text not in self._lora_warnings(first)]
+        self._of_setup = [text for text in self._report.warnings if text not in self._source.check_loras(first.lora)]
         self._pipe = pipe
         self._loaded_for = first
 
@@ -121,7 +121,7 @@ class PipelineRenderer(Renderer):
             started = time.perf_counter()
             try:
                 self._change_to(clip)
-                result.warnings = [*self._of_setup, *self._lora_warnings(clip)]
+                result.warnings = [*self._of_setup, *self._source.check_loras(clip.lora)]
                 result.frames = self._sample(clip)
             except Exception as error:
                 traceback.clear_frames(error.__traceback__)
@@ -131,10 +131,6 @@ class PipelineRenderer(Renderer):
 
     def report(self) -> Report:
         return self._report
-
-    def _lora_warnings(self, clip: Clip) -> list[str]:
-        fusions = (self._source.fusion(clip.lora, expert) for expert in self._source.experts)
-        return list(dict.fromkeys(text for fusion in fusions for _, text in fusion.warnings))
 
     def _change_to(self, clip: Clip) -> None:
         """The 5B model has one class of pipeline for clips with an image, and another for those without."""
