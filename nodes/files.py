@@ -31,6 +31,10 @@ class SaveNode(io.ComfyNode):
         )
 
     @classmethod
+    def fingerprint_inputs(cls, **_: object) -> int:
+        return saving.fingerprint()
+
+    @classmethod
     @checked
     def execute(cls, model: ModelPatcher, filename_prefix: str) -> io.NodeOutput:
         workflow = {} if args.disable_metadata else {"prompt": cls.hidden.prompt, **(cls.hidden.extra_pnginfo or {})}

@@ -18,6 +18,12 @@ from .host.model.text_encoder import quantize_text_encoder
 from .host.optimizing import Unwired, fast_vae, optimize, optimize_clip, optimize_vae
 
 DEFAULT_QUALITY = "balanced"
+# They make up the widget's tooltip, from which the canvas takes them. Each starts with its quality.
+QUALITY_LINES = {
+    "exact": "Exact gains the least, and gives stock's video apart from rounding.",
+    "balanced": "Balanced gains most of the speed, and changes details about as much as an FP8 file does.",
+    "fastest": "Fastest gains more on a large video or with over 8 steps, and changes the video a little more.",
+}
 
 
 class OptimizeNode(RecipeNode):
@@ -40,8 +46,7 @@ class OptimizeNode(RecipeNode):
                     options=list(QUALITIES),
                     default=DEFAULT_QUALITY,
                     optional=True,
-                    tooltip="exact gives stock's video. balanced loses about what an FP8 file does. "
-                    "fastest loses more, and gains most on a job of many steps.",
+                    tooltip="\n".join(QUALITY_LINES[quality] for quality in QUALITIES),
                 ),
                 io.Boolean.Input(
                     "strict",

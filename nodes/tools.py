@@ -12,7 +12,8 @@ from ..wansprint.util.quality import DIFFERENCE_GAIN
 from .base import CATEGORY, RecipeNode, checked
 from .host import comparing, profiling, recipe
 from .host.doctor import diagnose
-from .host.stock_prompt import COMPARE, TIMER
+from .host.prompt import COMPARE
+from .host.stock_prompt import TIMER
 from .host.ui import step_time
 
 
@@ -173,6 +174,7 @@ class CompareNode(io.ComfyNode):
                     optional=True,
                     tooltip="Of the player. It does not change the figures.",
                 ),
+                io.Image.Input("other_seed", optional=True, tooltip="A video from another seed, as a scale."),
             ],
             outputs=[
                 io.Image.Output("video", tooltip=f"Both side by side, and their difference times {DIFFERENCE_GAIN}."),
@@ -187,8 +189,10 @@ class CompareNode(io.ComfyNode):
 
     @classmethod
     @checked
-    def execute(cls, reference: Tensor, candidate: Tensor, fps: float = comparing.WAN_FPS) -> io.NodeOutput:
-        return comparing.compare(reference, candidate, fps)
+    def execute(
+        cls, reference: Tensor, candidate: Tensor, fps: float = comparing.WAN_FPS, other_seed: Tensor | None = None
+    ) -> io.NodeOutput:
+        return comparing.compare(reference, candidate, fps, other_seed)
 
 
 class StepTimerNode(io.ComfyNode):
@@ -201,7 +205,9 @@ class StepTimerNode(io.ComfyNode):
             description="Times the steps of the samplers after it. Compare with stock adds it to its own prompt.",
             inputs=[
                 io.Model.Input("model", tooltip="Any model."),
-                io.Combo.Input("side", options=list(step_time.SIDES), tooltip="Whose time this counts as."),
+                io.Combo.Input(
+                    "side", options=[*step_time.SIDES, step_time.BOTH], tooltip="Whose time this counts as."
+                ),
                 io.String.Input("run", tooltip="A new text makes the samplers run again, where they would be cached."),
             ],
             outputs=[io.Model.Output(tooltip="The same model.")],

@@ -215,7 +215,7 @@ def test_the_compile_backend_profiles_the_first_call_and_changes_no_result(devic
     ],
 )
 def test_token_counts_are_counts_or_video_sizes(text, counts):
-    assert parse_tokens(text) == counts
+    assert tuple(parse_tokens(text)) == counts
 
 
 @pytest.mark.parametrize(

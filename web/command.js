@@ -1,26 +1,56 @@
-// The menu's commands share a panel for their result, and a way to ask the server about the open workflow.
-import { api } from "../../scripts/api.js";
+// The menu's commands share a panel for their result, which belongs to one tab, and the prompt that Run would send.
+import { app } from "../../scripts/app.js";
 import { element } from "./dom.js";
+import { activeTab, notify, onChange } from "./tabs.js";
 
 export const line = (text, className = "") => element("div", { className }, text);
 
-export function commandPanel(title, onclick) {
+// Builds a panel for a tab. A tab shows one at a time, and drops it as soon as its `holds` returns false.
+export function commandPanel(tab, title) {
   const body = element("div");
-  const button = element("button", { type: "button", onclick }, "Close");
-  const head = element("header", {}, element("b", {}, title), button);
-  return { panel: element("section", { className: "wansprint-command", ariaLabel: title }, head, body), body, button };
+  const heading = element("b", {}, title);
+  const button = element("button", { type: "button", onclick: close }, "Close");
+  const head = element("header", {}, heading, button);
+  const section = element("section", { className: "wansprint-command", ariaLabel: title }, head, body);
+  const panel = { section, heading, body, button, show, close, holds: () => true };
+
+  function show() {
+    tab.panel = panel;
+    notify();
+  }
+
+  function close() {
+    tab.panel = null;
+    notify();
+  }
+
+  return panel;
 }
 
-export const get = async (route) => (await api.fetchApi(route, { cache: "no-store" })).json();
-
-export function post(route, data) {
-  const headers = { "Content-Type": "application/json" };
-  return api.fetchApi(route, { method: "POST", headers, body: JSON.stringify(data) });
+function update() {
+  const tab = activeTab();
+  if (!tab.panel?.holds()) tab.panel = null;
+  const shown = document.querySelector(".wansprint-command");
+  if (shown === tab.panel?.section) return;
+  shown?.remove();
+  if (tab.panel) document.body.append(tab.panel.section);
 }
 
-// Throws the server's own words if it refuses the prompt.
-export async function ask(route, prompt) {
-  const response = await post(route, { prompt });
-  if (!response.ok) throw new Error(response.status === 400 ? (await response.json()).error : response.statusText);
-  return response.json();
+// Packs such as Anything Everywhere change the prompt only inside their wrappers of app.queuePrompt. They add those
+// after all scripts have loaded, so this one is the innermost. It keeps ComfyUI from queueing and from changing seeds.
+let onRun = null;
+const queuePrompt = app.queuePrompt;
+app.queuePrompt = function (...args) {
+  const [, batchCount] = args;
+  return onRun && !batchCount ? onRun() : queuePrompt.apply(this, args);
+};
+
+// Returns the `output` and the `workflow` that Run would send, and queues nothing.
+export async function promptOfRun() {
+  let prompt;
+  onRun = async () => (prompt = await app.graphToPrompt());
+  await app.queuePrompt(0, 0).finally(() => (onRun = null));
+  return prompt ?? app.graphToPrompt();
 }
+
+app.registerExtension({ name: "WanSprint.command", setup: () => onChange(update) });

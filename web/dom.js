@@ -23,11 +23,22 @@ export function nodesOnPath(id) {
 }
 
 export const findNode = (id) => nodesOnPath(id).at(-1);
-export const nameOf = (id) => `${findNode(id)?.title ?? "Node"} #${id}`;
+export const titleOf = (id) => findNode(id)?.title ?? `Node ${id}`;
 // Tells whether a node is neither bypassed nor muted.
 export const isActive = (id) => nodesOnPath(id).every((node) => node.mode === LiteGraph.ALWAYS);
 
-// Shows the node at full size, high enough to clear the panel.
+// Follows a node's input outwards for as long as a subgraph's own input feeds it. Returns the `node` where that ends,
+// the `name` of its input, and the `link` into that, if it has one.
+export function outermostInput(id, name) {
+  for (const node of nodesOnPath(id).reverse()) {
+    const slot = node.findInputSlot(name);
+    const link = slot < 0 ? null : node.getInputLink(slot);
+    if (!link?.originIsIoNode) return { node, name, link };
+    name = node.graph.inputs[link.origin_slot].name;
+  }
+}
+
+// Shows the node at full size, high enough to clear a command's panel.
 export async function goTo(id) {
   const { canvas } = app;
   const path = nodesOnPath(id);

@@ -1,6 +1,6 @@
 // Builds the Profile node's table from the file that the node wrote.
-import { api } from "../../scripts/api.js";
 import { element } from "./dom.js";
+import { request } from "./server.js";
 import { numberColumn, shareColumn, sortableTable, textColumn } from "./table.js";
 
 const COLUMNS = [
@@ -13,13 +13,15 @@ const COLUMNS = [
 ];
 
 export async function profileView(file) {
-  const response = await api.fetchApi(`/view?${new URLSearchParams(file)}`, { cache: "no-store" });
-  if (!response.ok) return element("div", { className: "warning" }, `${file.subfolder}/${file.filename} is gone.`);
+  const response = await request(`/view?${new URLSearchParams(file)}`);
+  if (!response.ok) throw new Error(`${file.subfolder}/${file.filename} is gone.`);
   const profile = await response.json();
   const largestFirst = (key) => [...new Set(profile.cells.map((cell) => cell[key]))].sort((a, b) => b - a);
+  const { token_counts: counts, video_sizes: sizes } = profile.grid;
+  const sizeOf = (count) => sizes[counts.indexOf(count)] ?? `${count.toLocaleString("en")} tokens`;
   const choices = {
     detail: choice("Detail", ["parts", "nodes"], (detail) => `By ${detail}`),
-    tokens: choice("Tokens", largestFirst("tokens"), (count) => `${count.toLocaleString("en")} tokens`),
+    tokens: choice("Size", largestFirst("tokens"), sizeOf),
     sms: choice("SMs", largestFirst("sms"), (count) => (count ? `${count} SMs` : "Whole device")),
   };
   const order = { key: "share", descending: true };

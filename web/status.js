@@ -3,14 +3,15 @@ import { app } from "../../scripts/app.js";
 import { element, findNode, isActive } from "./dom.js";
 import { player } from "./player.js";
 import { profileView } from "./profile.js";
-import { activeTab, onChange } from "./tabs.js";
+import { chosenQualities, qualityLines } from "./quality.js";
+import { activeTab, isEarlier, onChange } from "./tabs.js";
 
 const DOCTOR = "WanSprintDoctor";
 // A new node gets this width and box height, which fit its usual text and a warning.
 const USUAL_SIZE = [460, 240];
 const LARGE = { WanSprintProfile: [560, 500], WanSprintCompare: [560, 500], [DOCTOR]: [720, 760] };
-// What needs attention comes first, where it is seen without scrolling.
-const LEVELS = ["progress", "error", "warning", "result", "info", "detail"];
+// The job's sentence and what needs attention come first, where they are seen without scrolling.
+const LEVELS = ["summary", "progress", "error", "warning", "result", "info", "detail"];
 const CONTROLS = "button, select, input, canvas, summary";
 
 const boxes = new WeakMap();
@@ -30,12 +31,15 @@ function addBox(node) {
   // The minimum fits the nodes of saved workflows, which would otherwise grow into their neighbours.
   const least = node.comfyClass in LARGE ? 300 : 90;
   box.style.setProperty("--height", `${least - 20}px`);
-  const widget = node.addDOMWidget("status", "wansprint-status", box, { serialize: false, getMinHeight: () => least });
+  const options = { serialize: false, hideInPanel: true, getMinHeight: () => least };
+  const widget = node.addDOMWidget("status", "wansprint-status", box, options);
   widget.serialize = false;
   boxes.set(node, { lines, details, more, table });
   const [width, height] = LARGE[node.comfyClass] ?? USUAL_SIZE;
   node.setSize([width, node.computeSize()[1] - least + height]);
-  if (node.comfyClass === DOCTOR) lines.before(copyButton(lines));
+  if (node.comfyClass !== DOCTOR) return;
+  lines.classList.add("wansprint-report");
+  lines.before(copyButton(lines));
 }
 
 function copyButton(lines) {
@@ -71,7 +75,8 @@ function viewOf(output) {
   if (!file && !output?.comparison) return null;
   if (!views.has(output)) {
     views.set(output, file ? element("div") : player(output.comparison[0]));
-    if (file) profileView(file).then((view) => views.get(output).append(view));
+    const failed = ({ message }) => element("div", { className: "warning" }, message);
+    if (file) profileView(file).catch(failed).then((view) => views.get(output).append(view));
   }
   return views.get(output);
 }
@@ -85,9 +90,27 @@ function show(box, states) {
   if (box.table.firstChild !== view) box.table.replaceChildren(...(view ? [view] : []));
 }
 
+// Returns each node's id with its state. An Optimize node with no text from its present quality says what that does.
+function statesOf(tab) {
+  const states = new Map();
+  for (const [id, state] of tab.nodes) {
+    const marked = (line) => {
+      const level = line.text === tab.job?.summary ? "summary" : line.level;
+      return { ...line, level, cached: line.cached || (isEarlier(tab, id) && level !== "progress") };
+    };
+    states.set(id, { ...state, lines: state.lines.map(marked), details: state.details?.map(marked) });
+  }
+  for (const [id, quality] of chosenQualities()) {
+    if (states.has(id) && !isEarlier(tab, id)) continue;
+    const { lines = [], ...state } = states.get(id) ?? {};
+    states.set(id, { ...state, lines: [{ text: qualityLines().get(quality), level: "info" }, ...lines] });
+  }
+  return states;
+}
+
 function update() {
   const states = new Map([...filled].map((box) => [box, []]));
-  for (const [id, state] of activeTab().nodes) {
+  for (const [id, state] of statesOf(activeTab())) {
     const box = boxes.get(findNode(id));
     if (box && isActive(id)) states.set(box, [...(states.get(box) ?? []), state]);
   }

@@ -10,7 +10,8 @@ export const shareColumn = {
   isBar: true,
 };
 
-// `order` is { key, descending }. A click changes it, so the caller can keep it for the next table.
+// `order` is { key, descending }. A click changes it, so the caller can keep it for the next table. Without a
+// key, the rows stay as they are given. A row with an `onclick` has a button in its first cell.
 export function sortableTable(columns, rows, order) {
   const body = element("tbody");
   const heads = columns.map((column) => {
@@ -38,10 +39,12 @@ export function sortableTable(columns, rows, order) {
 
 function tableRow(columns, row) {
   const cells = (row.failure ? columns.slice(0, 1) : columns).map((column) => {
-    const cell = element("td", {}, column.text(row[column.key], row));
+    const text = column.text(row[column.key], row);
+    const isButton = row.onclick && column === columns[0];
+    const cell = element("td", {}, isButton ? element("button", { type: "button" }, text) : text);
     if (column.isBar) cell.style.setProperty("--share", `${100 * (row[column.key] ?? 0)}%`);
     return cell;
   });
   if (row.failure) cells.push(element("td", { colSpan: columns.length - 1, className: "warning" }, row.failure));
-  return element("tr", { title: row.hint ?? "" }, ...cells);
+  return element("tr", { title: row.hint ?? "", onclick: row.onclick ?? null }, ...cells);
 }

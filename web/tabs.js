@@ -2,27 +2,39 @@
 // the tab that was open when it was queued. None of it is saved.
 import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
-import { get } from "./command.js";
+import { chosenQualities } from "./quality.js";
+import { get, queuedIds } from "./server.js";
 
 const MAX_JOBS = 1000;
 
 const tabs = new WeakMap();
 const tabOfJob = new Map();
 const running = new Set();
+// Maps each job that has not started yet to the qualities that it was queued with.
+const waiting = new Map();
 const listeners = [];
 // A job's first messages can overtake the answer that gives its id, so they wait in line behind it.
 let inLine = Promise.resolve();
 
 const workflows = () => app.extensionManager.workflow;
 const isOurs = (kind) => kind?.startsWith("WanSprint");
-const notify = () => listeners.forEach((listener) => listener());
+export const notify = () => listeners.forEach((listener) => listener());
 
 // Returns the open tab's state. Its `nodes` maps each id in the prompt to that node's `lines`, `details` and `output`.
+// Its `qualities` are those of its `job`, and its `panel` is that of a command.
 export function activeTab() {
   // The change tracker lasts through renaming and undoing, and ends when the tab is closed.
   const key = workflows().activeWorkflow?.changeTracker ?? app;
-  if (!tabs.has(key)) tabs.set(key, { nodes: new Map(), job: null });
+  if (!tabs.has(key)) tabs.set(key, { nodes: new Map(), job: null, qualities: new Map(), panel: null });
   return tabs.get(key);
+}
+
+// Tells whether a tab has a job in the queue, and none running.
+export const isWaiting = (tab) => !running.has(tab) && [...waiting.keys()].some((id) => tabOfJob.get(id) === tab);
+
+// Tells whether the text of a node in the open tab is outdated, by a queued job or by another quality.
+export function isEarlier(tab, id) {
+  return isWaiting(tab) || (tab.qualities.has(id) && tab.qualities.get(id) !== chosenQualities().get(id));
 }
 
 // Calls the listener when a status changes, when another tab is opened, and when the graph changes.
@@ -50,9 +62,10 @@ function followQueueing() {
   const queuePrompt = api.queuePrompt;
   api.queuePrompt = function (...args) {
     const tab = activeTab();
+    const qualities = chosenQualities();
     const answer = queuePrompt.apply(this, args);
     const settled = answer.then(
-      ({ prompt_id }) => () => remember(prompt_id, tab),
+      ({ prompt_id }) => () => onQueued(prompt_id, tab, qualities),
       (error) => () => onRefusal(tab, error.response?.node_errors ?? {}),
     );
     later(async () => (await settled)());
@@ -60,8 +73,25 @@ function followQueueing() {
   };
 }
 
+function onQueued(id, tab, qualities) {
+  remember(id, tab);
+  waiting.set(id, qualities);
+}
+
+// Forgets the jobs that were taken out of the queue. One that has merely started has left `waiting` by then.
+async function forgetRemoved() {
+  const known = [...waiting.keys()];
+  const queued = await queuedIds();
+  later(() => known.filter((id) => !queued.has(id)).forEach((id) => waiting.delete(id)));
+}
+
+function onQueueChange(status) {
+  const isShorter = status?.exec_info.queue_remaining < waiting.size + running.size;
+  if (waiting.size && isShorter) forgetRemoved().catch(console.error);
+}
+
 function clear(tab) {
-  Object.assign(tab, { nodes: new Map(), job: null });
+  Object.assign(tab, { nodes: new Map(), job: null, qualities: new Map() });
   running.delete(tab);
 }
 
@@ -75,7 +105,19 @@ function onRefusal(tab, errors) {
 
 // Clears the tab when its job starts. The server then repeats what still holds.
 function onStart({ prompt_id }) {
-  if (tabOfJob.has(prompt_id)) clear(tabOfJob.get(prompt_id));
+  const tab = tabOfJob.get(prompt_id);
+  if (!tab) return;
+  const qualities = waiting.get(prompt_id) ?? new Map();
+  Object.assign(tab, { nodes: new Map(), job: { id: prompt_id, outcome: "running" }, qualities });
+  waiting.delete(prompt_id);
+  running.add(tab);
+}
+
+// ComfyUI names no node once a job is over. A job that has not reported by then has nothing to report.
+function onExecuting(node) {
+  if (node != null) return;
+  for (const tab of running) tab.job = null;
+  running.clear();
 }
 
 function onStatus(detail) {
@@ -84,6 +126,7 @@ function onStatus(detail) {
   if (tab.job?.id !== detail.prompt_id) Object.assign(tab, { nodes: new Map(), job: { id: detail.prompt_id } });
   tab.job.outcome = "running";
   tab.nodes.set(detail.node, detail);
+  waiting.delete(detail.prompt_id);
   running.add(tab);
 }
 
@@ -109,6 +152,7 @@ async function onReconnect() {
     const isQueued = (await get("/queue")).queue_running.some((item) => item[1] === id);
     const entry = isQueued ? null : (await get(`/history/${id}`))[id];
     if (entry?.wansprint) onEnd(tab, id, { ...entry.wansprint, outputs: entry.outputs });
+    else if (entry) tab.job = null;
     else tab.job.outcome = isQueued ? "running" : "lost";
     if (!isQueued) running.delete(tab);
   }
@@ -116,10 +160,13 @@ async function onReconnect() {
 
 app.registerExtension({
   name: "WanSprint.tabs",
+  afterConfigureGraph: () => later(() => {}),
   setup() {
     followQueueing();
     const handlers = {
+      status: onQueueChange,
       execution_start: onStart,
+      executing: onExecuting,
       "wansprint.status": onStatus,
       "wansprint.job": (detail) => onEnd(tabOf(detail), detail.prompt_id, detail),
       reconnecting: onDisconnect,

@@ -6,6 +6,7 @@ import uuid
 from collections.abc import Iterator
 from dataclasses import asdict
 from fractions import Fraction
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -33,12 +34,18 @@ PLAYER_WIDTH, PLAYER_HEIGHT = 1360, 2304
 PLAYER_ENCODING = {"crf": "8", "preset": "veryfast"}
 
 
-def compare(reference: Tensor, candidate: Tensor, fps: float) -> io.NodeOutput:
-    scores = score(reference, candidate, manager.get_torch_device(), manager.throw_exception_if_processing_interrupted)
+def compare(reference: Tensor, candidate: Tensor, fps: float, other_seed: Tensor | None) -> io.NodeOutput:
+    measure = partial(
+        score, device=manager.get_torch_device(), on_frame=manager.throw_exception_if_processing_interrupted
+    )
+    scores = measure(reference, candidate)
+    other_psnr = None
+    if other_seed is not None:
+        other_psnr = measure(reference, other_seed, name="other_seed").psnr
     verdict: tuple[str, Level] = (scores.verdict, RESULT if scores.is_close else Code.VIDEOS_DIFFER)
-    ui = status.say_as_output([verdict, *((line, logging.INFO) for line in scores.describe())])
+    ui = status.say_as_output([verdict, *((line, logging.INFO) for line in scores.describe(other_psnr))])
     player = _for_player(reference, candidate, min(max(fps, MIN_FPS), MAX_FPS))
-    ui["comparison"] = [{**asdict(scores), **player}]
+    ui["comparison"] = [{**asdict(scores), **player, "other_seed_psnr": other_psnr}]
     video = _video(reference, candidate) if is_video_wanted() else ExecutionBlocker("Compare's video was not wired.")
     return io.NodeOutput(video, json.dumps(asdict(scores)), ui=ui)
 

@@ -194,7 +194,8 @@ def profile(
     block = ProfiledBlock.of(model)
     node = current_node()
     tokens = parse_tokens(token_counts, 2 * model.model.latent_format.spacial_downscale_ratio)
-    grid = Grid(tokens, parse_sms(sm_counts, sm_count(model.load_device)), warmup, runs, seconds)
+    sms = parse_sms(sm_counts, sm_count(model.load_device))
+    grid = Grid(tuple(tokens), sms, warmup, runs, seconds, tuple(tokens.values()))
     check_charts()
     output = Path(folder_paths.get_output_directory())
     with status.progress(node) as update:
@@ -203,7 +204,7 @@ def profile(
             update(0.95 * fraction, f"Timing {text}")
 
         try:
-            profiler = Profiler(block.subject(tokens), grid, output / FOLDER, on_progress)
+            profiler = Profiler(block.subject(grid.token_counts), grid, output / FOLDER, on_progress)
             folder = profiler.folder.relative_to(output).as_posix()
             resumed = profiler.profile["resumed"]
             where = f"Results: {folder}. Resumed with {resumed} of them." if resumed else f"Results: {folder}."

@@ -1,6 +1,7 @@
 """Reads prompts in API format: what a node is, and what leads to it."""
 
 import graphlib
+import hashlib
 import importlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
@@ -19,6 +20,20 @@ Link = list[Any]
 ANY_TYPE = ("*", "COMFY_MATCHTYPE_V3")
 MODEL_SUFFIXES = (".gguf", ".safetensors", ".sft", ".pt", ".pth", ".ckpt")
 MAX_NODES = 10_000
+OPTIMIZE = "WanSprintOptimize"
+COMPARE = "WanSprintCompare"
+# These nodes only make a job faster. Without one, each output is the input at its position here.
+SPEED_UPS = {
+    OPTIMIZE: ("model", "model_low", "vae", "clip"),
+    "WanSprintVAE": ("vae",),
+    "WanSprintQuantize": ("model",),
+    "WanSprintCompile": ("model",),
+    "WanSprintAttention": ("model",),
+    "WanSprintForecast": ("model",),
+    "WanSprintXformers": ("model",),
+    "WanSprintExecutor": ("model",),
+    "WanSprintQuantizeTextEncoder": ("clip",),
+}
 
 
 def current_node() -> str:
@@ -101,6 +116,14 @@ def with_ancestors(prompt: Prompt, nodes: Iterable[str], follow: Callable[[str],
                 seen.add(link[0])
                 found.append(link[0])
     return found
+
+
+def cache_key(prompt: Prompt, node: str) -> tuple[str, bytes]:
+    """Returns a node's id with a hash of it and all its ancestors, by which ComfyUI too would find its result."""
+    entries = [
+        (each, prompt[each].get("class_type"), prompt[each].get("inputs")) for each in with_ancestors(prompt, [node])
+    ]
+    return node, hashlib.sha256(ascii(entries).encode()).digest()
 
 
 def texts_in(value: object) -> Iterator[str]:

@@ -1,8 +1,11 @@
 """Writes a MODEL's weights, fused and quantized, as a file for stock ComfyUI's loader."""
 
 import os
+import re
+import time
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from datetime import datetime
 from pathlib import Path, PureWindowsPath
 
 import comfy.model_management
@@ -12,6 +15,7 @@ from comfy.model_patcher import ModelPatcher
 from ...wansprint.engine.metadata import metadata_of
 from ...wansprint.quant.quantization import saved_format
 from ...wansprint.util.errors import WanSprintError, encodable, first_line
+from ...wansprint.util.libraries import features
 from ...wansprint.util.new_file import check_name, new_file, numbered
 from ...wansprint.weights.checkpoint import Checkpoint, describe_errors
 from .compat.patches import Fused
@@ -19,12 +23,32 @@ from .compat.refusals import check_loadable
 from .model.summary import say_loras
 from .model.wan_patcher import WanPatcher
 from .model.wrap import wrap
-from .prompt import current_node
+from .prompt import cache_key, current_node, running_prompt
 from .ui import status
 
 MAX_PREFIX = 200
 # This holds one layer's fp32 sum, a copy to measure the error against, and the temporaries of rounding.
 WORK_VRAM = 2 << 30
+REWRITING = "Saving a removed file again"
+# The canvas fills in `%date:yyyy-MM-dd%` only for stock's save nodes. These are its letters.
+DATE = re.compile(r"%date:([^%]*)%")
+DATE_FIELDS = {"y": "year", "M": "month", "d": "day", "h": "hour", "m": "minute", "s": "second"}
+DATE_FIELD = re.compile(r"yyyy|yy|([Mdhms])\1?")
+
+written: dict[tuple[str, bytes], Path] = {}
+"""Holds the file that a Save node last wrote for each of its settings."""
+missed_at: dict[tuple[str, bytes], int] = {}
+
+
+def fingerprint() -> int:
+    """Returns a value that changes when the running node's file is gone, so that ComfyUI has it written again."""
+    with features.using(REWRITING):
+        key = cache_key(running_prompt(), current_node())
+        if key in written and not written[key].exists():
+            del written[key]
+            missed_at[key] = time.time_ns()
+        return missed_at.get(key, 0)
+    return 0
 
 
 def save(model: ModelPatcher, prefix: str, metadata: Mapping[str, str]) -> dict[str, object]:
@@ -35,7 +59,7 @@ def save(model: ModelPatcher, prefix: str, metadata: Mapping[str, str]) -> dict[
     model = wrap(model)
     node = current_node()
     check_loadable(model)
-    folder, names = _place(prefix)
+    folder, names = _place(DATE.sub(_date, prefix))
     model.reporter.repeat()
     say_loras(model.reporter, model.recipe, model.expert)
     model.report_left_out()
@@ -53,10 +77,30 @@ def save(model: ModelPatcher, prefix: str, metadata: Mapping[str, str]) -> dict[
 
         errors = checkpoint.write(target.file, store.device, store.pinned, on_progress)
     saved = target.path.relative_to(folder_paths.get_output_directory())
-    text = "\n".join([f"Saved {saved.as_posix()}, {checkpoint.size / 2**30:.2f} GiB.", *_remarks(model, errors)])
+    with features.using(REWRITING):
+        written[cache_key(running_prompt(), node)] = target.path
+    headline = f"Saved {saved.as_posix()}, {checkpoint.size / 2**30:.2f} GiB."
+    text = "\n".join([headline, _how_to_load(target.path), *_remarks(model, errors)])
     status.say(node, text)
     subfolder = "/".join(saved.parts[:-1])
     return {"text": [text], "files": [{"filename": saved.name, "subfolder": subfolder, "type": "output"}]}
+
+
+def _date(pattern: re.Match[str]) -> str:
+    now = datetime.now()
+
+    def field(letters: re.Match[str]) -> str:
+        value = getattr(now, DATE_FIELDS[letters[0][0]])
+        return str(value % 100 if letters[0] == "yy" else value).zfill(len(letters[0]))
+
+    return DATE_FIELD.sub(field, pattern[1])
+
+
+def _how_to_load(path: Path) -> str:
+    folders = (Path(folder).resolve() for folder in folder_paths.get_folder_paths("diffusion_models"))
+    if any(path.resolve().is_relative_to(folder) for folder in folders):
+        return "Press R to refresh the lists, and Load Diffusion Model offers it."
+    return "Load Diffusion Model will not list it there. Move it to models/diffusion_models, and press R."
 
 
 def _place(prefix: str) -> tuple[Path, Iterator[str]]:
@@ -67,8 +111,10 @@ def _place(prefix: str) -> tuple[Path, Iterator[str]]:
         raise WanSprintError(f'filename_prefix needs a name of up to {MAX_PREFIX} characters, without < > " | ? *.')
     if encodable(prefix) != prefix:
         raise WanSprintError(f"filename_prefix is not valid Unicode: {prefix}. Type it again.")
-    if path.anchor or ":" in prefix or ".." in path.parts:
+    if path.anchor or ".." in path.parts:
         raise WanSprintError("filename_prefix must stay inside the output folder. Write it like diffusion_models/wan.")
+    if ":" in prefix:
+        raise WanSprintError(f"filename_prefix gives {prefix}, and a file's name cannot have a colon. Use a hyphen.")
     try:
         if not (output / path.as_posix()).parent.resolve().is_relative_to(output.resolve()):
             raise WanSprintError("filename_prefix leads out of the output folder through a link. Choose another.")

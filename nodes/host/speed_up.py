@@ -18,17 +18,16 @@ from ...wansprint.lora.match import EXPERTS, expert_of
 from ...wansprint.util.errors import WanSprintError
 from .encoder_wires import Encoders
 from .long_jobs import long_job_notes
-from .prompt import ANY_TYPE, is_ours, name_of
+from .prompt import ANY_TYPE, OPTIMIZE, SPEED_UPS, is_ours, name_of
 from .wiring import Output, Wiring, graph_of, lowest_bit
 
 ROUTE = "/wansprint/speed_up"
 
-OPTIMIZE = "WanSprintOptimize"
 MODEL_INPUTS = ("model", "model_low")
 # A model that has passed all of these needs no Optimize.
 PARTS = frozenset({"WanSprintQuantize", "WanSprintCompile", "WanSprintAttention"})
 # These nodes carry two experts side by side. Each output comes from the input at its position here.
-INPUT_OF_OUTPUT = {OPTIMIZE: (*MODEL_INPUTS, "vae", "clip"), "WanSprintFuseLightx2v": ("model_high", "model_low")}
+INPUT_OF_OUTPUT = {OPTIMIZE: SPEED_UPS[OPTIMIZE], "WanSprintFuseLightx2v": ("model_high", "model_low")}
 CLIP_OUTPUT = INPUT_OF_OUTPUT[OPTIMIZE].index("clip")
 MUST_COME_FIRST = re.compile(r"SelectModelDevice|ModelMerge")
 REFUSED = re.compile(r"MultiGPU_WorkUnits")

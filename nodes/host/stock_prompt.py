@@ -2,6 +2,7 @@
 
 Both sides share what comes before our nodes, seeds included. WanSprint's side keeps the ids of the user's nodes, so
 they show their status as in any run. Nodes that do not lead to the video, such as those that save it, are left out.
+WanSprint's side makes the video once more with other seeds, to give the figures a scale.
 """
 
 import uuid
@@ -13,11 +14,15 @@ from ...wansprint.util.errors import WanSprintError
 from . import loading
 from .comparing import MAX_FPS, MIN_FPS
 from .prompt import (
+    ANY_TYPE,
+    COMPARE,
+    SPEED_UPS,
     Link,
     Prompt,
     class_of,
     in_order,
     input_types,
+    input_wire_types,
     is_ours,
     name_of,
     output_nodes,
@@ -26,28 +31,19 @@ from .prompt import (
     type_of,
     with_ancestors,
 )
-from .ui.step_time import STOCK, WANSPRINT
+from .ui.against_stock import RUN
+from .ui.finished_job import LOADED_TYPES
+from .ui.step_time import BOTH, STOCK, WANSPRINT
 
 ROUTE = "/wansprint/compare_with_stock"
-COMPARE = "WanSprintCompare"
 TIMER = "WanSprintStepTimer"
-# Stock's side leaves these nodes out, and takes each output from the input at its position here.
-SPEED_UPS = {
-    "WanSprintOptimize": ("model", "model_low", "vae", "clip"),
-    "WanSprintVAE": ("vae",),
-    "WanSprintQuantize": ("model",),
-    "WanSprintCompile": ("model",),
-    "WanSprintAttention": ("model",),
-    "WanSprintForecast": ("model",),
-    "WanSprintXformers": ("model",),
-    "WanSprintExecutor": ("model",),
-    "WanSprintQuantizeTextEncoder": ("clip",),
-}
 # Stock's side replaces each output of these nodes with a stock LoRA loader, which gets these inputs.
 FUSES = {
     "WanSprintFuseLora": (("model", "lora_name", "strength"),),
     "WanSprintFuseLightx2v": (("model_high", "lora_high", "strength_high"), ("model_low", "lora_low", "strength_low")),
 }
+SEEDS = ("seed", "noise_seed")
+OTHER_SEED = 20_220_728
 SHOW_STILLS = ("SaveImage", "PreviewImage", COMPARE)
 
 
@@ -72,8 +68,9 @@ def comparison(prompt: Any) -> dict[str, Any]:
     needed = set(with_ancestors(prompt, (source for (source, _), _ in videos)))
     sides = BothSides(prompt, {node: prompt[node] for node in order if node in needed})
     for node in order:
-        if node in needed and node in doubled:
-            sides.double(node)
+        if node in needed:
+            (sides.double if node in doubled else sides.share)(node)
+            sides.reseed(node)
     compares = [sides.compare(link, user) for link, user in videos]
     return {"prompt": sides.nodes, "videos": compares, "notes": sides.notes}
 
@@ -87,7 +84,23 @@ class BothSides:
         self.run = uuid.uuid4().hex
         self.on_stock: dict[tuple[str, int], Link] = {}
         """Maps each output of a doubled node to its counterpart on stock's side."""
+        self.reseeded: dict[str, str] = {}
+        """Maps each node that depends on a seed to its copy with another."""
         self.notes: list[str] = []
+
+    def share(self, node: str) -> None:
+        """Keeps a node that both sides need as it is, but times it."""
+        self.nodes[node] = {**self.prompt[node], "inputs": self._timed(node, self.prompt[node]["inputs"], BOTH)}
+
+    def reseed(self, node: str) -> None:
+        """Copies a node that makes noise, or depends on one. The nodes before it must have been handled before."""
+        entry = self.prompt[node]
+        inputs = {name: self._reseeded_value(value) for name, value in entry["inputs"].items()}
+        if set(output_types(entry["class_type"])) & {"LATENT", "NOISE"}:
+            inputs |= {name: OTHER_SEED + (inputs[name] == OTHER_SEED) for name in SEEDS if name in inputs}
+        if inputs != entry["inputs"]:
+            title = f"{name_of(self.prompt, node)}, with another seed"
+            self.reseeded[node] = self._new(f"seed_{node}", entry["class_type"], inputs, title)
 
     def double(self, node: str) -> None:
         """Puts a node on both sides. The nodes that it depends on must have been doubled before."""
@@ -99,6 +112,8 @@ class BothSides:
 
     def compare(self, link: Link, user: str) -> str:
         inputs = {"reference": self._stock_value(link), "candidate": link}
+        if link[0] in self.reseeded:
+            inputs["other_seed"] = self._reseeded_value(link)
         for rate in (self.prompt[user]["inputs"].get(name) for name in ("fps", "frame_rate")):
             if isinstance(rate, int | float) and MIN_FPS <= rate <= MAX_FPS:
                 inputs["fps"] = rate
@@ -131,10 +146,12 @@ class BothSides:
         return [[copy, output] for output in range(len(output_types(kind)))]
 
     def _timed(self, node: str, inputs: dict[str, Any], side: str) -> dict[str, Any]:
-        """Returns the inputs with a Step Timer before each model that the node may sample with."""
+        """Returns the inputs with which a node that uses a model runs anew, with a Step Timer if it may sample."""
         kind = self.prompt[node]["class_type"]
         timed = dict(inputs)
-        if not is_ours(self.prompt[node]) and set(output_types(kind)) - {"MODEL", "CLIP"}:
+        if not is_ours(self.prompt[node]) and set(output_types(kind)) - LOADED_TYPES - set(ANY_TYPE):
+            if input_wire_types(self.prompt, node) & {*LOADED_TYPES, *ANY_TYPE}:
+                timed[RUN] = f"{self.run} {side}"
             for name, value in inputs.items():
                 if is_link(value) and input_types(kind).get(name) == "MODEL":
                     timer = {"model": value, "side": side, "run": self.run}
@@ -143,6 +160,9 @@ class BothSides:
 
     def _stock_value(self, value: Any) -> Any:
         return self.on_stock.get(tuple(value), value) if is_link(value) else value
+
+    def _reseeded_value(self, value: Any) -> Any:
+        return [self.reseeded.get(value[0], value[0]), value[1]] if is_link(value) else value
 
     def _new(self, node: str, kind: str, inputs: dict[str, Any], title: str | None = None) -> str:
         node = node.replace(":", "_")  # The canvas takes a colon for a subgraph's path.

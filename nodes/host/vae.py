@@ -88,7 +88,7 @@ class SprintVae(VAE):
     def _run(self, layers: list[Layer], videos: Tensor, stage: str) -> Tensor:
         run = VaeRun(layers, self.device, self.vae_dtype, ComfyHost(), pinned_memory.reserve(self.device))
         outcome = run(videos, self.output_device, self._output_dtype, OnRunningNode(), stage)
-        self.reporter.show(Topic.VAE, f"{stage} in node {current_node()}: {outcome}.")
+        self.reporter.say(Topic.VAE, f"{stage} in node {current_node()}: {outcome}.")
         if outcome.why_not_ours:
             self.reporter.say(Topic.VAE, f"The VAE runs without WanSprint's own kernels: {outcome.why_not_ours}.")
         ran = {"node": current_node(), "stage": stage.lower(), "seconds": outcome.seconds, "strips": outcome.strips}

@@ -31,7 +31,8 @@ def run(args: Namespace, console: Console) -> CommandResult:
     dtype = dtype_of(args, device)
     config = read_wan_configs(args.model)[0]
     tokens = parse_tokens(args.tokens, config.pixels_per_token)
-    grid = Grid(tokens, parse_sms(args.sms, sm_count(device)), args.warmup, args.runs, args.seconds)
+    sms = parse_sms(args.sms, sm_count(device))
+    grid = Grid(tuple(tokens), sms, args.warmup, args.runs, args.seconds, tuple(tokens.values()))
     check_charts()
     reporter = Reporter(console.progress)
     engine = build(settings_of(args).recipe(config, device, dtype, reporter), config, device, dtype, reporter=reporter)

@@ -19,6 +19,8 @@ C2 = 0.03**2
 MAX_PSNR = 100.0  # Equal videos get this in place of infinity.
 CLOSE = 30.0
 VISIBLE = 20.0
+# A difference is like that of two seeds unless theirs is this many times as large.
+AS_ANOTHER_SEED = 1.25
 # A video gets the first verdict whose PSNR its worst frame reaches.
 VERDICTS = (
     (MAX_PSNR, "Identical."),
@@ -48,11 +50,26 @@ class Scores:
             return "Close, but some frames clearly differ."
         return next(text for least, text in VERDICTS if worst >= least)
 
-    def describe(self) -> list[str]:
+    def describe(self, other_seed_psnr: float | None = None) -> list[str]:
+        """Gives the figures, and what they mean beside the PSNR of a video from another seed."""
+        meaning = [] if other_seed_psnr is None else [self._beside(other_seed_psnr)]
+        if not self.is_close:
+            meaning.append("On a large model any rounding moves details, so a difference need not be a loss.")
         return [
+            *meaning,
             f"PSNR {self.psnr:.1f} dB, SSIM {self.ssim:.4f}.",
             f"Worst frame ({self.worst_frame}): {self.worst_frame_psnr:.1f} dB, SSIM {self.worst_frame_ssim:.4f}.",
         ]
+
+    def _beside(self, other_seed_psnr: float) -> str:
+        if other_seed_psnr == MAX_PSNR:
+            return "Another seed gives the same video as the reference."
+        if self.psnr == MAX_PSNR:
+            return f"Another seed scores {other_seed_psnr:.1f} dB."
+        times = 10 ** ((self.psnr - other_seed_psnr) / 20)
+        if times < AS_ANOTHER_SEED:
+            return f"They differ about as much as two seeds do, or more: another seed scores {other_seed_psnr:.1f} dB."
+        return f"Another seed changes the video {times:.1f} times as much, and scores {other_seed_psnr:.1f} dB."
 
 
 def score(
@@ -60,17 +77,21 @@ def score(
     candidate: Tensor,
     device: torch.device | None = None,
     on_frame: Callable[[], None] = lambda: None,
+    name: str = "candidate",
 ) -> Scores:
-    """Computes PSNR and SSIM, with one frame at a time on `device`. `on_frame` may cancel by raising."""
-    _check_sizes(reference, candidate)
+    """Computes PSNR and SSIM, with one frame at a time on `device`. `on_frame` may cancel by raising.
+
+    An error calls the second video by `name`.
+    """
+    _check_sizes(reference, candidate, name)
     errors = []
     similarities = []
     for index, pair in enumerate(zip(reference, candidate, strict=True)):
         on_frame()
         frames = [frame.to(device) for frame in pair]
-        for name, frame in zip(("reference", "candidate"), frames, strict=True):
+        for video, frame in zip(("reference", name), frames, strict=True):
             if not frame.isfinite().all():
-                raise WanSprintError(f"Frame {index} of {name} holds NaN or infinity, so there is nothing to compare.")
+                raise WanSprintError(f"Frame {index} of {video} holds NaN or infinity, so there is nothing to compare.")
         x, y = map(_as_shown, frames)
         errors.append(float((x - y).square().mean()))
         similarities.append(_ssim(x, y))
@@ -85,15 +106,15 @@ def side_by_side(reference: Tensor, candidate: Tensor) -> Tensor:
     return torch.cat([x, y, (DIFFERENCE_GAIN * (x - y).abs()).clamp_max(1)], 1)
 
 
-def _check_sizes(reference: Tensor, candidate: Tensor) -> None:
-    for name, video in (("reference", reference), ("candidate", candidate)):
+def _check_sizes(reference: Tensor, candidate: Tensor, candidates_name: str) -> None:
+    for name, video in (("reference", reference), (candidates_name, candidate)):
         if video.ndim != 4 or video.shape[3] not in (1, 3, 4) or not video.numel():
             raise WanSprintError(
                 f"{name} holds no frames of grey, RGB or RGBA: its shape is {shape_text(video.shape)}."
             )
     if reference.shape[:3] != candidate.shape[:3]:
         raise WanSprintError(
-            f"reference is {_size_text(reference)}, and candidate is {_size_text(candidate)}. "
+            f"reference is {_size_text(reference)}, and {candidates_name} is {_size_text(candidate)}. "
             "Give both the same size and length."
         )
 

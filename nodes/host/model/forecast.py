@@ -124,4 +124,4 @@ def _report(reporter: NodeReporter, stats: ForecastStats) -> None:
         max(each["worst_error"] for each in samplers),
     )
     if total.computed < total.calls or not stats.left_alone:
-        status.say(node, total.describe(), RESULT, key="forecast")
+        status.say(node, total.describe(), RESULT, key="forecast", folded=reporter.is_optimize(node))

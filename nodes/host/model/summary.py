@@ -1,9 +1,11 @@
-"""Optimize's few lines: how the model runs, which LoRAs it has, and how fast it was."""
+"""Writes Optimize's lines on a sampler's run: how the model runs, which LoRAs it has, and how fast it was."""
 
+import math
 import statistics
 from typing import Any
 
 from comfy.patcher_extension import WrapperExecutor
+from torch import Tensor
 
 from ....wansprint.attention.backends import Kind
 from ....wansprint.engine.recipe import Recipe
@@ -21,6 +23,7 @@ PARTS = {
     Topic.ATTENTION: "attention",
     Topic.FORECAST: "the forecast",
 }
+LATENTS_PER_TOKEN = 4
 ATTENTIONS = {Kind.EXACT: "exact attention", Kind.EIGHT_BIT: "8-bit attention", Kind.SPARSE: "sparse attention"}
 
 
@@ -52,13 +55,13 @@ def say_setup(meta: WanMetaModel, expert: str | None, attention: str | None = No
     others = [f"node {set_by[topic]} sets {part}" for topic, part in PARTS.items() if topic in set_by]
     if others:
         text += f" {f'For {expert} noise' if expert else 'Here'}, {', '.join(others)}."
-    status.say(optimize.node, text, RESULT, key=f"setup in {current_node()}")
+    status.say(optimize.node, text, RESULT, key=f"setup in {current_node()}", folded=True)
 
 
-def sample_and_sum_up(run: WrapperExecutor, *args: Any, **kwargs: Any) -> Any:
+def sample_and_sum_up(run: WrapperExecutor, noise: Tensor, *args: Any, **kwargs: Any) -> Any:
     """Wraps a sampler's whole run, and then sums it up. One line serves all of the node's samplers."""
     model = run.class_obj.model_patcher
-    result = run(*args, **kwargs)
+    result = run(noise, *args, **kwargs)
     node = model.reporter.optimize.node
     stats = model.meta.branch.engine.stats
     backend = model.meta.branch.engine.attention_backend
@@ -69,6 +72,7 @@ def sample_and_sum_up(run: WrapperExecutor, *args: Any, **kwargs: Any) -> Any:
     loras = [{"name": lora.name, "strength": lora.strength} for lora in model.recipe.loras]
     error = stats.worst_kept if backend and backend.kind is not Kind.EXACT else 0.0
     ran = {"sampler": current_node(), "expert": model.expert, "loras": loras, "attention_error": error}
+    ran |= {"quality": model.reporter.optimize.quality, "tokens": math.prod(noise.shape[2:]) // LATENTS_PER_TOKEN}
     if stats.skipped is not None:
         ran |= {"attention_heads": stats.heads, "attention_skipped": stats.skipped / stats.heads}
     status.record(node, "models", ran)
@@ -84,5 +88,5 @@ def sample_and_sum_up(run: WrapperExecutor, *args: Any, **kwargs: Any) -> Any:
         worst = max(each["attention_error"] for each in facts["models"])
         if worst:
             text += f" Where it was checked, attention was within {worst:.1%} of exact."
-        status.say(node, text, RESULT, key="steps")
+        status.say(node, text, RESULT, key="steps", folded=True)
     return result

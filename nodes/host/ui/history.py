@@ -1,4 +1,4 @@
-"""Adds our nodes' reports and every node's time to `/history`, for a prompt that holds one of our nodes."""
+"""Adds our nodes' reports, every node's time and a summary to `/history`, for a prompt that holds one of our nodes."""
 
 import logging
 import time
@@ -7,20 +7,26 @@ from typing import Any
 
 from comfy_execution.progress import ProgressHandler, ProgressRegistry, get_progress_state
 
+from ....wansprint.engine.reporter import RESULT
 from ....wansprint.util.codes import Code
 from ....wansprint.util.libraries import features
-from ..prompt import Prompt, is_ours, running_prompt, title_of
+from ..prompt import OPTIMIZE, Prompt, is_ours, running_prompt, title_of
 from . import status
+from .advice import best_advice
+from .against_stock import is_comparison, speed_against_stock
+from .finished_job import FinishedJob
+from .job_summary import EarlierRuns, sentence
 from .reports import Line, LineCache, NodeReport
-from .step_time import speed_against_stock
 
 KEY = "wansprint"
 EVENT = "wansprint.job"
 TIMES = "The time of each node"
+SUMMARY = "The summary of a job"
 CACHED_TEXT = "The text of cached nodes"
 OUTCOMES = {"execution_error": "error", "execution_interrupted": "cancelled"}
 
 line_cache = LineCache()
+earlier_runs = EarlierRuns()
 
 
 class NodeTimer(ProgressHandler):
@@ -76,25 +82,47 @@ def _extended(result: dict[str, Any], prompt_id: str, prompt: Prompt, events: Ma
     """Returns a prompt's entry with our nodes' text and the `wansprint` key, and sends both to the canvas."""
     reports = status.reports.pop(prompt_id, {})
     ours = [node for node, entry in prompt.items() if is_ours(entry)]
-    if not reports and not ours:
-        return result
     cached = events.get("execution_cached", {}).get("nodes", [])
     with features.using(CACHED_TEXT):
         line_cache.keep(prompt, reports, prompt.keys() - cached)
     job: dict[str, Any] = _outcome(prompt, reports, events) | {"seconds": 0, "times": []}
+    with features.using(TIMES):
+        job |= _times(prompt_id, prompt, cached)
+    if job["outcome"] == "success" and job["times"]:
+        with features.using(SUMMARY):
+            job |= _summed_up(prompt, job, reports, bool(reports or ours))
+    if not reports and not ours:
+        if "summary" in job:
+            status.send(EVENT, prompt_id, {**job, "warnings": [], "nodes": {}, "outputs": {}})
+        return result
     reports = {node: report for node, report in reports.items() if report.lines}
     outputs = dict(result.get("outputs", {}))
     for node, report in reports.items():
         outputs[node] = {**outputs.get(node, {}), "text": [report.text]}
-    with features.using(TIMES):
-        job |= _times(prompt_id, prompt, cached)
-        seconds = {row["node"]: row["seconds"] for row in job["times"]}
-        against_stock = speed_against_stock(reports, seconds, get_progress_state().dynprompt.get_real_node_id)
-        if against_stock:
-            job["against_stock"] = against_stock
     job |= {"warnings": _warnings(reports), "nodes": {node: report.as_dict() for node, report in reports.items()}}
     status.send(EVENT, prompt_id, {**job, "outputs": {node: outputs[node] for node in ours if node in outputs}})
     return {**result, "outputs": outputs, KEY: job}
+
+
+def _summed_up(prompt: Prompt, timed: dict[str, Any], reports: dict[str, NodeReport], has_ours: bool) -> dict[str, Any]:
+    """Returns the job in an artist's words, and puts its sentence first on each Optimize node that took part.
+
+    A prompt without our nodes is only remembered, unless the same work has run with them before.
+    """
+    times = {row["node"]: row["seconds"] for row in timed["times"] if not row["cached"] and row["node"] in prompt}
+    job = FinishedJob(prompt, timed["seconds"], times, reports, get_progress_state().dynprompt.get_real_node_id)
+    if is_comparison(job):
+        return {"against_stock": speed_against_stock(job)}
+    earlier = earlier_runs.add(job)
+    if not has_ours and not earlier:
+        return {}
+    summary = sentence(job, earlier)
+    for node, report in reports.items():
+        if prompt.get(node, {}).get("class_type") == OPTIMIZE:
+            report.lines.insert(0, Line(summary, RESULT, node))
+    found = {"summary": summary, "stages": [stage._asdict() for stage in job.stages]}
+    advice = best_advice(job) if has_ours else None
+    return {**found, "advice": {"text": advice.text, "node": advice.node}} if advice else found
 
 
 def _outcome(prompt: Prompt, reports: dict[str, NodeReport], events: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """Holds each node's status lines for one prompt, and remembers them for when ComfyUI answers from its cache."""
 
-import hashlib
 import logging
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Mapping
@@ -9,7 +8,7 @@ from typing import Any
 
 from ....wansprint.engine.reporter import DETAIL, RESULT, Level
 from ....wansprint.util.codes import Code
-from ..prompt import Prompt, in_order, output_nodes, with_ancestors
+from ..prompt import Prompt, cache_key, in_order, output_nodes, with_ancestors
 
 LEVELS = {DETAIL: "detail", logging.INFO: "info", RESULT: "result", logging.ERROR: "error"}
 MAX_REMEMBERED = 1024
@@ -56,7 +55,8 @@ class NodeReport:
 
     @property
     def text(self) -> str:
-        return "\n".join(line.text for line in self.shown() if not line.folded)
+        """The whole text, with the folded lines last."""
+        return "\n".join(line.text for line in sorted(self.shown(), key=lambda line: line.folded))
 
     def as_dict(self) -> dict[str, Any]:
         groups: dict[str, list[Any]] = {"lines": []}
@@ -79,7 +79,7 @@ class LineCache:
                 if not line.cached and line.source in prompt:
                     by_source.setdefault(line.source, []).append((node, line))
         for source in by_source.keys() | (self._sources() & prompt.keys() & set(ran)):
-            key = _key(prompt, source)
+            key = cache_key(prompt, source)
             self._lines[key] = by_source.get(source, [])
             self._lines.move_to_end(key)
         while len(self._lines) > MAX_REMEMBERED:
@@ -91,17 +91,10 @@ class LineCache:
         if not sources:
             return
         used = {node: prompt[node] for node in with_ancestors(prompt, output_nodes(prompt))}
-        for key in (_key(prompt, source) for source in in_order(used) if source in sources):
+        for key in (cache_key(prompt, source) for source in in_order(used) if source in sources):
             if key in self._lines:
                 self._lines.move_to_end(key)
                 yield from ((node, replace(line, cached=True)) for node, line in self._lines[key])
 
     def _sources(self) -> set[str]:
         return {source for source, _ in self._lines}
-
-
-def _key(prompt: Prompt, node: str) -> tuple[str, bytes]:
-    entries = [
-        (each, prompt[each].get("class_type"), prompt[each].get("inputs")) for each in with_ancestors(prompt, [node])
-    ]
-    return node, hashlib.sha256(ascii(entries).encode()).digest()

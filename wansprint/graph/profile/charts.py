@@ -74,7 +74,7 @@ def _time_chart(profile: Profile) -> "Figure":
         gaps = f", without {total['missing']} that failed" if total["missing"] else ""
         lines = [f"the nodes add up to {figure(total['ms'])} ms{gaps}", *whole_texts(profile, total["tokens"])]
         axes.set_title("\n".join(lines), loc="left", fontsize=10)
-        axes.annotate(total_text(total), (0, 1.115), xycoords="axes fraction", fontweight="bold", fontsize=11)
+        axes.annotate(total_text(profile, total), (0, 1.115), xycoords="axes fraction", fontweight="bold", fontsize=11)
     panels[0].set_yticks(range(len(names)), names)
     panels[0].set_ylim(max(1, len(names)) - 0.4, -0.6)
     kinds = [Patch(color=COLOURS[True], label="compute-bound"), Patch(color=COLOURS[False], label="memory-bound")]
@@ -94,18 +94,18 @@ def _bars(axes: "Axes", rows: list[Row], names: list[str]) -> None:
 
 
 def _heat_maps(profile: Profile, operations: list[dict[str, Any]], page: str) -> "Figure":
-    picture = _page(f"Each node in ms, by tokens and SMs: sheet {page}, the largest shares first")
-    layout = {"left": 0.06, "right": 0.985, "top": 0.88, "bottom": 0.05, "hspace": 0.45, "wspace": 0.3}
+    picture = _page(f"Each node in ms, by size and SMs: sheet {page}, the largest shares first")
+    layout = {"left": 0.075, "right": 0.985, "top": 0.88, "bottom": 0.05, "hspace": 0.45, "wspace": 0.5}
     grid = picture.add_gridspec(ROWS, COLUMNS, **layout)
     for index, operation in enumerate(operations):
         axes = picture.add_subplot(grid[index])
-        _heat_map(axes, [cell for cell in profile["cells"] if cell["name"] == operation["name"]])
+        _heat_map(axes, profile, [cell for cell in profile["cells"] if cell["name"] == operation["name"]])
         times = f" (×{len(operation['nodes'])})" if len(operation["nodes"]) > 1 else ""
         axes.set_title(operation["name"][-44:] + times, fontsize=9.5)
     return picture
 
 
-def _heat_map(axes: "Axes", cells: list[Row]) -> None:
+def _heat_map(axes: "Axes", profile: Profile, cells: list[Row]) -> None:
     """Draws one operation's times by tokens and SMs, coloured on a log scale from its fastest cell to its slowest."""
     tokens = sorted({cell["tokens"] for cell in cells})
     sms = sorted({cell["sms"] for cell in cells})
@@ -124,6 +124,7 @@ def _heat_map(axes: "Axes", cells: list[Row]) -> None:
     # The dark end of the scale is left out, so that black text reads on every cell.
     axes.imshow(logs, "YlOrRd", aspect="auto", vmin=min(known), vmax=min(known) + 1.6 * (max(known) - min(known)) + 0.1)
     axes.set_xticks(range(len(sms)), [f"{count} SMs" if count else "whole device" for count in sms], fontsize=size)
-    axes.set_yticks(range(len(tokens)), [tokens_text(count).removesuffix(" tokens") for count in tokens], fontsize=size)
+    labels = [tokens_text(profile, count).removesuffix(" tokens") for count in tokens]
+    axes.set_yticks(range(len(tokens)), labels, fontsize=size)
     axes.tick_params(length=0)
     axes.spines[:].set_visible(False)

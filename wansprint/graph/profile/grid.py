@@ -32,6 +32,8 @@ class Grid:
     runs: int = 30
     seconds: float = 0.1
     """The time budget of one operation at one token count and SM count. It cuts the warm-up and the runs short."""
+    video_sizes: tuple[str | None, ...] = ()
+    """The size that each of the token counts was given as, if it was."""
 
     def __post_init__(self) -> None:
         limits = {"warmup": (0, MAX_RUNS), "runs": (1, MAX_RUNS), "seconds": (0.001, MAX_SECONDS)}
@@ -40,8 +42,11 @@ class Grid:
                 raise WanSprintError(f"{name} must be from {least} to {most}, not {getattr(self, name)}.")
 
 
-def parse_tokens(text: str, pixels_per_token: int = 16) -> tuple[int, ...]:
-    """Parses token counts and video sizes, such as `64, 832x480x81`. A size without a length is one frame."""
+def parse_tokens(text: str, pixels_per_token: int = 16) -> dict[int, str | None]:
+    """Parses token counts and video sizes, such as `64, 832x480x81`. A size without a length is one frame.
+
+    Returns the counts in order, each with the size that gave it.
+    """
     plain = re.sub(r"\s*[x×*]\s*", "x", text[: MAX_TEXT + 1].lower()).strip()
     for found in (found for pattern in THOUSANDS for found in pattern.finditer(plain)):
         whole = int(found[1] + found[2])
@@ -50,7 +55,7 @@ def parse_tokens(text: str, pixels_per_token: int = 16) -> tuple[int, ...]:
                 f"token_counts: '{found[0]}' may be {whole} tokens, or {found[1]} and {int(found[2])}. "
                 f"Write {whole}, or {found[1]}, {int(found[2])} with a comma and a space."
             )
-    counts = set()
+    counts: dict[int, str | None] = {}
     for item in _items(plain, "token_counts", len(text)):
         if not re.fullmatch(r"[1-9]\d{0,9}(x[1-9]\d{0,9}){0,2}", item):
             advice = "Write them like 1560, 832x480x81, with no separator for thousands."
@@ -63,10 +68,10 @@ def parse_tokens(text: str, pixels_per_token: int = 16) -> tuple[int, ...]:
             count = columns * rows * ((frames - 1) // FRAMES_PER_LATENT + 1)
         if not MIN_TOKENS <= count <= MAX_TOKENS:
             raise WanSprintError(f"token_counts: '{item}' is {count} tokens, not {MIN_TOKENS} to {MAX_TOKENS}.")
-        counts.add(count)
+        counts[count] = item.replace("x", "×") if rest else counts.get(count)
     if not counts:
         raise WanSprintError("token_counts is empty. Write it like 1560, 832x480x81.")
-    return tuple(sorted(counts))
+    return dict(sorted(counts.items()))
 
 
 def parse_sms(text: str, total: int | None) -> tuple[int, ...]:

@@ -64,14 +64,22 @@ def operations_of(programs: Sequence[Program]) -> list[Operation]:
     for program in programs:
         for node in program.module.graph.nodes:
             if computes(program.module, node):
-                name = _name(program, node)
-                taken[name] += 1
-                if taken[name] > 1:
-                    name += f" {taken[name]}"
+                name = _numbered(_name(program, node), taken)
                 shapes = _shapes(program, node)
                 same = found.setdefault((_target(program, node), shapes), Operation(program, node, name, shapes))
                 same.members.append({"name": name, "part": part_of(node)})
+    for group in found.values():
+        parts = {member["part"] for member in group.members}
+        if len(parts) > 1:  # The first member's name would give one part the time of them all.
+            op = operation(group.program.module, group.node)
+            group.name = _numbered(f"{OP_LABELS.get(op, op)} in {len(parts)} parts", taken)
     return list(found.values())
+
+
+def _numbered(name: str, taken: Counter[str]) -> str:
+    """Counts a name as taken, and adds its number from the second time on."""
+    taken[name] += 1
+    return name if taken[name] == 1 else f"{name} {taken[name]}"
 
 
 def _name(program: Program, node: fx.Node) -> str:

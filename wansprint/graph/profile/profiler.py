@@ -22,7 +22,7 @@ from .inputs import bytes_needed, check_room, inputs_of
 from .operations import Operation, operations_of
 from .results import FORMAT, VERSION, Profile, open_run, write_profile
 from .stopwatch import timed
-from .summary import Row, summarize
+from .summary import Row, summarize, tokens_text
 
 NO_ROOM = "does not fit: out of memory"
 
@@ -95,7 +95,9 @@ class Profiler:
             kinds: list[Sequence[Whole | Operation]] = [self.subject.wholes, self.operations]
             order = [(item, tokens) for items in kinds for tokens in self.token_counts for item in items]
             for done, (item, tokens) in enumerate(order):
-                check = partial(self.on_progress, done / len(order), f"{item.name}, {tokens:,} tokens")
+                check = partial(
+                    self.on_progress, done / len(order), f"{item.name}, {tokens_text(self.profile, tokens)}"
+                )
                 check()
                 if isinstance(item, Whole):
                     self._time_whole(item, tokens, check)

@@ -63,12 +63,16 @@ def parts_at(profile: Profile, total: Row) -> list[Row]:
     return sorted(rows, key=lambda row: -row["median_ms"])
 
 
-def tokens_text(tokens: int) -> str:
-    return "the given sizes" if tokens == AS_GIVEN else f"{tokens:,} tokens"
+def tokens_text(profile: Profile, tokens: int) -> str:
+    """Names a token count as it was given, which may be a video's size."""
+    if tokens == AS_GIVEN:
+        return "the given sizes"
+    sizes = dict(zip(profile["grid"]["token_counts"], profile["grid"].get("video_sizes", ()), strict=False))
+    return sizes.get(tokens) or f"{tokens:,} tokens"
 
 
-def total_text(total: Row) -> str:
-    return tokens_text(total["tokens"]) + (f" on {total['sms']} SMs" if total["sms"] else "")
+def total_text(profile: Profile, total: Row) -> str:
+    return tokens_text(profile, total["tokens"]) + (f" on {total['sms']} SMs" if total["sms"] else "")
 
 
 def whole_texts(profile: Profile, tokens: int) -> list[str]:
@@ -84,7 +88,7 @@ def whole_texts(profile: Profile, tokens: int) -> list[str]:
 def headline_texts(profile: Profile) -> list[str]:
     """Describes the real block's time at each token count."""
     texts = {tokens: whole_texts(profile, tokens) for tokens in profile["grid"]["token_counts"]}
-    return [f"{tokens_text(tokens)}: {some[0]}." for tokens, some in texts.items() if some]
+    return [f"{tokens_text(profile, tokens)}: {some[0]}." for tokens, some in texts.items() if some]
 
 
 def fault_texts(profile: Profile) -> list[str]:
@@ -93,7 +97,7 @@ def fault_texts(profile: Profile) -> list[str]:
     return [
         *filter(None, [profile["no_partitions"]]),
         *(f"{count} cells failed: {reason}" for reason, count in reasons.most_common(MAX_REASONS)),
-        *(f"{row['name']} failed at {tokens_text(row['tokens'])}: {row['failure']}" for row in failed),
+        *(f"{row['name']} failed at {tokens_text(profile, row['tokens'])}: {row['failure']}" for row in failed),
     ]
 
 
@@ -109,4 +113,4 @@ def plain_table(profile: Profile) -> str:
     rows.append(("all nodes", figure(total["ms"])))
     width = max(len(row[0]) for row in rows)
     lines = [name.ljust(width) + "".join(text.rjust(11) for text in rest) for name, *rest in rows]
-    return "\n".join([f"{profile['device']['name']}, {total_text(total)}", *lines])
+    return "\n".join([f"{profile['device']['name']}, {total_text(profile, total)}", *lines])
