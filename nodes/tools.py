@@ -12,8 +12,7 @@ from ..wansprint.util.quality import DIFFERENCE_GAIN
 from .base import CATEGORY, RecipeNode, checked
 from .host import comparing, profiling, recipe
 from .host.doctor import diagnose
-from .host.prompt import COMPARE
-from .host.stock_prompt import TIMER
+from .host.prompt import COMPARE, TIMER
 from .host.ui import step_time
 
 

@@ -48,9 +48,9 @@ app.queuePrompt = function (...args) {
 // Returns the `output` and the `workflow` that Run would send, and queues nothing.
 export async function promptOfRun() {
   let prompt;
-  onRun = async () => (prompt = await app.graphToPrompt());
+  onRun = async () => (prompt = await app.graphToPrompt(app.rootGraph));
   await app.queuePrompt(0, 0).finally(() => (onRun = null));
-  return prompt ?? app.graphToPrompt();
+  return prompt ?? app.graphToPrompt(app.rootGraph);
 }
 
 app.registerExtension({ name: "WanSprint.command", setup: () => onChange(update) });

@@ -34,8 +34,8 @@ function listByTitle() {
     return PACK in packs ? { ...packs, [PACK]: [...NAMES.keys()] } : packs;
   };
   api.apiURL = function (route, ...rest) {
-    const byName = (title) => NAMES.get(title) ?? title;
-    return apiURL.call(this, route.startsWith(FOLDER) ? route.replace(/[^/]+(?=\.\w+$)/, byName) : route, ...rest);
+    const title = route.startsWith(FOLDER) && route.slice(FOLDER.length).split(".")[0];
+    return apiURL.call(this, NAMES.has(title) ? route.replace(title, NAMES.get(title)) : route, ...rest);
   };
 }
 

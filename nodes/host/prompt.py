@@ -22,6 +22,7 @@ MODEL_SUFFIXES = (".gguf", ".safetensors", ".sft", ".pt", ".pth", ".ckpt")
 MAX_NODES = 10_000
 OPTIMIZE = "WanSprintOptimize"
 COMPARE = "WanSprintCompare"
+TIMER = "WanSprintStepTimer"
 # These nodes only make a job faster. Without one, each output is the input at its position here.
 SPEED_UPS = {
     OPTIMIZE: ("model", "model_low", "vae", "clip"),

@@ -17,6 +17,7 @@ from .prompt import (
     ANY_TYPE,
     COMPARE,
     SPEED_UPS,
+    TIMER,
     Link,
     Prompt,
     class_of,
@@ -28,15 +29,15 @@ from .prompt import (
     output_nodes,
     output_types,
     sources_of,
+    title_of,
     type_of,
     with_ancestors,
 )
-from .ui.against_stock import RUN
+from .ui.against_stock import ON_STOCK, RUN
 from .ui.finished_job import LOADED_TYPES
 from .ui.step_time import BOTH, STOCK, WANSPRINT
 
 ROUTE = "/wansprint/compare_with_stock"
-TIMER = "WanSprintStepTimer"
 # Stock's side replaces each output of these nodes with a stock LoRA loader, which gets these inputs.
 FUSES = {
     "WanSprintFuseLora": (("model", "lora_name", "strength"),),
@@ -99,7 +100,7 @@ class BothSides:
         if set(output_types(entry["class_type"])) & {"LATENT", "NOISE"}:
             inputs |= {name: OTHER_SEED + (inputs[name] == OTHER_SEED) for name in SEEDS if name in inputs}
         if inputs != entry["inputs"]:
-            title = f"{name_of(self.prompt, node)}, with another seed"
+            title = f"{title_of(self.prompt[node])}, with another seed"
             self.reseeded[node] = self._new(f"seed_{node}", entry["class_type"], inputs, title)
 
     def double(self, node: str) -> None:
@@ -142,7 +143,9 @@ class BothSides:
             if all(isinstance(name, str) for name in names) and all(map(loading.is_read_whole_by_stock, set(names))):
                 return [[self._new(f"{STOCK}_{node}", "LoraLoaderModelOnly", loader), 0] for loader in loaders]
             self.notes.append(f"{title} runs on stock's side too, since stock's loader may leave out part of its LoRA.")
-        copy = self._new(f"{STOCK}_{node}", kind, self._timed(node, inputs, STOCK), f"{title}, on stock")
+        copy = self._new(
+            f"{STOCK}_{node}", kind, self._timed(node, inputs, STOCK), title_of(self.prompt[node]) + ON_STOCK
+        )
         return [[copy, output] for output in range(len(output_types(kind)))]
 
     def _timed(self, node: str, inputs: dict[str, Any], side: str) -> dict[str, Any]:

@@ -56,9 +56,9 @@ class Scores:
         if not self.is_close:
             meaning.append("On a large model any rounding moves details, so a difference need not be a loss.")
         return [
-            *meaning,
             f"PSNR {self.psnr:.1f} dB, SSIM {self.ssim:.4f}.",
             f"Worst frame ({self.worst_frame}): {self.worst_frame_psnr:.1f} dB, SSIM {self.worst_frame_ssim:.4f}.",
+            *meaning,
         ]
 
     def _beside(self, other_seed_psnr: float) -> str:

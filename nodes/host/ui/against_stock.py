@@ -1,21 +1,28 @@
 """Compares the times of the two sides of Compare with stock, and claims no difference that may be noise."""
 
+import math
 from typing import Any, NamedTuple
 
-from ..prompt import ANY_TYPE, COMPARE, is_ours, links_into, with_ancestors
-from .finished_job import LOADING, SAMPLING, FinishedJob, Stage, summed
+from ..prompt import ANY_TYPE, COMPARE, MODEL_SUFFIXES, TIMER, is_ours, links_into, texts_in, with_ancestors
+from .finished_job import LOADED_TYPES, LOADING, SAMPLING, FinishedJob, Stage, summed
 from .step_time import BOTH, SIDES, STOCK, WANSPRINT, counted
 
 RUN = "wansprint_run"
 """No node declares this input, so ComfyUI hands it to none. A new value still keeps a node out of the cache."""
+ON_STOCK = ", on stock"
+"""This ends the title of a node's copy on stock's side."""
 COMPARED_AS = {STOCK: "reference", WANSPRINT: "candidate"}
-# However even the steps are, a difference below this share, or below these seconds, is not claimed.
-LEAST_SHARE = 0.05
+# However even the steps are, no difference is claimed below this share over the root of their number, or below these
+# seconds.
+NOISE_OF_A_STEP = 0.2
 LEAST_SECONDS = 0.1
 # Forecast steps take no time, so their spread says nothing about noise. It counts up to this share.
 MOST_SHARE_WITH_FORECAST = 0.25
 # A stage that takes less than this share of both sides gets no row.
 SMALL_SHARE = 0.01
+
+warmed_up: set[tuple[frozenset[str], str]] = set()
+"""Holds the model files and the setting of each comparison so far."""
 
 
 class Side(NamedTuple):
@@ -24,8 +31,8 @@ class Side(NamedTuple):
     parts: list[Stage]
     """Each node's time, under its stage."""
 
-    def seconds(self, stage: str) -> float:
-        return sum(part.seconds for part in self.parts if part.name == stage)
+    def seconds(self, *stages: str) -> float:
+        return sum(part.seconds for part in self.parts if part.name in stages)
 
     @property
     def job_seconds(self) -> float:
@@ -45,24 +52,29 @@ def speed_against_stock(job: FinishedJob) -> dict[str, Any]:
     ours = _side(job, WANSPRINT)
     steps = _sped_up_steps(job, stock, ours)
     spread = _spread(job, steps)
-    shared = sum(part.seconds for part in stock.parts if part in ours.parts and part.name != LOADING)
-    texts = [_verdict("The whole job", stock.job_seconds, ours.job_seconds, spread, shared)]
+    stages = summed(part for part in stock.parts + ours.parts if part.name != LOADING)
+    sped_up = {part.name for part in ours.parts if _is_sped_up(job, part.node)} - {LOADING}
+    # Both sides do the same work in the other stages, so whatever those differ by is noise.
+    noise = abs(sum(stock.seconds(each.name) - ours.seconds(each.name) for each in stages if each.name not in sped_up))
+    differs = _differ(stock.seconds(*sped_up), ours.seconds(*sped_up), spread, noise)
+    texts = [_verdict("The whole job", stock.job_seconds, ours.job_seconds, differs)]
+    sampling = stock.seconds(SAMPLING), ours.seconds(SAMPLING)
     if steps:
-        texts.append(_verdict("Sampling", stock.seconds(SAMPLING), ours.seconds(SAMPLING), spread))
+        texts.append(_verdict("Sampling", *sampling, _differ(*sampling, spread)))
     elif ours.runs:
         texts.append("This workflow does not speed up sampling.")
-    if any(len(run["steps_s"]) == 1 for run in ours.runs):
-        texts.append("A sampler has only one step, which may include warming up: compare again for a better figure.")
+    files = frozenset(text for text in texts_in(job.prompt) if text.lower().endswith(MODEL_SUFFIXES))
+    if (files, job.setting) not in warmed_up:
+        warmed_up.add((files, job.setting))
+        texts.append("A first comparison includes some warming up, so a second gives better figures.")
     least = SMALL_SHARE * max(stock.job_seconds, ours.job_seconds)
-    names = [stage.name for stage in summed(stock.parts + ours.parts) if stage.name != LOADING]
-    names = [name for name in names if max(stock.seconds(name), ours.seconds(name)) >= least]
-    is_measurable = _is_measurable(stock.job_seconds, ours.job_seconds, spread, shared)
+    names = [each.name for each in stages if max(stock.seconds(each.name), ours.seconds(each.name)) >= least]
     return {
         STOCK: stock.as_dict(),
         WANSPRINT: ours.as_dict(),
         "stages": [{"name": name, STOCK: stock.seconds(name), WANSPRINT: ours.seconds(name)} for name in names],
         "times_as_fast": stock.seconds(SAMPLING) / ours.seconds(SAMPLING) if ours.seconds(SAMPLING) else 1.0,
-        "is_slower": is_measurable and ours.job_seconds > stock.job_seconds,
+        "is_slower": differs and ours.job_seconds > stock.job_seconds,
         "setting": job.setting,
         "text": " ".join(texts),
     }
@@ -75,15 +87,21 @@ def _side(job: FinishedJob, side: str) -> Side:
     links = (links_into(job.prompt, node).get(COMPARED_AS[side]) for node in compares)
     ends = [*(link[0] for link in links if link), *(job.real_node(run["node"]) for run in runs)]
     in_order = sorted(runs, key=lambda run: (run["side"] == BOTH, run["timer"]))
-    return Side(in_order, job.parts(with_ancestors(job.prompt, ends)))
+    parts = job.parts(with_ancestors(job.prompt, ends))
+    return Side(in_order, [part._replace(name=part.name.removesuffix(ON_STOCK)) for part in parts])
+
+
+def _is_sped_up(job: FinishedJob, node: str) -> bool:
+    """Tells whether a model, a VAE or a text encoder that the node uses has passed one of our nodes."""
+    used = with_ancestors(job.prompt, [node], {*LOADED_TYPES, *ANY_TYPE, "GUIDER"}.__contains__)
+    return any(is_ours(job.prompt[each]) and job.prompt[each]["class_type"] != TIMER for each in used)
 
 
 def _sped_up_steps(job: FinishedJob, stock: Side, ours: Side) -> list[tuple[float, float]]:
     """Pairs stock's time for each step with ours, for the samplers whose model has passed one of our nodes."""
     pairs: list[tuple[float, float]] = []
     for theirs, own in zip(stock.runs, ours.runs, strict=False):
-        _, *before = with_ancestors(job.prompt, [job.real_node(own["timer"])], ("MODEL", *ANY_TYPE).__contains__)
-        if any(is_ours(job.prompt[node]) for node in before):
+        if _is_sped_up(job, job.real_node(own["timer"])):
             pairs += zip(counted(theirs["steps_s"]), counted(own["steps_s"]), strict=False)
     return pairs
 
@@ -94,15 +112,15 @@ def _spread(job: FinishedJob, steps: list[tuple[float, float]]) -> float:
     spread = max(saved, default=0) - min(saved, default=0)
     if any(each["computed"] < each["calls"] for each in job.facts("forecasts")):
         spread = min(spread, MOST_SHARE_WITH_FORECAST)
-    return max(spread, LEAST_SHARE)
+    return max(spread, NOISE_OF_A_STEP / math.sqrt(len(steps) or 1))
 
 
-def _is_measurable(stock: float, ours: float, spread: float, shared: float) -> bool:
-    """Tells whether two times differ by more than noise. The `shared` seconds are the same in both, so have none."""
-    return abs(stock - ours) > max(LEAST_SECONDS, spread * (max(stock, ours) - shared))
+def _differ(stock: float, ours: float, spread: float, noise: float = 0.0) -> bool:
+    """Tells whether two times differ by more than their spread, and `noise` in seconds."""
+    return abs(stock - ours) > max(LEAST_SECONDS, spread * max(stock, ours)) + noise
 
 
-def _verdict(what: str, stock: float, ours: float, spread: float, shared: float = 0.0) -> str:
-    if not _is_measurable(stock, ours, spread, shared):
+def _verdict(what: str, stock: float, ours: float, differs: bool) -> str:
+    if not differs:
         return f"{what} shows no measurable difference from stock."
     return f"{what} is {stock / ours:.2f} times as fast as stock{', so it is slower' if ours > stock else ''}."
