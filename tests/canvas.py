@@ -67,6 +67,15 @@ class Canvas:
         self.page.wait_for_function("window.app?.extensionManager?.workflow.activeWorkflow")
         expect(self.page.locator("#splash-loader, .p-blockui-mask")).to_have_count(0)
 
+    @contextmanager
+    def on_a_laptop(self):
+        size = self.page.viewport_size
+        self.page.set_viewport_size({"width": 1366, "height": 650})
+        try:
+            yield
+        finally:
+            self.page.set_viewport_size(size)
+
     def command(self, name):
         self.page.evaluate("name => app.extensionManager.command.execute(name)", name)
 
@@ -96,14 +105,14 @@ class Canvas:
             }"""
         )
 
-    def open_template(self, name):
+    def open_template(self, title):
         self.command("Comfy.BrowseTemplates")
         dialog = self.page.get_by_role("dialog")
         dialog.get_by_text(PACK_FOLDER, exact=True).first.click()
-        dialog.get_by_test_id(f"template-workflow-{name}").click()
+        dialog.get_by_test_id(f"template-workflow-{title}").click()
         expect(dialog).to_have_count(0)
         self.page.wait_for_function(
-            "name => app.extensionManager.workflow.activeWorkflow.filename.startsWith(name)", arg=name
+            "name => app.extensionManager.workflow.activeWorkflow.filename.startsWith(name)", arg=title
         )
 
     def add_by_search(self, text):
@@ -159,7 +168,7 @@ class Canvas:
         return result
 
     def look_at(self, *nodes):
-        """Fits these nodes into the part of the window that the panel leaves free."""
+        """Fits these nodes into the part of the window that a command's panel leaves free."""
         self.page.evaluate(
             """ids => {
                 const nodes = ids.map((id) => app.canvas.graph.getNodeById(id));
@@ -184,7 +193,12 @@ class Canvas:
 
     @property
     def panel(self):
-        return self.page.get_by_role("region", name="Time of each node")
+        return self.page.get_by_role("region", name="Last job and quality")
+
+    def unfold(self):
+        """Shows the bar's stages and its details."""
+        self.command("WanSprint.ShowTimes")
+        self.panel.locator("details").evaluate("details => { details.open = true }")
 
     def screenshot(self, name):
         if self.screenshots:

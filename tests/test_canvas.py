@@ -13,11 +13,14 @@ from playwright.sync_api import expect
 from test_contract import CONTRACT
 from test_examples import NAMES
 
+from harness.environment import ROOT
 from harness.examples import FIRST, load_example
+from harness.server import PACK_FOLDER
 from harness.small_wan import job
 from harness.small_wan.scenes import Clip, Scene
 from harness.tiny_files import shrink
 
+TITLES = dict(re.findall(r'(wan22_\w+): "(.+)"', (ROOT / "web/examples.js").read_text(encoding="utf-8")))
 CONTRAST = """element => {
     const luminance = (colour) => {
         const context = new OffscreenCanvas(1, 1).getContext("2d");
@@ -78,19 +81,20 @@ def test_an_example_gives_its_api_prompt(canvas, name):
 
 @pytest.mark.parametrize("name", cases(NAMES, in_ci=[FIRST]))
 def test_an_example_opens_from_the_templates_gives_its_api_prompt_runs_and_shows_what_happened(canvas, name):
-    canvas.open_template(name)
     prompt = load_example(name)
-    assert as_exported(canvas) == prompt
-    before, ours = canvas.workflow(), nodes_of(prompt, "WanSprint")
-    result = canvas.run()
-    # As it opens, and also in the part of the window that a small screen has.
-    assert not canvas.page.evaluate("app.canvas.low_quality")
-    first = (nodes_of(prompt, "WanSprintOptimize") or ours)[0]
-    for text in (canvas.page.locator(".comfy-markdown h2"), canvas.box(first).locator(".wansprint-status > *").last):
-        expect(text).to_be_visible()
-        place = text.bounding_box()
-        assert place["x"] > 60 and place["x"] + place["width"] < 1280 and 100 < place["y"] < 650
-    canvas.screenshot(f"{name}_as_opened")
+    ours = nodes_of(prompt, "WanSprint")
+    with canvas.on_a_laptop():
+        canvas.open_template(TITLES[name])
+        assert as_exported(canvas) == prompt
+        before = canvas.workflow()
+        result = canvas.run()
+        assert not canvas.page.evaluate("app.canvas.low_quality")
+        expect(canvas.page.locator(".comfy-markdown h2")).to_be_in_viewport(ratio=1)
+        expect(canvas.panel).to_contain_text(result.entry["wansprint"]["summary"])
+        if nodes_of(prompt, "SaveVideo"):
+            shown = ".wansprint-player" if nodes_of(prompt, "WanSprintCompare") else ".dom-widget video"
+            expect(canvas.page.locator(shown)).to_be_in_viewport(ratio=1)
+        canvas.screenshot(f"{name}_as_opened")
     for node in ours:
         canvas.look_at(node)
         for line in result.text(node).splitlines():
@@ -99,13 +103,27 @@ def test_an_example_opens_from_the_templates_gives_its_api_prompt_runs_and_shows
     timed = [row["node"] for row in result.entry["wansprint"]["times"]]
     assert {prompt[node]["class_type"] for node in prompt.keys() - timed} <= {"LoadImage"}
     titles = [f"{prompt[node]['_meta']['title']} #{node}" for node in timed]
-    expect(canvas.panel.locator("tbody tr")).to_have_count(len(titles))
-    assert sorted(column(canvas.panel, 1)) == sorted(titles)
+    expect(canvas.panel.locator("details tbody tr")).to_have_count(len(titles))
+    assert sorted(column(canvas.panel.locator("details"), 1)) == sorted(titles)
     assert [node for node in canvas.workflow()["nodes"] if str(node["id"]) in ours] == [
         node for node in before["nodes"] if str(node["id"]) in ours
     ]
     canvas.look_at(*ours)
     canvas.screenshot(name)
+
+
+def test_every_example_has_a_card_with_a_title_and_its_own_picture(canvas):
+    assert sorted(TITLES) == NAMES
+    canvas.command("Comfy.BrowseTemplates")
+    dialog = canvas.page.get_by_role("dialog")
+    dialog.get_by_text(PACK_FOLDER, exact=True).first.click()
+    cards = dialog.get_by_test_id(re.compile("^template-workflow-(?!content)"))
+    expect(cards).to_contain_text(["Image to video in 4 steps", *list(TITLES.values())[1:]])
+    expect(cards.first.locator("img").first).to_have_js_property("naturalWidth", 400)
+    expect(cards.first.locator("img").first).to_have_attribute("src", re.compile("wan22_i2v_4step.jpg"))
+    canvas.screenshot("templates")
+    canvas.page.keyboard.press("Escape")
+    expect(dialog).to_have_count(0)
 
 
 def test_the_doctors_report_is_copied_whole(canvas):
@@ -117,6 +135,8 @@ def test_the_doctors_report_is_copied_whole(canvas):
     expect(canvas.box(node)).to_contain_text(report.splitlines()[-1])
     canvas.box(node).get_by_role("button", name="Copy the report").click()
     assert canvas.page.evaluate("navigator.clipboard.readText()") == report
+    # Its tables are aligned with spaces.
+    expect(canvas.box(node).locator(".wansprint-status")).to_have_css("font-family", "monospace")
 
 
 @pytest.mark.long
@@ -129,7 +149,9 @@ def test_the_table_sorts_and_all_is_readable_in_both_themes(canvas, vue):
     before = next(node for node in canvas.workflow()["nodes"] if node["id"] == 6)
     canvas.server.forget()
     canvas.run()
+    canvas.unfold()
     box = canvas.box("6")
+    expect(box.get_by_label("Size")).to_contain_text("96×64×9")
     expect(box.locator("tbody tr")).to_have_count(17)
     shares = [float(text[:-1]) for text in column(box, 4)]
     assert shares == sorted(shares, reverse=True)
@@ -138,7 +160,7 @@ def test_the_table_sorts_and_all_is_readable_in_both_themes(canvas, vue):
         canvas.set("Comfy.ColorPalette", palette)
         canvas.screenshot(f"profile_{palette}" + "_vue" * vue)
         texts = [box.locator(kind).first for kind in (".info", ".warning", "td", "select")]
-        for text in (*texts, canvas.box(optimize).locator(".info").first, canvas.panel.locator("td").first):
+        for text in (*texts, canvas.box(optimize).locator(".summary"), canvas.panel.locator("td").first):
             expect(text).to_be_in_viewport()
             assert text.evaluate(CONTRAST) > 4.5
     expect(box.locator(".wansprint-status > :first-child.warning")).to_contain_text("Profiled on the CPU")
@@ -150,7 +172,7 @@ def test_the_table_sorts_and_all_is_readable_in_both_themes(canvas, vue):
         rates = list(map(float, column(box, 6)))
         assert rates == sorted(rates, reverse=descending)
     box.get_by_label("Detail").select_option("nodes")
-    expect(box).to_contain_text("self-attention Q: INT8 product (×6)")
+    expect(box).to_contain_text("INT8 product in 6 parts (×6)")
     box.locator("tbody tr").first.click()
     canvas.page.mouse.wheel(0, 2000)
     expect(box.locator("tbody tr").last).to_be_in_viewport()
@@ -236,7 +258,6 @@ def test_the_compare_node_shows_its_verdict_and_a_player_whose_wipe_moves(canvas
     canvas.look_at("34")
     [before] = (node for node in canvas.workflow()["nodes"] if node["id"] == 34)
     [figures] = canvas.run().output("34")["comparison"]
-    canvas.panel.get_by_role("button", name="Close").click()
     box = canvas.box("34")
     expect(box.locator(".warning")).to_have_text(re.compile("differ"))
     expect(box).to_contain_text(f"PSNR {figures['psnr']:.1f} dB")
@@ -279,16 +300,23 @@ def test_compare_with_stock_shows_both_videos_and_the_speed_and_leaves_the_graph
     assert {node.count(":") for node in nodes_of(prompt, "WanSprint")} == {depth}
     dialog = compare_with_stock(canvas)
     expect(dialog).to_contain_text("The same to the eye.", timeout=300_000)
+    expect(dialog.locator("header")).to_contain_text(f"{FIRST}, at balanced quality")
+    expect(dialog).to_contain_text("Another seed changes the video")
+    with canvas.on_a_laptop():
+        for control in ("Close", "Play", "Worst frame"):
+            expect(dialog.get_by_role("button", name=control)).to_be_in_viewport(ratio=1)
     [entry] = canvas.server.request("/history?max_items=1").values()
     speed, ran = entry["wansprint"]["against_stock"], entry["prompt"][2]
     expect(dialog).to_contain_text(speed["text"])
-    assert re.match(r"Sampling is [\d.]+ times as fast as stock", speed["text"])
-    assert column(dialog, 1) == ["Sampling", "Loading and compiling, not counted"]
-    assert float(column(dialog, 2)[0]) == pytest.approx(speed["stock"]["sampling_s"], abs=0.01)
+    assert re.match(r"The whole job (is|shows).* Sampling (is|shows)", speed["text"])
+    on_stock = dict(zip(column(dialog, 1), column(dialog, 2), strict=True))
+    assert {"Decoding", "WanImageToVideo", "Loading and compiling, not counted"} < on_stock.keys()
+    for row, key in (("Sampling", "sampling_s"), ("The whole job, without saving", "job_s")):
+        assert float(on_stock[row]) == pytest.approx(speed["stock"][key], rel=0.01, abs=0.001)
     assert float(re.search(r"PSNR ([\d.]+) dB", dialog.inner_text())[1]) > 42
     # Our side has really been rounded. How little that costs the picture varies with the CPU.
     checks = [check for node in entry["wansprint"]["nodes"].values() for check in node.get("blocks", ())]
-    assert len(checks) == 2 and all(min(check["errors"].values()) > 0.005 for check in checks)
+    assert len(checks) == 4 and all(min(check["errors"].values()) > 0.005 for check in checks)
     expect(dialog.locator("output")).to_have_text(re.compile(r"\d"))
     canvas.screenshot("compare_with_stock")
     dialog.get_by_label("View").select_option("both")
@@ -300,12 +328,36 @@ def test_compare_with_stock_shows_both_videos_and_the_speed_and_leaves_the_graph
     def seeds(prompt):
         return sorted(prompt[node]["inputs"]["noise_seed"] for node in nodes_of(prompt, "KSampler"))
 
-    assert seeds(ran) == sorted(2 * seeds(prompt))
+    assert seeds({node: ran[node] for node in ran if not node.startswith("seed_")}) == sorted(2 * seeds(prompt))
     assert canvas.workflow() == before
     assert canvas.api_prompt() == prompt
     assert list(canvas.server.base.glob("output/**/*")) == saved
     dialog.get_by_role("button", name="Close").click()
     expect(dialog).to_have_count(0)
+
+
+def test_a_comparison_shows_its_warnings_stays_in_its_tab_and_hides_no_later_error(canvas):
+    def with_a_lora_twice(prompt):
+        prompt["26"]["inputs"]["model"] = ["25", 0]
+        return prompt
+
+    canvas.open("wan22_bake")
+    canvas.open("wan22_i2v_4step")
+    use_small_wan(canvas, with_a_lora_twice)
+    dialog = compare_with_stock(canvas)
+    expect(dialog.get_by_role("button", name="Play")).to_be_visible(timeout=300_000)
+    expect(dialog.locator(".wansprint-notices .warning")).to_contain_text([re.compile("Optimize: .*twice")])
+    canvas.screenshot("compare_with_warning")
+    canvas.switch_to("wan22_bake")
+    expect(dialog).to_have_count(0)
+    canvas.switch_to("wan22_i2v_4step")
+    expect(dialog).to_contain_text("PSNR")
+
+    canvas.change = lambda prompt: shrink(prompt) | {"24": {**prompt["24"], "inputs": {"model": ["1", 0]}}}
+    canvas.run("execution_error")
+    error = canvas.panel.locator(".error")
+    expect(error).to_contain_text("nothing is wired")
+    assert error.bounding_box()["y"] > sum(dialog.bounding_box()[key] for key in ("y", "height"))
 
 
 def test_a_cancelled_comparison_leaves_nothing_queued_and_spares_other_prompts(canvas):
@@ -361,7 +413,11 @@ def test_the_canvas_menu_has_the_command_and_it_says_why_it_cannot_compare(canva
     canvas.open(FIRST)
     use_small_wan(canvas, with_missing_file)
     expect(compare_with_stock(canvas).locator(".error")).to_contain_text("'<b>gone.safetensors' not in")
-    dialog.get_by_role("button", name="Close").click()
+
+    canvas.page.route("**/api/wansprint/*", lambda route: route.abort(), times=2)
+    expect(compare_with_stock(canvas).locator(".error")).to_contain_text("server does not answer")
+    canvas.command("WanSprint.SpeedUp")
+    expect(canvas.page.get_by_role("region", name="Speed up")).to_contain_text("server does not answer")
 
 
 @pytest.mark.long

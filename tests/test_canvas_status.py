@@ -74,6 +74,7 @@ def test_warnings_and_progress_from_nested_subgraphs_show_at_the_top_and_lead_to
         expect(place.locator(".progress")).to_contain_text(re.compile(r"Compiling, [1-9]\d* s"))
         expect(place.locator(".warning")).to_contain_text("want strength 1.0")
         expect(place.locator(".warning")).to_be_in_viewport(ratio=1)
+        assert place.locator(".warning").evaluate("text => text.scrollHeight <= text.clientHeight")
     canvas.screenshot("subgraph" + "_vue" * vue)
     assert canvas.page.evaluate("id => [...app.graph.getNodeById(id).size]", host) == size
 
@@ -84,7 +85,7 @@ def test_warnings_and_progress_from_nested_subgraphs_show_at_the_top_and_lead_to
     expect(above.locator(".warning:visible")).to_have_count(0)
     canvas.server.request("/interrupt", {})
     canvas.server.wait(prompt_id)
-    expect(canvas.panel).to_contain_text("the job was cancelled")
+    expect(canvas.panel).to_contain_text("The job was cancelled")
     expect(canvas.page.locator(":is(.wansprint-box, .wansprint-notices) .progress")).to_have_count(0)
 
     canvas.page.evaluate("app.canvas.setGraph(app.graph)")
@@ -111,7 +112,7 @@ def test_the_cause_of_a_failure_takes_the_place_of_the_earlier_text(canvas, mode
         node = canvas.run("execution_error").events["execution_error"]["node_id"]
         assert node in nodes
         expect(canvas.box(node).locator(".wansprint-status > *")).to_have_text([re.compile(cause)])
-        expect(canvas.panel).to_contain_text("the job failed")
+        expect(canvas.panel).to_contain_text("The job failed")
         expect(canvas.panel.locator(".error")).to_contain_text(cause)
         expect(canvas.box("6")).not_to_contain_text("Saved")
     canvas.screenshot("failure")
@@ -143,6 +144,62 @@ def test_what_still_holds_stays_and_a_bypassed_node_says_nothing(canvas):
 
 
 @pytest.mark.core
+@pytest.mark.parametrize("is_promoted", [False, True])
+def test_the_bar_starts_with_one_sentence_and_sets_the_quality_inside_a_subgraph(canvas, is_promoted):
+    canvas.open(FIRST)
+    canvas.page.evaluate("id => app.graph.convertToSubgraph(new Set([app.graph.getNodeById(id)]))", OPTIMIZE)
+    [node] = nodes_of(canvas.api_prompt(), "WanSprintOptimize")
+    if is_promoted:
+        canvas.on_node(node, "node.graph.addInput('mine', 'COMBO').connect(node.inputs.find((i) => i.widget), node)")
+    job = canvas.run().entry["wansprint"]
+    sentence = canvas.panel.get_by_role("button", name="the job took")
+    expect(sentence).to_have_text(job["summary"])
+    if sentence.get_attribute("aria-expanded") == "true":  # Another test has unfolded it.
+        sentence.click()
+    expect(canvas.panel.locator("table:visible")).to_have_count(0)
+    graph = canvas.page.locator("#graph-canvas-container").bounding_box()
+    assert canvas.panel.bounding_box()["y"] >= graph["y"] + graph["height"] - 1
+
+    canvas.panel.get_by_label("Quality").select_option("exact")
+    assert canvas.api_prompt()[node]["inputs"]["quality"] == "exact"
+    expect(sentence).to_have_text(re.compile("^Exact gains the least.* Earlier: At balanced quality"))
+    sentence.click()
+    expect(canvas.panel.locator(".wansprint-qualities > *")).to_contain_text(["Exact", "Balanced", "Fastest"])
+    expect(canvas.panel).to_contain_text(f"What would help most: {job['advice']['text']}")
+    canvas.panel.get_by_role("button", name="Decoding").click()
+    canvas.page.wait_for_function("app.graph.getNodeById(18).selected")
+    canvas.panel.get_by_text("Details").evaluate("summary => { summary.parentElement.open = true }")
+    canvas.panel.get_by_role("button", name=f"WanSprint Optimize #{node}").click()
+    box = canvas.box(node.split(":")[1])
+    expect(box.locator(".wansprint-status > *")).to_contain_text(["Exact gains", "earlier run", job["summary"]])
+    canvas.screenshot("other_quality")
+    canvas.command("Comfy.Undo")
+    expect(sentence).to_have_text(job["summary"])
+    sentence.click()
+
+
+def test_a_queued_job_shows_no_result_and_a_deleted_node_no_warning(canvas):
+    canvas.open(FIRST)
+    changed(canvas, **TOO_STRONG)
+    summary = canvas.run().entry["wansprint"]["summary"]
+    expect(canvas.panel.locator(".warning")).to_contain_text("want strength 1.0")
+    changed(canvas, **ENDLESS)
+    other = canvas.server.queue(canvas.change(load_example(FIRST)))
+    waiting = canvas.start()
+    expect(canvas.panel).to_contain_text("The job is waiting in the queue.")
+    expect(canvas.panel.locator(".warning, td")).to_have_count(0)
+    expect(canvas.box(OPTIMIZE).locator(".earlier ~ .summary")).to_have_text(summary)
+    canvas.server.request("/queue", {"delete": [waiting]})
+    expect(canvas.panel).to_contain_text(summary)
+    canvas.server.request("/interrupt", {})
+    canvas.server.wait(other)
+
+    expect(canvas.panel.locator(".warning")).to_have_count(1)
+    canvas.delete(FUSE)
+    expect(canvas.panel.locator(".warning")).to_have_count(0)
+
+
+@pytest.mark.core
 def test_two_tabs_of_one_workflow_each_keep_their_own_status_and_panel(canvas):
     canvas.open(FIRST)
     workflow = canvas.workflow()
@@ -150,12 +207,12 @@ def test_two_tabs_of_one_workflow_each_keep_their_own_status_and_panel(canvas):
     canvas.run()
     canvas.load(workflow, "second")  # as from one of its videos. Older frontends keep its id
     canvas.look_at(FUSE)
-    expect(canvas.panel).to_have_count(0)
+    expect(canvas.panel).not_to_contain_text("took")
     expect(canvas.box(FUSE).locator(".wansprint-status")).to_be_empty()
 
     changed(canvas, **ENDLESS, **TOO_STRONG)
     prompt_id = canvas.start()
-    expect(canvas.panel).to_contain_text("the job is running")
+    expect(canvas.panel).to_contain_text("The job is running")
     canvas.switch_to("first")
     canvas.look_at(FUSE)
     canvas.server.request("/interrupt", {})
@@ -173,7 +230,7 @@ def test_the_panel_stays_clear_of_the_console(canvas):
     canvas.command("Workspace.ToggleBottomPanel")
     expect(console := canvas.page.locator(".bottom-panel")).to_be_visible()
     place = canvas.panel.bounding_box()
-    assert place["y"] + place["height"] < console.bounding_box()["y"]
+    assert place["y"] >= console.bounding_box()["y"] + console.bounding_box()["height"] - 1
     canvas.screenshot("console")
     canvas.command("Workspace.ToggleBottomPanel")
     canvas.panel.get_by_role("button", name="Close").click()
@@ -190,7 +247,7 @@ def test_a_restart_of_the_server_ends_the_progress_and_marks_the_text(canvas, mo
         expect(other.box(OPTIMIZE).locator(".progress")).to_contain_text("Compiling")
     expect(other.panel).to_contain_text("no connection to the server")
     with server:
-        expect(other.panel).to_contain_text("the server restarted")
+        expect(other.panel).to_contain_text("The server restarted")
         expect(other.page.locator(":is(.wansprint-box, .wansprint-notices) .progress")).to_have_count(0)
         expect(other.box(FUSE).locator(".earlier ~ div")).to_contain_text(["High noise"])
         other.screenshot("restart")
@@ -201,11 +258,11 @@ def test_a_job_that_ends_while_the_connection_is_lost_is_shown_afterwards(canvas
     canvas.open(FIRST)
     changed(canvas, **ENDLESS, **TOO_STRONG)
     prompt_id = canvas.start()
-    expect(canvas.panel).to_contain_text("the job is running")
+    expect(canvas.panel).to_contain_text("The job is running")
     canvas.page.evaluate("app.api.socket.close()")
     canvas.server.request("/interrupt", {})
     canvas.server.wait(prompt_id)
-    expect(canvas.panel).to_contain_text("the job was cancelled")
+    expect(canvas.panel).to_contain_text("The job was cancelled")
 
 
 def test_a_new_node_has_room_for_all_its_text(canvas):
@@ -249,6 +306,11 @@ def test_every_help_page_fits_its_panel(canvas):
         )
         if not (tab := canvas.page.get_by_role("tab", name="Info")).is_visible():
             canvas.page.get_by_role("button", name="Toggle properties panel").click()
+        if kind == "WanSprintOptimize":
+            canvas.page.get_by_role("tab", name="Parameters").click()
+            inputs = canvas.page.get_by_test_id("properties-panel")
+            expect(inputs.get_by_text("quality", exact=True).first).to_be_visible()
+            expect(inputs.get_by_text("status", exact=True)).to_have_count(0)
         tab.click()
         title = canvas.server.request(f"/object_info/{kind}")[kind]["display_name"]
         expect(heading := canvas.page.get_by_role("heading", name=title, level=1, exact=True)).to_be_visible()

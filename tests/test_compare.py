@@ -125,3 +125,17 @@ def test_the_verdict_goes_by_the_worst_frame():
     assert "some frames" in Scores(35, 0.99, 4, 15, 0.5).verdict
     shown_as_30 = Scores(35, 0.99, 4, 29.97, 0.9)
     assert shown_as_30.is_close and shown_as_30.verdict == Scores(35, 0.99, 4, 31, 0.9).verdict
+
+
+def test_another_seed_gives_the_figure_a_scale(cpu):
+    def text(candidate, other):
+        graph = prompt(cpu, VIDEO, candidate)
+        graph["compare"]["inputs"]["other_seed"] = graph.add("HarnessLoadFrames", name=cpu.put_frames(other))
+        return cpu.run(graph).text("compare")
+
+    moved = text(VIDEO * 0.9, VIDEO * 0.6)
+    assert "Another seed changes the video 4.0 times as much" in moved and "any rounding moves details" in moved
+    assert "about as much as two seeds do" in text(VIDEO * 0.6, VIDEO * 0.6)
+    assert "the same video as the reference" in text(VIDEO * 0.9, VIDEO)
+    with pytest.raises(PromptError, match="other_seed is 96×80 with 2 frames"):
+        text(VIDEO, VIDEO[:2])

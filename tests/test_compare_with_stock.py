@@ -11,6 +11,7 @@ from studio import fuse, mentions, stock_lora, through
 from harness.examples import FIRST, load_example
 from harness.graph import Graph
 from harness.tiny_files import shrink, write_start_image
+from wansprint.util.noise import differ, spread_of
 
 pytestmark = pytest.mark.core
 
@@ -65,14 +66,54 @@ def test_stocks_side_keeps_the_loras_and_the_seeds_and_both_sides_sample_each_ti
         assert figures["psnr"] > (90 if "--cpu" in studio.flags else 35)
         job = result.entry["wansprint"]
         samplers = [row for row in job["times"] if row["class_type"] == "KSamplerAdvanced"]
-        assert [row["cached"] for row in samplers] == [False] * 4
+        assert [row["cached"] for row in samplers if not row["node"].startswith("seed_")] == [False] * 4
     assert (figures["fps"], answer["notes"]) == (24, [])
     assert "SaveVideo" not in kinds(answer["prompt"])
     speed = job["against_stock"]
     assert speed["times_as_fast"] == speed["stock"]["sampling_s"] / speed["wansprint"]["sampling_s"]
-    for side in ("stock", "wansprint"):
-        own = [row["seconds"] for row in samplers if row["node"].startswith("stock") == (side == "stock")]
-        assert sum(speed[side].values()) == pytest.approx(sum(own))
+    for side, compared_as in (("stock", "reference"), ("wansprint", "candidate")):
+        nodes = ancestors(answer["prompt"], answer["prompt"][answer["videos"][0]]["inputs"][compared_as])
+        whole = sum(row["seconds"] for row in job["times"] if row["node"] in nodes)
+        assert speed[side]["job_s"] + speed[side]["one_off_s"] == pytest.approx(whole)
+    assert "first comparison" not in speed["text"]
+    assert figures["other_seed_psnr"] < 25
+    assert mentions(result.text(answer["videos"][0]), "Another seed", f"{figures['other_seed_psnr']:.1f} dB")
+
+
+def test_with_only_the_vae_sped_up_the_shared_sampling_runs_and_counts_for_both_sides(cpu):
+    prompt = workflow(lambda _, model: model)
+    decoder = prompt["decode"]["inputs"]
+    decoder["vae"] = prompt.add("WanSprintVAE", vae=decoder["vae"])
+    cpu.run(prompt)
+    _, result, _ = compared(cpu, prompt)
+    speed = result.entry["wansprint"]["against_stock"]
+    times = {row["node"]: row["seconds"] for row in result.entry["wansprint"]["times"]}
+    assert mentions(speed["text"], "The whole job", "This workflow does not speed up sampling.")
+    assert speed["stock"]["sampling_s"] == speed["wansprint"]["sampling_s"] > 0
+    assert {"name": "Decoding", "stock": times["stock_decode"], "wansprint": times["decode"]} in speed["stages"]
+    assert speed["stock"]["job_s"] - speed["wansprint"]["job_s"] == pytest.approx(
+        times["stock_decode"] - times["decode"]
+    )
+
+
+# Each has stock's steps, ours, whether some are forecast, and whether the difference counts.
+STEPS = {
+    "a slow step on one side": ([2, 2.8, 2, 2], [2, 2, 2, 2], False, False),
+    "a long stall on one side": ([2, 9, 2, 2], [2, 2, 2, 2], False, False),
+    "a tenth in four even steps": ([2.2] * 4, [2] * 4, False, False),
+    "a tenth in twenty even steps": ([2.2] * 20, [2] * 20, False, True),
+    "milliseconds": ([0.02] * 4, [0.01] * 4, False, False),
+    "a gain": ([3.7, 3.7, 3.8, 3.8], [1.7, 1.7, 1.8, 1.8], False, True),
+    "a gain in steps of two sizes": ([8, 8, 4, 4], [6, 6, 3, 3], False, True),
+    "a loss": ([2] * 4, [3] * 4, False, True),
+    "the forecast alone": ([4] * 20, [4, 0.01] * 10, True, True),
+}
+
+
+@pytest.mark.parametrize("name", STEPS)
+def test_a_difference_within_the_spread_of_the_steps_does_not_count(name):
+    stock, ours, has_forecast, counts = STEPS[name]
+    assert differ(sum(stock), sum(ours), spread_of(list(zip(stock, ours, strict=True)), has_forecast)) == counts
 
 
 def test_a_compile_is_not_counted_and_stock_samplers_after_ours_are(cpu):

@@ -12,7 +12,7 @@ from harness.client import PromptError
 from harness.graph import Graph
 
 AUTO = [quantize(format="auto"), compile_(backend="auto")]
-ENGINE_WORDS = re.compile(r"AOT|Inductor|eager|package|graph|kernel|SDPA|guard|tolerance", re.IGNORECASE)
+ENGINE_WORDS = re.compile(r"AOT|Inductor|eager|package|graph|kernel|SDPA|guard|tolerance|8-bit|node", re.IGNORECASE)
 
 
 def both_experts(server, **inputs):
@@ -69,17 +69,20 @@ def test_two_separate_nodes_still_may_not_disagree_and_neither_may_two_of_optimi
     assert mentions(video.text("second"), "Nothing to do", "node optimize")
 
 
-def test_two_experts_get_four_plain_lines_and_the_rest_is_folded_away(studio):
+def test_two_experts_get_three_plain_lines_and_the_rest_is_folded_away(studio):
     video = both_experts(studio)
-    *lines, steps = video.text("optimize").splitlines()
-    assert sorted(lines) == [
-        "Balanced: 8-bit weights, compiled, exact attention.",
+    report = video.report("optimize")
+    summary, *loras = (line["text"] for line in report["lines"])
+    assert re.fullmatch(r"At balanced quality the job took [\d.]+ s.*, and the checks on the picture held\.", summary)
+    assert sorted(loras) == [
         "LoRA for high noise: lightning.safetensors at 0.5.",
         "LoRA for low noise: no_modulation.safetensors at 2.",
     ]
-    assert re.fullmatch(r"[\d.]+ s a step\.", steps)
-    assert not ENGINE_WORDS.search(video.text("optimize"))
-    report = video.report("optimize")
+    assert not ENGINE_WORDS.search(summary)
+    details = [line["text"] for line in report["details"]]
+    assert video.text("optimize").splitlines() == [summary, *loras, *details]
+    assert "Balanced: 8-bit weights, compiled, exact attention." in details
+    assert any(re.fullmatch(r"[\d.]+ s a step\.", text) for text in details)
     assert any("AOTInductor" in line["text"] for line in report["details"])
     assert [(model["sampler"], model["expert"]) for model in report["models"]] == [
         ("stage 0", "high"),

@@ -4,6 +4,7 @@ import hashlib
 import json
 import shutil
 import sys
+from datetime import date
 
 import psutil
 import pytest
@@ -196,3 +197,30 @@ def test_what_a_file_cannot_hold_is_refused(cpu, models):
     save_file({f"{Q}.diff": torch.full((256, 256), 3e38)}, models / "loras/huge.safetensors")
     with pytest.raises(PromptError, match=f"node save: {Q}.weight holds NaN or infinity"):
         cpu.run(prompt([fuse("huge", 9.0), quantize()], "huge"))
+
+
+@pytest.mark.core
+def test_a_file_that_was_removed_is_written_again_and_one_that_is_there_is_not(cpu):
+    graph = prompt([], "diffusion_models/again")
+    result = cpu.run(graph)
+    path = cpu.file(result.output("save")["files"][0])
+    assert "Press R to refresh" in result.text("save")
+    assert path.name in cpu.request("/models/diffusion_models")
+    for _ in range(2):
+        cpu.run(graph)
+        assert list(path.parent.glob("again*")) == [path]
+        path.unlink()
+        assert cpu.file(cpu.run(graph).output("save")["files"][0]).exists()
+    path.unlink()
+
+
+def test_a_date_is_filled_in_as_stock_does_and_a_place_that_the_loader_misses_is_named(cpu):
+    days = [date.today()]
+    result = cpu.run(prompt([], "%date:yyyy-MM-dd%/wan %date:d.M.yy%"))
+    days.append(date.today())
+    [file] = result.output("save")["files"]
+    names = [(day.isoformat(), f"wan {day.day}.{day.month}.{day:%y}_00001_.safetensors") for day in days]
+    assert (file["subfolder"], file["filename"]) in names
+    assert "will not list it" in result.text("save")
+    with pytest.raises(PromptError, match=r"gives at \d\d:\d\d, .* cannot have a colon"):
+        cpu.run(prompt([], "at %date:hh:mm%"))

@@ -57,10 +57,73 @@ def test_the_canvas_adds_the_planned_nodes_once_and_one_undo_takes_them_back(can
     after = canvas.api_prompt()
     check_sped_up(name, before, after)
 
+    canvas.panel.get_by_label("Quality").select_option("exact")
+    assert {canvas.api_prompt()[node]["inputs"]["quality"] for node in nodes_of(after, OPTIMIZE)} == {"exact"}
+    canvas.command("Comfy.Undo")
+
     expect(speed_up(canvas)).to_contain_text("Nothing was added")
     assert canvas.api_prompt() == after
     canvas.command("Comfy.Undo")
     assert canvas.api_prompt() == before
+    expect(speed_up(canvas)).to_contain_text("Added")
+    canvas.command("Comfy.Undo")
+    expect(canvas.page.get_by_role("region", name="Speed up this workflow")).to_have_count(0)
+
+
+# Like Anything Everywhere, this feeds empty inputs from some loaders, but only while app.queuePrompt runs.
+BROADCASTING = """([ids, throughNode]) => {
+    const { graph, queuePrompt, graphToPrompt } = app;
+    class Broadcaster extends LGraphNode {
+        isVirtualNode = true;
+    }
+    LiteGraph.registerNodeType("Broadcaster", Broadcaster);
+    const sources = ids.map((id) => {
+        const loader = graph.getNodeById(id);
+        loader.disconnectOutput(0);
+        if (!throughNode) return () => [loader, 0];
+        const node = graph.add(LiteGraph.createNode("Broadcaster"));
+        node.addInput("anything", "*");
+        loader.connect(0, node, 0);
+        return () => [node.getInputNode(0), node.getInputLink(0).origin_slot];
+    });
+    let isQueueing = false;
+    app.queuePrompt = (...args) => {
+        isQueueing = true;
+        return queuePrompt.apply(app, args).finally(() => (isQueueing = false));
+    };
+    app.graphToPrompt = async (...args) => {
+        const links = [];
+        for (const [source, slot] of isQueueing ? sources.map((find) => find()) : []) {
+            for (const node of graph.nodes.filter((node) => node !== source)) {
+                const place = node.inputs.findIndex(({ type, link }) => !link && type === source.outputs[slot].type);
+                if (place >= 0) links.push(source.connect(slot, node, place));
+            }
+        }
+        return graphToPrompt.apply(app, args).finally(() => links.forEach(({ id }) => graph.removeLink(id)));
+    };
+    window.uninstall = () => Object.assign(app, { queuePrompt, graphToPrompt });
+}"""
+
+
+@in_browser
+@pytest.mark.core
+@pytest.mark.parametrize("through_node", [True, False])
+def test_both_commands_see_the_wires_that_a_pack_adds_only_when_a_prompt_is_queued(canvas, through_node):
+    example = load_example("wan22_i2v_4step")
+    canvas.open("wan22_i2v_4step")
+    canvas.delete(*nodes_of(example, OPTIMIZE))
+    canvas.page.evaluate(BROADCASTING, [[1, 3, 4], through_node])
+    try:
+        unwired = canvas.api_prompt()
+        assert "vae" not in unwired["18"]["inputs"]
+        expect(speed_up(canvas)).to_contain_text(re.compile("Added one node.*high_noise_14B.*vae.*umt5", re.DOTALL))
+        assert canvas.api_prompt()["15"] == unwired["15"]
+        sent = canvas.run().entry["prompt"][2]
+        assert wires_by_class(sent) == wires_by_class(shrink(example))
+        canvas.command("WanSprint.CompareWithStock")
+        expect(canvas.page.get_by_role("region", name="Compare with stock")).to_contain_text("PSNR", timeout=120_000)
+    finally:
+        canvas.page.evaluate("() => { uninstall() }")
 
 
 @in_browser
@@ -94,7 +157,10 @@ def test_the_image_to_video_template_is_sped_up_from_the_menu_and_runs(canvas):
     )
     assert covered == 0
     canvas.change = with_lightx2v
-    assert canvas.run().entry["wansprint"]["warnings"] == []
+    job = canvas.run().entry["wansprint"]
+    assert job["warnings"] == []
+    for first in (canvas.box(inner).locator(".wansprint-status > *").first, canvas.panel.get_by_role("button").first):
+        expect(first).to_have_text(job["summary"])
     expect(canvas.box(inner)).to_contain_text(["Balanced: 8-bit weights, compiled"])
     expect(canvas.box(inner)).to_contain_text("LoRA for low noise: tiny_4steps.safetensors at 1")
     expect(canvas.box(inner)).to_contain_text(re.compile("Encoding in node.*Decoding in node", re.DOTALL))
@@ -104,6 +170,7 @@ def test_the_image_to_video_template_is_sped_up_from_the_menu_and_runs(canvas):
     canvas.bypass(node)
     assert canvas.wiring() == wiring(before)
     bypassed = canvas.run()
+    expect(canvas.panel).to_contain_text(re.compile("Without Optimize the job took .* at balanced quality took"))
     canvas.delete(node)
     assert canvas.wiring() == wiring(before)
     assert wiring(bypassed.entry["prompt"][2]) == wiring(with_lightx2v(before))

@@ -29,6 +29,8 @@ STAND_INS = {
     "vae": "tiny_vae",
     "umt5": "tiny_umt5",
 }
+# A comparison's prompt is shrunk twice, so the stand-ins stand for themselves too.
+STAND_INS = {f"{tiny}.": tiny for tiny in STAND_INS.values()} | STAND_INS
 
 
 def shrink(prompt: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:

@@ -1,8 +1,8 @@
 """Compares the times of the two sides of Compare with stock, and claims no difference that may be noise."""
 
-import math
 from typing import Any, NamedTuple
 
+from ....wansprint.util.noise import differ, spread_of
 from ..prompt import ANY_TYPE, COMPARE, MODEL_SUFFIXES, TIMER, is_ours, links_into, texts_in, with_ancestors
 from .finished_job import LOADED_TYPES, LOADING, SAMPLING, FinishedJob, Stage, summed
 from .step_time import BOTH, SIDES, STOCK, WANSPRINT, counted
@@ -12,12 +12,6 @@ RUN = "wansprint_run"
 ON_STOCK = ", on stock"
 """This ends the title of a node's copy on stock's side."""
 COMPARED_AS = {STOCK: "reference", WANSPRINT: "candidate"}
-# However even the steps are, no difference is claimed below this share over the root of their number, or below these
-# seconds.
-NOISE_OF_A_STEP = 0.2
-LEAST_SECONDS = 0.1
-# Forecast steps take no time, so their spread says nothing about noise. It counts up to this share.
-MOST_SHARE_WITH_FORECAST = 0.25
 # A stage that takes less than this share of both sides gets no row.
 SMALL_SHARE = 0.01
 
@@ -51,16 +45,16 @@ def speed_against_stock(job: FinishedJob) -> dict[str, Any]:
     stock = _side(job, STOCK)
     ours = _side(job, WANSPRINT)
     steps = _sped_up_steps(job, stock, ours)
-    spread = _spread(job, steps)
+    spread = spread_of(steps, any(each["computed"] < each["calls"] for each in job.facts("forecasts")))
     stages = summed(part for part in stock.parts + ours.parts if part.name != LOADING)
     sped_up = {part.name for part in ours.parts if _is_sped_up(job, part.node)} - {LOADING}
     # Both sides do the same work in the other stages, so whatever those differ by is noise.
     noise = abs(sum(stock.seconds(each.name) - ours.seconds(each.name) for each in stages if each.name not in sped_up))
-    differs = _differ(stock.seconds(*sped_up), ours.seconds(*sped_up), spread, noise)
+    differs = differ(stock.seconds(*sped_up), ours.seconds(*sped_up), spread, noise)
     texts = [_verdict("The whole job", stock.job_seconds, ours.job_seconds, differs)]
     sampling = stock.seconds(SAMPLING), ours.seconds(SAMPLING)
     if steps:
-        texts.append(_verdict("Sampling", *sampling, _differ(*sampling, spread)))
+        texts.append(_verdict("Sampling", *sampling, differ(*sampling, spread)))
     elif ours.runs:
         texts.append("This workflow does not speed up sampling.")
     files = frozenset(text for text in texts_in(job.prompt) if text.lower().endswith(MODEL_SUFFIXES))
@@ -104,20 +98,6 @@ def _sped_up_steps(job: FinishedJob, stock: Side, ours: Side) -> list[tuple[floa
         if _is_sped_up(job, job.real_node(own["timer"])):
             pairs += zip(counted(theirs["steps_s"]), counted(own["steps_s"]), strict=False)
     return pairs
-
-
-def _spread(job: FinishedJob, steps: list[tuple[float, float]]) -> float:
-    """Returns how far the steps disagree about the share of the time that is saved."""
-    saved = [(stock - ours) / max(stock, ours) for stock, ours in steps]
-    spread = max(saved, default=0) - min(saved, default=0)
-    if any(each["computed"] < each["calls"] for each in job.facts("forecasts")):
-        spread = min(spread, MOST_SHARE_WITH_FORECAST)
-    return max(spread, NOISE_OF_A_STEP / math.sqrt(len(steps) or 1))
-
-
-def _differ(stock: float, ours: float, spread: float, noise: float = 0.0) -> bool:
-    """Tells whether two times differ by more than their spread, and `noise` in seconds."""
-    return abs(stock - ours) > max(LEAST_SECONDS, spread * max(stock, ours)) + noise
 
 
 def _verdict(what: str, stock: float, ours: float, differs: bool) -> str:
