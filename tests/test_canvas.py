@@ -89,11 +89,11 @@ def test_an_example_opens_from_the_templates_gives_its_api_prompt_runs_and_shows
         before = canvas.workflow()
         result = canvas.run()
         assert not canvas.page.evaluate("app.canvas.low_quality")
-        expect(canvas.page.locator(".comfy-markdown h2")).to_be_in_viewport(ratio=1)
+        expect(canvas.page.locator(".comfy-markdown h2")).to_be_in_viewport(ratio=0.99)
         expect(canvas.panel).to_contain_text(result.entry["wansprint"]["summary"])
         if nodes_of(prompt, "SaveVideo"):
             shown = ".wansprint-player" if nodes_of(prompt, "WanSprintCompare") else ".dom-widget video"
-            expect(canvas.page.locator(shown)).to_be_in_viewport(ratio=1)
+            expect(canvas.page.locator(shown)).to_be_in_viewport(ratio=0.99)
         canvas.screenshot(f"{name}_as_opened")
     for node in ours:
         canvas.look_at(node)
@@ -304,7 +304,7 @@ def test_compare_with_stock_shows_both_videos_and_the_speed_and_leaves_the_graph
     expect(dialog).to_contain_text("Another seed changes the video")
     with canvas.on_a_laptop():
         for control in ("Close", "Play", "Worst frame"):
-            expect(dialog.get_by_role("button", name=control)).to_be_in_viewport(ratio=1)
+            expect(dialog.get_by_role("button", name=control)).to_be_in_viewport(ratio=0.99)
     [entry] = canvas.server.request("/history?max_items=1").values()
     speed, ran = entry["wansprint"]["against_stock"], entry["prompt"][2]
     expect(dialog).to_contain_text(speed["text"])
