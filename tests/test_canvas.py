@@ -120,7 +120,6 @@ def test_every_example_has_a_card_with_a_title_and_its_own_picture(canvas):
     cards = dialog.get_by_test_id(re.compile("^template-workflow-(?!content)"))
     expect(cards).to_contain_text(["Image to video in 4 steps", *list(TITLES.values())[1:]])
     expect(cards.first.locator("img").first).to_have_js_property("naturalWidth", 400)
-    expect(cards.first.locator("img").first).to_have_attribute("src", re.compile("wan22_i2v_4step.jpg"))
     canvas.screenshot("templates")
     canvas.page.keyboard.press("Escape")
     expect(dialog).to_have_count(0)

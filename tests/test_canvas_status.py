@@ -147,7 +147,7 @@ def test_what_still_holds_stays_and_a_bypassed_node_says_nothing(canvas):
 @pytest.mark.parametrize("is_promoted", [False, True])
 def test_the_bar_starts_with_one_sentence_and_sets_the_quality_inside_a_subgraph(canvas, is_promoted):
     canvas.open(FIRST)
-    canvas.page.evaluate("id => app.graph.convertToSubgraph(new Set([app.graph.getNodeById(id)]))", OPTIMIZE)
+    canvas.page.evaluate("id => { app.graph.convertToSubgraph(new Set([app.graph.getNodeById(id)])) }", OPTIMIZE)
     [node] = nodes_of(canvas.api_prompt(), "WanSprintOptimize")
     if is_promoted:
         canvas.on_node(node, "node.graph.addInput('mine', 'COMBO').connect(node.inputs.find((i) => i.widget), node)")
@@ -168,7 +168,7 @@ def test_the_bar_starts_with_one_sentence_and_sets_the_quality_inside_a_subgraph
     expect(canvas.panel).to_contain_text(f"What would help most: {job['advice']['text']}")
     canvas.panel.get_by_role("button", name="Decoding").click()
     canvas.page.wait_for_function("app.graph.getNodeById(18).selected")
-    canvas.panel.get_by_text("Details").evaluate("summary => { summary.parentElement.open = true }")
+    canvas.panel.locator("summary").evaluate("summary => { summary.parentElement.open = true }")
     canvas.panel.get_by_role("button", name=f"WanSprint Optimize #{node}").click()
     box = canvas.box(node.split(":")[1])
     expect(box.locator(".wansprint-status > *")).to_contain_text(["Exact gains", "earlier run", job["summary"]])
@@ -185,13 +185,16 @@ def test_a_queued_job_shows_no_result_and_a_deleted_node_no_warning(canvas):
     expect(canvas.panel.locator(".warning")).to_contain_text("want strength 1.0")
     changed(canvas, **ENDLESS)
     other = canvas.server.queue(canvas.change(load_example(FIRST)))
-    waiting = canvas.start()
-    expect(canvas.panel).to_contain_text("The job is waiting in the queue.")
-    expect(canvas.panel.locator(".warning, td")).to_have_count(0)
-    expect(canvas.box(OPTIMIZE).locator(".earlier ~ .summary")).to_have_text(summary)
-    canvas.server.request("/queue", {"delete": [waiting]})
-    expect(canvas.panel).to_contain_text(summary)
-    canvas.server.request("/interrupt", {})
+    try:
+        waiting = canvas.start()
+        expect(canvas.panel).to_contain_text("The job is waiting in the queue.")
+        expect(canvas.panel.locator(".warning, td")).to_have_count(0)
+        expect(canvas.box(OPTIMIZE).locator(".earlier ~ .summary")).to_have_text(summary)
+        canvas.server.request("/queue", {"delete": [waiting]})
+        expect(canvas.panel).to_contain_text(summary)
+    finally:
+        canvas.server.request("/queue", {"clear": True})
+        canvas.server.request("/interrupt", {})
     canvas.server.wait(other)
 
     expect(canvas.panel.locator(".warning")).to_have_count(1)

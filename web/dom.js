@@ -31,8 +31,8 @@ export const isActive = (id) => nodesOnPath(id).every((node) => node.mode === Li
 // the `name` of its input, and the `link` into that, if it has one.
 export function outermostInput(id, name) {
   for (const node of nodesOnPath(id).reverse()) {
-    const slot = node.findInputSlot(name);
-    const link = slot < 0 ? null : node.getInputLink(slot);
+    // A subgraph's node answers getInputLink with a link inside it.
+    const link = node.graph.links.get(node.inputs.find((input) => input.name === name)?.link);
     if (!link?.originIsIoNode) return { node, name, link };
     name = node.graph.inputs[link.origin_slot].name;
   }

@@ -26,7 +26,7 @@ const progress = noticeList();
 const quality = element("select", { ariaLabel: "Quality", onchange: () => setQuality(quality.value) });
 const chooser = element("label", {}, "Quality ", quality);
 const close = element("button", { type: "button", ariaLabel: "Close", onclick: () => setShown(false) }, "×");
-const header = element("header", {}, element("b", {}, "WanSprint"), sentence, progress, chooser, close);
+const header = element("header", {}, element("strong", {}, "WanSprint"), sentence, progress, chooser, close);
 const notices = noticeList();
 const stages = element("div");
 const advice = noticeList();
@@ -71,7 +71,7 @@ function showQuality() {
   const [only] = chosen.size === 1 ? chosen : [];
   if (!quality.length) quality.append(...lines.map(([name, title]) => Object.assign(new Option(name), { title })));
   if (quality.value !== only) quality.value = only;
-  choices.replaceChildren(...lines.map(([name, text]) => element(chosen.has(name) ? "b" : "span", {}, text)));
+  choices.replaceChildren(...lines.map(([name, text]) => element(chosen.has(name) ? "strong" : "span", {}, text)));
 }
 
 function showTimes(job) {

@@ -10,8 +10,8 @@ const MAX_JOBS = 1000;
 const tabs = new WeakMap();
 const tabOfJob = new Map();
 const running = new Set();
-// Maps each job that has not started yet to the qualities that it was queued with.
-const waiting = new Map();
+const waiting = new Set();
+const qualitiesOfJob = new Map();
 const listeners = [];
 // A job's first messages can overtake the answer that gives its id, so they wait in line behind it.
 let inLine = Promise.resolve();
@@ -30,7 +30,7 @@ export function activeTab() {
 }
 
 // Tells whether a tab has a job in the queue, and none running.
-export const isWaiting = (tab) => !running.has(tab) && [...waiting.keys()].some((id) => tabOfJob.get(id) === tab);
+export const isWaiting = (tab) => !running.has(tab) && [...waiting].some((id) => tabOfJob.get(id) === tab);
 
 // Tells whether the text of a node in the open tab is outdated, by a queued job or by another quality.
 export function isEarlier(tab, id) {
@@ -75,19 +75,15 @@ function followQueueing() {
 
 function onQueued(id, tab, qualities) {
   remember(id, tab);
-  waiting.set(id, qualities);
+  waiting.add(id);
+  qualitiesOfJob.set(id, qualities);
 }
 
-// Forgets the jobs that were taken out of the queue. One that has merely started has left `waiting` by then.
-async function forgetRemoved() {
-  const known = [...waiting.keys()];
-  const queued = await queuedIds();
-  later(() => known.filter((id) => !queued.has(id)).forEach((id) => waiting.delete(id)));
-}
-
-function onQueueChange(status) {
-  const isShorter = status?.exec_info.queue_remaining < waiting.size + running.size;
-  if (waiting.size && isShorter) forgetRemoved().catch(console.error);
+// Forgets the jobs that were taken out of the queue. It returns nothing, so that later messages need not wait for it.
+function onQueueChange() {
+  const known = [...waiting];
+  const forgetOthers = (queued) => known.filter((id) => !queued.has(id)).forEach((id) => waiting.delete(id));
+  if (known.length) queuedIds().then((queued) => later(() => forgetOthers(queued)), console.error);
 }
 
 function clear(tab) {
@@ -107,8 +103,9 @@ function onRefusal(tab, errors) {
 function onStart({ prompt_id }) {
   const tab = tabOfJob.get(prompt_id);
   if (!tab) return;
-  const qualities = waiting.get(prompt_id) ?? new Map();
+  const qualities = qualitiesOfJob.get(prompt_id) ?? new Map();
   Object.assign(tab, { nodes: new Map(), job: { id: prompt_id, outcome: "running" }, qualities });
+  qualitiesOfJob.delete(prompt_id);
   waiting.delete(prompt_id);
   running.add(tab);
 }
