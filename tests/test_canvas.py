@@ -171,7 +171,7 @@ def test_the_table_sorts_and_all_is_readable_in_both_themes(canvas, vue):
         rates = list(map(float, column(box, 6)))
         assert rates == sorted(rates, reverse=descending)
     box.get_by_label("Detail").select_option("nodes")
-    expect(box).to_contain_text("INT8 product in 6 parts (×6)")
+    expect(box).to_contain_text("INT8 product, in 6 parts (×6)")
     box.locator("tbody tr").first.click()
     canvas.page.mouse.wheel(0, 2000)
     expect(box.locator("tbody tr").last).to_be_in_viewport()

@@ -151,6 +151,7 @@ def test_the_bar_starts_with_one_sentence_and_sets_the_quality_inside_a_subgraph
     [node] = nodes_of(canvas.api_prompt(), "WanSprintOptimize")
     if is_promoted:
         canvas.on_node(node, "node.graph.addInput('mine', 'COMBO').connect(node.inputs.find((i) => i.widget), node)")
+    changed(canvas, KSamplerAdvanced={"noise_seed": 70 + is_promoted})
     job = canvas.run().entry["wansprint"]
     sentence = canvas.panel.get_by_role("button", name="the job took")
     expect(sentence).to_have_text(job["summary"])
@@ -221,7 +222,7 @@ def test_two_tabs_of_one_workflow_each_keep_their_own_status_and_panel(canvas):
     canvas.server.request("/interrupt", {})
     canvas.server.wait(prompt_id)
     expect(canvas.box(FUSE)).to_contain_text("tiny_lightx2v.safetensors at 3")
-    expect(canvas.panel).to_contain_text("the job took")
+    expect(canvas.panel).to_contain_text("job took")
     expect(canvas.page.locator(":is(.wansprint-box, .wansprint-notices) .warning")).to_have_count(0)
     canvas.switch_to("second")
     expect(canvas.box(FUSE)).to_contain_text("lightning.safetensors at 3")

@@ -1,6 +1,7 @@
 """A job in an artist's words: its sentence, its stages and its advice, on a real server."""
 
 import itertools
+import re
 
 import pytest
 from official import without_optimize
@@ -46,7 +47,7 @@ def test_the_sentence_names_the_last_run_of_the_same_work_in_another_setting(cpu
     assert "; the last run without Optimize took" in balanced["summary"]
     exact = run(cpu, prompt, "exact")
     assert mentions(exact["summary"], "At exact quality", f"at balanced quality took {figure(balanced['seconds'])} s")
-    assert "Try the quality balanced" in exact["advice"]["text"] or "compile" in exact["advice"]["text"]
+    assert re.match("Try the quality balanced|Run it again", exact["advice"]["text"])
 
     prompt["13"]["inputs"]["length"] = 5
     assert "last run" not in run(cpu, prompt, "balanced")["summary"]

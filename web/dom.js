@@ -51,7 +51,8 @@ export async function goTo(id) {
     for (let frame = 0; frame < 3; frame++) await new Promise(requestAnimationFrame);
   }
   const { width, height } = canvas.canvas.getBoundingClientRect();
-  Object.assign(canvas.ds, { scale: 1, offset: [(width - node.size[0]) / 2 - node.pos[0], height / 5 - node.pos[1]] });
+  const top = Math.max(130, height / 5);
+  Object.assign(canvas.ds, { scale: 1, offset: [(width - node.size[0]) / 2 - node.pos[0], top - node.pos[1]] });
   canvas.selectNode(node);
   canvas.setDirty(true, true);
 }

@@ -57,7 +57,7 @@ function sentenceOf(tab, job) {
   if (isWaiting(tab)) return "The job is waiting in the queue.";
   const chosen = [...chosenQualities()].filter(([id]) => isActive(id));
   const lines = [...new Set(chosen.map(([, name]) => qualityLines().get(name)))].join(" ");
-  if (!job) return lines || "This tab has no job to report on.";
+  if (!job) return lines || "There is no job to sum up.";
   const result = job.summary ?? OUTCOMES[job.outcome](job.seconds);
   const isOutdated = job.summary && chosen.some(([id]) => isEarlier(tab, id));
   return isOutdated ? `${lines} Earlier: ${result}` : result;

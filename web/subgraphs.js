@@ -7,6 +7,9 @@ import { activeTab, onChange } from "./tabs.js";
 
 const MAX_SHOWN = 3;
 const MIN_WIDTH = 320;
+const GAP = 4;
+// Tabs and buttons hide this many pixels at the top of the canvas. A list that would reach them goes below its node.
+const TOOLBARS = 90;
 
 const layer = element("div", { className: "wansprint-subgraphs" });
 const lists = new Map();
@@ -36,8 +39,10 @@ function place() {
     list.hidden = host.graph !== graph;
     const left = host.pos[0] + ds.offset[0];
     const top = host.pos[1] - LiteGraph.NODE_TITLE_HEIGHT + ds.offset[1];
-    list.style.translate = `${left * ds.scale}px calc(${top * ds.scale - 4}px - 100%)`;
     list.style.width = `${Math.max(MIN_WIDTH, host.size[0] * ds.scale)}px`;
+    const above = top * ds.scale - GAP - list.offsetHeight;
+    const below = (host.pos[1] + host.size[1] + ds.offset[1]) * ds.scale + GAP;
+    list.style.translate = `${left * ds.scale}px ${above < TOOLBARS ? below : above}px`;
   }
 }
 

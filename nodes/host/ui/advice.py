@@ -34,6 +34,8 @@ def _on_loading(job: FinishedJob) -> Iterator[Advice]:
             yield Advice(sum(each["waited_s"] for each in disk), text, node)
         if any(each["compiled"] for each in report.facts.get("compile", ())):
             yield Advice(job.loading, "Run it again. This run had to compile, which is needed only once.", node)
+    if job.loaders and job.in_steps:
+        yield Advice(0.8 * job.loading, "Run it again. This run had to load the model files first.", job.loaders[0])
 
 
 def _on_sampling(job: FinishedJob) -> Iterator[Advice]:

@@ -92,6 +92,11 @@ class FinishedJob:
     def loading(self) -> float:
         return sum(stage.seconds for stage in self.stages if stage.name == LOADING)
 
+    @property
+    def loaders(self) -> list[str]:
+        """The nodes that read a model's file in this job, as they do in a first one."""
+        return [node for node in self.nodes_in(LOADING) if not input_wire_types(self.prompt, node) & LOADED_TYPES]
+
     @cached_property
     def qualities(self) -> list[str]:
         """The qualities that sampled, or else those that the prompt's Optimize nodes are set to."""

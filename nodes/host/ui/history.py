@@ -83,15 +83,17 @@ def _extended(result: dict[str, Any], prompt_id: str, prompt: Prompt, events: Ma
     reports = status.reports.pop(prompt_id, {})
     ours = [node for node, entry in prompt.items() if is_ours(entry)]
     cached = events.get("execution_cached", {}).get("nodes", [])
-    with features.using(CACHED_TEXT):
-        line_cache.keep(prompt, reports, prompt.keys() - cached)
+    has_ours = bool(reports or ours)
+    if has_ours:
+        with features.using(CACHED_TEXT):
+            line_cache.keep(prompt, reports, prompt.keys() - cached)
     job: dict[str, Any] = _outcome(prompt, reports, events) | {"seconds": 0, "times": []}
     with features.using(TIMES):
         job |= _times(prompt_id, prompt, cached)
     if job["outcome"] == "success" and job["times"]:
         with features.using(SUMMARY):
-            job |= _summed_up(prompt, job, reports, bool(reports or ours))
-    if not reports and not ours:
+            job |= _summed_up(prompt, job, reports, has_ours)
+    if not has_ours:
         if "summary" in job:
             status.send(EVENT, prompt_id, {**job, "warnings": [], "nodes": {}, "outputs": {}})
         return result

@@ -7,7 +7,7 @@ from collections import OrderedDict
 from comfy_execution.graph_utils import is_link
 
 from ....wansprint.util.errors import figure
-from ..prompt import SPEED_UPS, Link, Prompt, in_order, input_wire_types, output_nodes, with_ancestors
+from ..prompt import SPEED_UPS, Link, Prompt, in_order, output_nodes, with_ancestors
 from .finished_job import LOADING, SAMPLING, FinishedJob
 
 MAX_REMEMBERED = 256
@@ -54,8 +54,7 @@ def _time_of(job: FinishedJob) -> str:
     """Gives a job's time, and says if loading is part of it. How long a stock sampler loads is not known."""
     text = f"{figure(job.seconds)} s"
     if not job.in_steps:
-        has_loaded = any(not input_wire_types(job.prompt, node) for node in job.nodes_in(LOADING))
-        return f"{text} (with loading)" if has_loaded else text
+        return f"{text} (with loading)" if job.loaders else text
     if job.loading >= NOTABLE_LOADING * job.seconds:
         return f"{text} ({figure(job.loading)} s of it {LOADING.lower()})"
     return text

@@ -72,7 +72,7 @@ def operations_of(programs: Sequence[Program]) -> list[Operation]:
         parts = {member["part"] for member in group.members}
         if len(parts) > 1:  # The first member's name would give one part the time of them all.
             op = operation(group.program.module, group.node)
-            group.name = _numbered(f"{OP_LABELS.get(op, op)} in {len(parts)} parts", taken)
+            group.name = f"{_numbered(OP_LABELS.get(op, op), taken)}, in {len(parts)} parts"
     return list(found.values())
 
 
