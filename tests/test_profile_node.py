@@ -49,7 +49,7 @@ def test_reports_the_parts_the_real_block_and_the_step_in_every_form(studio):
     assert not {"t", "select", "flatten", "unflatten"} & {entry["op"] for entry in found["operations"]}
     real = next(row for row in found["wholes"] if row["tokens"] == 96)
     assert real["step_s"] == pytest.approx(real["median_ms"] * TINY.blocks / 1000)
-    assert "96 tokens: the real block takes" in result.text("profile")
+    assert "128×64×9: the real block takes" in result.text("profile")
     assert ("Profiled on the CPU" if sms is None else "(asked for") in result.text("profile")
     assert "AOTInductor" in result.text("compile")
     assert "feed-forward up   " in studio.log

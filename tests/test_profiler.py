@@ -64,7 +64,8 @@ def test_times_what_computes_once_for_each_shape_and_counts_its_work(model_progr
     found = profile(model_program[1], tmp_path)
     kinds = [(entry["op"].lower(), len(entry["nodes"])) for entry in found["operations"]]
     assert kinds == [("cat", 1), ("linear", 2), ("mul", 1), ("linear", 1)]
-    assert found["operations"][1]["name"].startswith("up: ")
+    group = found["operations"][1]
+    assert group["name"].endswith(", in 2 parts") and group["nodes"][0]["name"].startswith("up: ")
     for tokens in GRID.token_counts:
         cells = [cell for cell in found["cells"] if cell["tokens"] == tokens]
         rows = 2 * tokens

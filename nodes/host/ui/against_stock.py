@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from ....wansprint.util.noise import differ, spread_of
 from ..prompt import ANY_TYPE, COMPARE, MODEL_SUFFIXES, TIMER, is_ours, links_into, texts_in, with_ancestors
-from .finished_job import LOADED_TYPES, LOADING, SAMPLING, FinishedJob, Stage, summed
+from .finished_job import LOADED_TYPES, LOADING, SAMPLING, FinishedJob, JobStage, summed
 from .step_time import BOTH, SIDES, STOCK, WANSPRINT, counted
 
 RUN = "wansprint_run"
@@ -22,7 +22,7 @@ warmed_up: set[tuple[frozenset[str], str]] = set()
 class Side(NamedTuple):
     runs: list[dict[str, Any]]
     """Each sampler's steps."""
-    parts: list[Stage]
+    parts: list[JobStage]
     """Each node's time, under its stage."""
 
     def seconds(self, *stages: str) -> float:

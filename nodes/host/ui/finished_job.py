@@ -21,7 +21,7 @@ SEPARATE_NODES = {"WanSprintQuantize", "WanSprintCompile", "WanSprintAttention",
 SMALL_SHARE = 0.02
 
 
-class Stage(NamedTuple):
+class JobStage(NamedTuple):
     name: str
     seconds: float
     node: str
@@ -69,20 +69,20 @@ class FinishedJob:
             found |= own
         return found
 
-    def parts(self, nodes: Iterable[str]) -> list[Stage]:
+    def parts(self, nodes: Iterable[str]) -> list[JobStage]:
         """Returns each node's time under its stage. What a timed sampler spends outside its steps is loading."""
         parts = []
         for node in filter(self.times.__contains__, nodes):
             stage = self.stage_of(node)
             seconds = self.times[node]
             if stage == SAMPLING and node in self.in_steps:
-                parts.append(Stage(LOADING, max(0.0, seconds - self.in_steps[node]), node))
+                parts.append(JobStage(LOADING, max(0.0, seconds - self.in_steps[node]), node))
                 seconds = self.in_steps[node]
-            parts.append(Stage(stage, seconds, node))
+            parts.append(JobStage(stage, seconds, node))
         return parts
 
     @cached_property
-    def stages(self) -> list[Stage]:
+    def stages(self) -> list[JobStage]:
         """The main stages in their order, and then the other nodes, the slowest first."""
         stages = summed(self.parts(self.times))
         small = [each for each in stages if each.name not in MAIN_STAGES and each.seconds < SMALL_SHARE * self.seconds]
@@ -115,9 +115,9 @@ class FinishedJob:
         return " ".join(words) or "without Optimize"
 
 
-def summed(parts: Iterable[Stage]) -> list[Stage]:
+def summed(parts: Iterable[JobStage]) -> list[JobStage]:
     """Adds up the parts of each stage. The main stages come first, in their order."""
-    by_name: dict[str, list[Stage]] = {name: [] for name in MAIN_STAGES}
+    by_name: dict[str, list[JobStage]] = {name: [] for name in MAIN_STAGES}
     for part in sorted(parts, key=lambda part: -part.seconds):
         by_name.setdefault(part.name, []).append(part)
-    return [Stage(name, sum(part.seconds for part in some), some[0].node) for name, some in by_name.items() if some]
+    return [JobStage(name, sum(part.seconds for part in some), some[0].node) for name, some in by_name.items() if some]
