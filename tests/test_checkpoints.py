@@ -110,6 +110,8 @@ def with_fast_nvfp4(graph, model):
 @pytest.mark.parametrize("last", [[], pytest.param([compile_()], marks=pytest.mark.long)], ids=["eager", "compiled"])
 def test_nvfp4_that_the_host_multiplies_faster_keeps_its_format_in_our_blocks(studio, models, fp16, last):
     """One layer of the file is in 16 bits, as the sensitive ones are in published files."""
+    if last and "--cpu" in studio.flags and torch.__version__ >= "2.16":
+        pytest.skip("comfy-kitchen's stand-in for NVFP4 fails on this torch's CPU, and no patch reaches the compile")
     spared = "blocks.1.cross_attn.k.weight"
     tensors, metadata = in_comfy_format(
         {name: t for name, t in fp16.items() if name != spared}, {"format": "nvfp4"}, False

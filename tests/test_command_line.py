@@ -208,7 +208,9 @@ def test_generate_under_torchrun(wansprint, folders, device):
 
 @pytest.mark.long
 def test_a_killed_rank_ends_the_job_under_torchrun(folders, tmp_path):
-    command = torchrun(2, folders / "t2v", *JOB, *EAGER, "--steps", "1000", "--device", "cpu")
+    command = torchrun(
+        2, folders / "t2v", "--prompt=a", "--size=64x48", "--frames=9", "--steps=1000", "--device=cpu", *EAGER
+    )
     with (log := tmp_path / "log").open("w") as file, psutil.Popen(**command, stderr=file, cwd=tmp_path) as launcher:
         while "Sampling" not in log.read_text(errors="replace"):
             assert launcher.poll() is None, log.read_text()

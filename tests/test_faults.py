@@ -82,7 +82,8 @@ def test_servers_mend_one_cache_and_a_killed_one_leaves_nothing(reference, resta
             assert video.distance(reference) == 0
         assert any(mentions(server.log, "patch_embed-", "damaged") for server in servers)
         before = sorted(cache.iterdir())
-        assert len({path.name.rpartition("-")[0] for path in before}) == len(before)
+        names = [path.name.rpartition("-")[0] for path in before if not path.name.startswith("failure-")]
+        assert len(set(names)) == len(names)
 
         killed, *others = servers
         killed.queue(killed.prompt(CHAIN[1:], model="new_patch_embed"))
