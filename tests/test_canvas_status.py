@@ -22,6 +22,11 @@ pytestmark = pytest.mark.usefixtures("no_error_in_our_scripts")
 
 [OPTIMIZE], [FUSE] = (nodes_of(load_example(FIRST), f"WanSprint{kind}") for kind in ("Optimize", "Fuse"))
 OVERFLOW = "page => Math.max(...[page, ...page.querySelectorAll('table')].map((e) => e.scrollWidth - e.clientWidth))"
+IS_BELOW_THE_CANVAS = """() => {
+    const [bar, graph] = [".wansprint-job", "#graph-canvas-container"].map((name) => document.querySelector(name));
+    const { top, bottom } = bar.getBoundingClientRect();
+    return top >= graph.getBoundingClientRect().bottom - 1 && bottom <= innerHeight + 1;
+}"""
 IS_CUT_OFF = "box => box.firstChild.scrollHeight > box.firstChild.clientHeight + 1"
 
 
@@ -158,8 +163,7 @@ def test_the_bar_starts_with_one_sentence_and_sets_the_quality_inside_a_subgraph
     if sentence.get_attribute("aria-expanded") == "true":  # Another test has unfolded it.
         sentence.click()
     expect(canvas.panel.locator("table:visible")).to_have_count(0)
-    graph = canvas.page.locator("#graph-canvas-container").bounding_box()
-    assert canvas.panel.bounding_box()["y"] >= graph["y"] + graph["height"] - 1
+    canvas.page.wait_for_function(IS_BELOW_THE_CANVAS)  # An older frontend resizes that for a moment, to add a video.
 
     canvas.panel.get_by_label("Quality").select_option("exact")
     assert canvas.api_prompt()[node]["inputs"]["quality"] == "exact"
