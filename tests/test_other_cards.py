@@ -51,7 +51,7 @@ X = torch.zeros(300, 256, dtype=torch.float16)
 LAYER = [X.char(), X.char()[:256], X[:, :1].float(), X[:, :1].float(), X[0], X]
 TRITON = tuple(map(int, triton.__version__.split(".")[:2]))
 IS_OLD = TRITON < (3, 6)
-SHORT_ON_3_4 = r"ALL_INT8 for 8\d-|WITH_FP8 for 120|choose_blocks|int8_layer_has.*120"
+SHORT_ON_3_4 = r"ALL_INT8 for 8\d-|WITH_FP8 for 120|choose_blocks"
 from_triton_3_6 = pytest.mark.skipif(IS_OLD, reason="WanSprint uses this kernel from Triton 3.6 on")
 
 
