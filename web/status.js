@@ -94,9 +94,10 @@ function show(box, states) {
 function statesOf(tab) {
   const states = new Map();
   for (const [id, state] of tab.nodes) {
+    const isOutdated = isEarlier(tab, id);
     const marked = (line) => {
       const level = line.text === tab.job?.summary ? "summary" : line.level;
-      return { ...line, level, cached: line.cached || (isEarlier(tab, id) && level !== "progress") };
+      return { ...line, level, cached: line.cached || (isOutdated && level !== "progress") };
     };
     states.set(id, { ...state, lines: state.lines.map(marked), details: state.details?.map(marked) });
   }

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ....wansprint.forecast.plan import SHORT_JOB_STEPS
-from ....wansprint.util.codes import Code
+from ....wansprint.util.codes import FALLBACKS, Code
 from ..prompt import input_wire_types, is_ours, output_nodes, output_types
 from .finished_job import DECODING, MAIN_STAGES, OTHERS, SAMPLING, FinishedJob
 
@@ -46,14 +46,8 @@ def _on_sampling(job: FinishedJob) -> Iterator[Advice]:
     for node in set(samplers) - job.in_steps.keys():
         text = "Choose WanSprint → Speed up this workflow, since a sampler runs without it."
         yield Advice(job.times[node] / 2, text, node)
-    fallbacks = [
-        (node, line.level)
-        for node, report in job.reports.items()
-        for line in report.lines
-        if isinstance(line.level, Code) and line.level.is_fallback
-    ]
-    for node, code in fallbacks:
-        if code is not Code.STOCK_VAE:
+    for node, report in job.reports.items():
+        if any(line.level in FALLBACKS - {Code.STOCK_VAE} for line in report.lines):
             yield Advice(seconds / 3, "See to the warning, since a part of the speed-up does not run.", node)
     is_long = any(len(run["steps_s"]) > SHORT_JOB_STEPS for run in job.facts("samplers"))
     for node, report in job.reports.items():
