@@ -53,9 +53,9 @@ function setFolded(isFolded) {
 }
 
 // Says how the last job went, or else what the chosen quality does.
-function sentenceOf(tab, job) {
+function sentenceOf(tab, job, qualities) {
   if (isWaiting(tab)) return "The job is waiting in the queue.";
-  const chosen = [...chosenQualities()].filter(([id]) => isActive(id));
+  const chosen = [...qualities].filter(([id]) => isActive(id));
   const lines = [...new Set(chosen.map(([, name]) => qualityLines().get(name)))].join(" ");
   if (!job) return lines || "There is no job to sum up.";
   const result = job.summary ?? OUTCOMES[job.outcome](job.seconds);
@@ -63,8 +63,8 @@ function sentenceOf(tab, job) {
   return isOutdated ? `${lines} Earlier: ${result}` : result;
 }
 
-function showQuality() {
-  const chosen = new Set(chosenQualities().values());
+function showQuality(qualities) {
+  const chosen = new Set(qualities.values());
   chooser.hidden = choices.hidden = !chosen.size;
   if (!chosen.size) return;
   const lines = [...qualityLines()];
@@ -95,12 +95,13 @@ function update() {
   const hasNews = (job && (job.outcome !== "running" || found.length > 0)) || optimizeIds().length > 0;
   const showsItself = hasNews && app.extensionManager.setting.get(SETTING);
   if (!(userChoices.get(tab.job ?? tab.nodes) ?? showsItself)) return bar.remove();
-  const text = sentenceOf(tab, job);
+  const qualities = chosenQualities();
+  const text = sentenceOf(tab, job, qualities);
   if (sentence.textContent !== text) sentence.textContent = text;
   const isProgress = ({ level }) => level === "progress";
   showNotices(progress, found.filter(isProgress), (notice) => notice.text);
   showNotices(notices, found.filter((notice) => !isProgress(notice)));
-  showQuality();
+  showQuality(qualities);
   if (timesShown !== job) showTimes(job ?? {});
   timesShown = job;
   if (!bar.isConnected) app.bodyBottom.append(bar);

@@ -23,7 +23,7 @@ class Advice(NamedTuple):
 
 
 def best_advice(job: FinishedJob) -> Advice | None:
-    return max([*_on_loading(job), *_on_sampling(job), *_on_other_nodes(job)], default=None)
+    return max([*_on_loading(job), *_on_sampling(job), *_on_decoding(job), *_on_other_nodes(job)], default=None)
 
 
 def _on_loading(job: FinishedJob) -> Iterator[Advice]:
@@ -61,17 +61,20 @@ def _on_sampling(job: FinishedJob) -> Iterator[Advice]:
     yield Advice(0.1 * seconds, "For drafts, make the video smaller or shorter.", slowest)
 
 
-def _on_other_nodes(job: FinishedJob) -> Iterator[Advice]:
+def _on_decoding(job: FinishedJob) -> Iterator[Advice]:
+    if any(is_ours(entry) and "vae" in entry.get("inputs", ()) for entry in job.prompt.values()):
+        return
+    # Another pack's node may have expanded to one of ours, which the prompt does not show.
     on_our_vae = {job.real_node(call["node"]) for call in job.facts("vae")}
-    has_our_vae = any(is_ours(entry) and "vae" in entry.get("inputs", ()) for entry in job.prompt.values())
     for node in set(job.nodes_in(DECODING)) - on_our_vae:
-        if not has_our_vae:
-            yield Advice(job.times[node] / 2, "Wire the VAE through Optimize, which decodes faster.", node)
+        yield Advice(job.times[node] / 2, "Wire the VAE through Optimize, which decodes faster.", node)
+
+
+def _on_other_nodes(job: FinishedJob) -> Iterator[Advice]:
     outputs = output_nodes(job.prompt)
     for name, seconds, node in job.stages:
-        entry = job.prompt[node]
-        changes_frames = "IMAGE" in output_types(entry.get("class_type")) and "IMAGE" in input_wire_types(
-            job.prompt, node
-        )
-        if name not in (*MAIN_STAGES, OTHERS) and changes_frames and node not in outputs:
+        if name in (*MAIN_STAGES, OTHERS) or node in outputs:
+            continue
+        given = output_types(job.prompt[node].get("class_type"))
+        if "IMAGE" in given and "IMAGE" in input_wire_types(job.prompt, node):
             yield Advice(seconds, f"For drafts, bypass {name}, which WanSprint does not speed up.", node)

@@ -55,8 +55,13 @@ class FinishedJob:
             return PROMPT
         return title_of(self.prompt[node])
 
+    @cached_property
+    def stage_by_node(self) -> dict[str, str]:
+        """The stage of each node that ran."""
+        return {node: self.stage_of(node) for node in self.times}
+
     def nodes_in(self, stage: str) -> list[str]:
-        return [node for node in self.times if self.stage_of(node) == stage]
+        return [node for node, its_stage in self.stage_by_node.items() if its_stage == stage]
 
     @cached_property
     def in_steps(self) -> dict[str, float]:
@@ -73,7 +78,7 @@ class FinishedJob:
         """Returns each node's time under its stage. What a timed sampler spends outside its steps is loading."""
         parts = []
         for node in filter(self.times.__contains__, nodes):
-            stage = self.stage_of(node)
+            stage = self.stage_by_node[node]
             seconds = self.times[node]
             if stage == SAMPLING and node in self.in_steps:
                 parts.append(JobStage(LOADING, max(0.0, seconds - self.in_steps[node]), node))
